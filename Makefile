@@ -8,7 +8,7 @@ GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,tensorrt)
 # The tests start hundreds of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-cluster test-gpu lint oracle bench schema
+.PHONY: demo install test test-cluster test-gpu test-image gpu-report lint oracle bench schema
 
 demo: $(VENV)/.test
 	@$(BIN)/python -m examples.demo $(if $(WEIGHTS),--weights "$$WEIGHTS") $(if $(IMAGE),--image "$$IMAGE")
@@ -24,6 +24,13 @@ test-cluster: $(VENV)/.test $(VENV)/.cluster
 
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest --gpu $(PYTEST_ARGS)
+
+# Builds the container image and serves from it, with Docker or else buildah. It fetches several GB.
+test-image: $(VENV)/.test
+	$(BIN)/python -m pytest --image tests/image $(PYTEST_ARGS)
+
+gpu-report: $(VENV)/.test $(VENV)/.oracle $(VENV)/.bench
+	$(BIN)/python -m benchmarks.gpu_report $(REPORT_ARGS)
 
 lint: install
 	$(BIN)/ruff check

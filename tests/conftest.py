@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those")
     parser.addoption("--cluster", action="store_true", help="run the tests marked cluster, and only those")
+    parser.addoption("--image", action="store_true", help="also run the tests that build the container image")
     parser.addoption("--full", action="store_true", help="use all the test data, not a fixed subset of it")
 
 
@@ -48,6 +49,11 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRTBUILD_DEVICE="cpu")
     if config.getoption("numprocesses"):  # the workers inherit this, and already fill the cores
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OPENCV_FOR_THREADS_NUM="1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path == Path(__file__).parent / "image" and not config.getoption("--image"):
+        return True
 
 
 def needs_services(item):
