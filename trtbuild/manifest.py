@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from trtbuild.graph import Shape, Value
 from trtbuild.options import BuildOptions, Flavor
+from trtbuild.preparation import Letterbox as Letterbox
 
 FORMAT = 1
 ONNX_SOURCE = "model.onnx"
@@ -52,27 +53,6 @@ class TensorInfo(_Part):
     @property
     def profile(self) -> tuple[Shape, Shape, Shape]:
         return self.min_shape, self.opt_shape, self.max_shape
-
-
-class Letterbox(_Part):
-    """How a picture becomes the input: scale it, centre it, and fill or cut off the rest."""
-
-    size: tuple[int, int]
-    stride: int
-    fit: Literal["pad", "crop"] = "pad"
-    """`pad` shows the whole picture. `crop` covers the whole input, with antialiasing, as classifiers train."""
-    fill: int = 114
-    interpolation: Literal["bilinear"] = "bilinear"
-    layout: Literal["NCHW", "NHWC"]
-    channels: Literal["RGB", "BGR"]
-    divide_by: int
-
-    def input_shape(self, batch: int) -> tuple[int, ...]:
-        return (batch, 3, *self.size) if self.layout == "NCHW" else (batch, *self.size, 3)
-
-    def plain(self) -> Self:
-        """The same, in the form that a source graph takes: RGB NCHW in [0, 1]."""
-        return self.model_copy(update={"layout": "NCHW", "channels": "RGB", "divide_by": 255})
 
 
 class Check(_Part):
