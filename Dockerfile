@@ -1,14 +1,23 @@
 # NVIDIA's container toolkit supplies the driver and the wheels bring CUDA, so plain Python is enough.
 ARG BASE_IMAGE=python:3.12-slim
-FROM ${BASE_IMAGE}
 
+# A stage of its own, so that only a change to the dependencies themselves installs them again.
+FROM ${BASE_IMAGE} AS requirements
 # tensorrt installs both flavours. rtx leaves out tensorrt, which is several GB and needs a GPU to build.
 ARG FLAVOR=tensorrt
-COPY . /src
-RUN case "$FLAVOR" in tensorrt) extra='[cluster,onnx,tensorrt]' ;; rtx) extra='[cluster,onnx]' ;; *) echo 'FLAVOR must be tensorrt or rtx' >&2; exit 1 ;; esac \
-    && python3 -m venv /opt/trtbuild \
-    && /opt/trtbuild/bin/pip install --no-cache-dir "/src$extra"
+# 13 needs driver r580 or later. 12 is for older drivers.
+ARG CUDA=13
+COPY pyproject.toml /src/
+COPY deploy/requirements.py /src/deploy/
+RUN case "$FLAVOR" in tensorrt) extra=tensorrt ;; rtx) extra= ;; *) echo 'FLAVOR must be tensorrt or rtx' >&2; exit 1 ;; esac \
+    && python3 /src/deploy/requirements.py --cuda "$CUDA" --extras cluster onnx $extra >/requirements.txt
+
+FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --create-home trtbuild && install -d -o trtbuild /data
+COPY --from=requirements /requirements.txt /src/
+RUN python3 -m venv /opt/trtbuild && /opt/trtbuild/bin/pip install --no-cache-dir -r /src/requirements.txt
+COPY . /src
+RUN /opt/trtbuild/bin/pip install --no-cache-dir --no-deps /src
 
 USER 10001
 ENV PATH=/opt/trtbuild/bin:$PATH \

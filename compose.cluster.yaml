@@ -40,7 +40,7 @@ x-worker: &worker
     test: find /data/worker-alive -mmin -1 | grep -q .
 
 x-gpu: &gpu
-  build: {context: ., args: {FLAVOR: tensorrt}}
+  build: {context: ., args: {FLAVOR: tensorrt, CUDA: "${TRTBUILD_CUDA:-13}"}}
   deploy:
     resources:
       reservations:

@@ -22,6 +22,7 @@ services:
       context: .
       args:
         FLAVOR: ${TRTBUILD_FLAVOR:-tensorrt}
+        CUDA: ${TRTBUILD_CUDA:-13}
     environment:
       <<: *access
       TRTBUILD_DEVICE: cuda

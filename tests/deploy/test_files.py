@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from unittest import mock
 
 import kubernetes_validate
@@ -60,16 +59,9 @@ def test_each_container_has_a_valid_command_and_settings(name):
     ["Dockerfile", "compose.yaml", "compose.cluster.yaml", "deploy/kubernetes.yaml", "docs/deployment.md"],
 )
 def test_every_variable_exists(file):
-    not_the_services = {"CACHE_DIR", "FLAVOR"}  # the library's, and compose.yaml's own
+    not_the_services = {"CACHE_DIR", "CUDA", "FLAVOR"}  # the library's, and compose.yaml's own
     known = {name.upper() for name in Settings.model_fields} | not_the_services
     assert set(re.findall(r"TRTBUILD_([A-Z_]+)", (ROOT / file).read_text())) <= known
-
-
-def test_every_image_has_the_cluster_extra():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    choices = re.findall(r"extra='\[(.*?)\]'", (ROOT / "Dockerfile").read_text())
-    assert len(choices) == 2
-    assert all({"cluster"} <= set(choice.split(",")) <= set(extras) for choice in choices)
 
 
 @pytest.mark.parametrize("resource", KUBERNETES, ids=lambda resource: resource["metadata"]["name"])

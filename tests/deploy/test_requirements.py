@@ -1,0 +1,52 @@
+"""What the Dockerfile and the CUDA 12 install ask pip for."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.deploy.tools import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+
+
+def in_the_image(**arguments):
+    """Runs the Dockerfile's own command, on this checkout."""
+    command = re.search(r"RUN (case .*?) >/requirements.txt", (ROOT / "Dockerfile").read_text(), re.DOTALL)[1]
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
+    shell = ["sh", "-c", command.replace("/src/", "")]
+    return subprocess.run(shell, cwd=ROOT, env=arguments | path, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("flavor", "more"), [("rtx", []), ("tensorrt", EXTRAS["tensorrt"])])
+def test_cuda_13_is_what_pip_would_install(flavor, more):
+    wanted = [*PROJECT["dependencies"], *EXTRAS["cluster"], *EXTRAS["onnx"], *more]
+    assert in_the_image(FLAVOR=flavor, CUDA="13").stdout.splitlines() == wanted
+
+
+def test_cuda_12_replaces_each_package_that_is_built_for_cuda_13():
+    old, new = (
+        [Requirement(line) for line in in_the_image(FLAVOR="tensorrt", CUDA=cuda).stdout.splitlines()]
+        for cuda in ("12", "13")
+    )
+    assert [r.marker for r in old] == [r.marker for r in new]
+    assert all(r.name.endswith("-cu12") for r in old if r.name.startswith(("nvidia-", "tensorrt")))
+    versions = {r.name: r.specifier for r in old}
+    assert list(versions["cuda-bindings"].filter(["12.9.4", "13.0.0"])) == ["12.9.4"]
+    assert list(versions["torch"].filter(["2.5.1", "2.10.0", "2.11.0"])) == ["2.10.0"]
+    assert list(versions["tensorrt-cu12"].filter(["10.7.0", "10.8.0.43", "12.0"])) == ["10.8.0.43"]
+
+
+@pytest.mark.parametrize(
+    ("flavor", "cuda", "problem"), [("lean", "13", "tensorrt or rtx"), ("rtx", "12.8", "invalid choice")]
+)
+def test_a_wrong_build_argument_stops_the_build(flavor, cuda, problem):
+    done = in_the_image(FLAVOR=flavor, CUDA=cuda)
+    assert done.returncode != 0
+    assert problem in done.stderr
