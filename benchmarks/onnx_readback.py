@@ -3,7 +3,6 @@
 python -m benchmarks.onnx_readback yolov8n.onnx size=640
 """
 
-import importlib
 import sys
 import time
 
@@ -12,11 +11,11 @@ import numpy as np
 import trtbuild
 from trtbuild.onnx_model.parser import parsed_network
 from trtbuild.onnx_model.source import read_onnx
+from trtbuild.reference.readback import ReadBack, read_network
 
 
 def main(path: str, *settings: str) -> None:
     options = dict(setting.split("=", 1) for setting in settings)
-    read_back = importlib.import_module("tests.support.readback").ReadBack
     for precision in ("fp32", "fp16"):
         started = time.process_time()
         bundle = trtbuild.build(path, precision=precision, verify=False, **options)
@@ -27,7 +26,7 @@ def main(path: str, *settings: str) -> None:
         random = np.random.default_rng(0)
         inputs = {x.name: random.random(x.opt_shape).astype(x.dtype) for x in source.inputs}
         with parsed_network(source.rewritten, toolchain) as net:
-            actual = read_back(net.trt, net.definition).infer(inputs)
+            actual = ReadBack(read_network(net.trt, net.definition)).infer(inputs)
         for name, expected in source.reference.infer(inputs).items():
             error = np.linalg.norm(actual[name] - expected) / np.linalg.norm(expected)
             print(f"  {name}: relative error {error:.1e}")

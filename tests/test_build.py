@@ -11,11 +11,11 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, assert_same, rows
 from tests.support.networks import network_of, read_back_model
-from tests.support.readback import layers_of
 from trtbuild.builder import prepare
 from trtbuild.compiler import targets
 from trtbuild.gpu import Gpu
 from trtbuild.model import check_loadable
+from trtbuild.reference.record import layers_of
 
 
 def build(**options):

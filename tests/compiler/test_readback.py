@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import onnxruntime
 
-from tests.support.readback import ReadBack
 from trtbuild.compiler import toolkit
+from trtbuild.reference.readback import ReadBack, read_network
 
 
 def test_read_back_agrees_with_onnx_runtime(ultralytics, data, tmp_path):
@@ -21,5 +21,5 @@ def test_read_back_agrees_with_onnx_runtime(ultralytics, data, tmp_path):
     inputs = {"images": np.random.default_rng(0).random((1, 3, 96, 128), np.float32)}
     (expected,) = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"]).run(None, inputs)
     np.testing.assert_allclose(
-        ReadBack(kit.trt, network).infer(inputs)["output0"], expected, rtol=1e-4, atol=1e-3
+        ReadBack(read_network(kit.trt, network)).infer(inputs)["output0"], expected, rtol=1e-4, atol=1e-3
     )

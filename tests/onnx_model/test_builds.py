@@ -8,11 +8,11 @@ import torch
 
 import trtbuild
 from tests.onnx_model.models import CNN, WEIGHTS, draw, model
-from tests.support.readback import ReadBack
 from trtbuild import BuildOptions, InputError, VerificationError
 from trtbuild.onnx_model.options import APPLIED, REFUSED
 from trtbuild.onnx_model.parser import parsed_network
 from trtbuild.onnx_model.source import read_onnx
+from trtbuild.reference.readback import ReadBack, read_network
 
 RANGE = {"size": "8x12", "min_size": 4, "max_size": "16x20", "max_batch": 3, "opt_batch": 2}
 NOT_DEFAULT = {
@@ -30,7 +30,7 @@ def expected_of(x):
 def read_back(bundle, inputs):
     source, toolchain = read_onnx(bundle, BuildOptions(), None, None)
     with parsed_network(source.rewritten, toolchain) as net:
-        return ReadBack(net.trt, net.definition).infer(inputs)
+        return ReadBack(read_network(net.trt, net.definition)).infer(inputs)
 
 
 def test_a_dynamic_model_is_built_saved_run_and_rebuilt(build, tmp_path):

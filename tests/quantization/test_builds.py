@@ -14,7 +14,6 @@ from tests.support.detections import assert_same, rows
 from tests.support.graphs import document, node
 from tests.support.invented import PICTURES, SIZE, invent
 from tests.support.networks import network_of
-from tests.support.readback import ReadBack, layers_of
 from tests.support.server import Server, assert_problem, cli
 from trtbuild import builder
 from trtbuild.calibration.budget import _fewest
@@ -22,6 +21,8 @@ from trtbuild.compiler import targets
 from trtbuild.gpu import Gpu
 from trtbuild.graph import rewrite
 from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.reference.readback import ReadBack, read_network
+from trtbuild.reference.record import layers_of
 from trtbuild.vision import samples
 
 UNSEEN = shapes.scene(9)[0]
@@ -44,7 +45,7 @@ def test_the_network_is_8_bit_and_finds_what_fp32_does(precision, request, model
         narrow = [layer for kind, layer in layers if kind == "CONVOLUTION" and layer.num_inputs == 2]
         assert len(narrow) == len(report.scales) > 20
         assert {layer.get_input(index).name for layer in narrow for index in (0, 1)} <= restored
-        network = ReadBack(net.trt, net.definition)
+        network = ReadBack(read_network(net.trt, net.definition))
         network.device = "read back"
         built, served, exact = (
             rows(m.predict(UNSEEN)[0]) for m in (trtbuild.Model(manifest, network), simulated, model)

@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 import trtbuild
-from tests.support.readback import ReadBack
 from trtbuild.compiler import compile_graph, open_network, resolve_toolchain, toolkit
 from trtbuild.graph.storage import load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.reference.readback import ReadBack, read_network
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.reference import ReferenceExecutor
 
@@ -18,7 +18,7 @@ def run_read_back(graph, *input_sets):
     toolchain = resolve_toolchain(BuildOptions(flavor="rtx", target="sm89"))
     assert compile_graph(graph, toolchain)
     with open_network(graph, toolchain.kit) as net:
-        return list(map(ReadBack(net.trt, net.definition).infer, input_sets))
+        return list(map(ReadBack(read_network(net.trt, net.definition)).infer, input_sets))
 
 
 def run_engine(graph, *input_sets):
@@ -52,6 +52,6 @@ def network_of(bundle):
 def read_back_model(bundle):
     """A `Model` whose executor is the bundle's TensorRT network, read back."""
     with network_of(bundle) as net:
-        executor = ReadBack(net.trt, net.definition)
+        executor = ReadBack(read_network(net.trt, net.definition))
         executor.device = "read back"
         yield trtbuild.Model(bundle.manifest, executor)

@@ -10,13 +10,13 @@ from torch.nn import functional
 from tests.support.graphdefs import Frozen, weights
 from tests.support.graphs import check_everywhere, read
 from tests.support.networks import assert_outputs_close, run_reference
-from tests.support.readback import layers_of
 from trtbuild.compiler import open_network, toolkit
 from trtbuild.errors import InputError
 from trtbuild.graph.storage import dump_graph, load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
 from trtbuild.passes.rows import rows_are_independent
+from trtbuild.reference.record import layers_of
 from trtbuild.source.resolve import resolve_tensors
 
 SMALL, LARGE = weights(1, 6, 6, 4) * 4, weights(2, 8, 12, 4) * 4

@@ -1,20 +1,16 @@
 """Assemble a network and build its plan."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 from trtbuild.compiler.caches import timing_cache
+from trtbuild.compiler.config import Profiles, configure
 from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.compiler.layers import LOWERINGS
 from trtbuild.compiler.network import Network
-from trtbuild.compiler.progress import make_monitor
-from trtbuild.compiler.targets import Toolchain, rtx_targets
+from trtbuild.compiler.targets import Toolchain
 from trtbuild.errors import BuildError
-from trtbuild.graph import Graph, Shape
-
-Profiles = Mapping[str, Sequence[Shape]]
-"""Each input's smallest, tuned-for and largest shape."""
+from trtbuild.graph import Graph
 
 
 @contextmanager
@@ -50,7 +46,7 @@ def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
 
 
 def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain) -> bytes:
-    config = _configure(net, profiles, toolchain)
+    config = configure(net, profiles, toolchain)
     with timing_cache(config, toolchain):
         plan = net.builder.build_serialized_network(net.definition, config)
         if plan is None:
@@ -60,22 +56,3 @@ def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain) -> b
 
 def _on_its_gpu(toolchain: Toolchain) -> AbstractContextManager[object]:
     return toolchain.gpu.current() if toolchain.gpu else nullcontext()
-
-
-def _configure(net: Network, profiles: Profiles, toolchain: Toolchain) -> Any:
-    config = net.builder.create_builder_config()
-    config.progress_monitor = net.keep(make_monitor(net.trt))
-    config.clear_flag(net.trt.BuilderFlag.TF32)
-    if toolchain.one_stream:
-        config.max_aux_streams = 0
-    if dynamic := {name: shapes for name, shapes in profiles.items() if len(set(shapes)) > 1}:
-        profile = net.builder.create_optimization_profile()
-        for name, shapes in dynamic.items():
-            profile.set_shape(name, *shapes)
-        config.add_optimization_profile(profile)
-    if toolchain.kit.flavor == "rtx" and not toolchain.portable:
-        config.num_compute_capabilities = len(toolchain.targets)
-        for index, target in enumerate(toolchain.targets):
-            name = target.upper() if target in rtx_targets(toolchain.kit) else "CURRENT"
-            config.set_compute_capability(getattr(net.trt.ComputeCapability, name), index)
-    return config
