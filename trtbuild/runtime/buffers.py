@@ -1,7 +1,9 @@
-"""Device and pinned memory, from torch or from pycuda. Each block is freed when its object is dropped."""
+"""Device and pinned memory, from the CUDA driver, torch or pycuda. Each block is freed when its object is dropped."""
 
-import importlib.util
-import sys
+import ctypes
+import weakref
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.errors import DeviceError, InputError
-from trtbuild.gpu import Gpu
+from trtbuild.gpu import Gpu, call, driver
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,73 @@ class Allocator(Protocol):
     def close(self) -> None: ...
 
 
+class DriverAllocator:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def device(self, size: int) -> DeviceBlock:
+        block = DeviceBlock(self._allocate("cuMemAlloc", size, "on the GPU"), None)
+        weakref.finalize(block, self._free, "cuMemFree", block.address).atexit = False
+        return block
+
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        address = self._allocate("cuMemAllocHost", size, "of pinned memory")
+        memory = (ctypes.c_uint8 * max(size, 1)).from_address(address)  # every view keeps this alive
+        weakref.finalize(memory, self._free, "cuMemFreeHost", address).atexit = False
+        return np.frombuffer(memory, np.uint8)
+
+    def close(self) -> None:
+        """The driver keeps no pool."""
+
+    def _allocate(self, function: str, size: int, where: str) -> int:
+        try:
+            return int(call(function, max(size, 1)))
+        except DeviceError as error:
+            raise DeviceError(f"Cannot allocate {size / 2**20:.1f} MiB {where}: {error}") from error
+
+    def _free(self, function: str, address: int) -> None:
+        # The garbage collector may get here in the middle of this thread's capture, which forbids freeing.
+        relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with suppress(DeviceError), self._gpu.current():  # after a fatal error, nothing can be freed
+            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                call(function, address)
+            finally:
+                call("cuThreadExchangeStreamCaptureMode", mode)
+
+
+class BlockPool:
+    """Reuses dropped device blocks, because allocating and freeing are slow and wait for the whole GPU.
+
+    Hold a block until the work that uses it is done. It takes no lock: a block may be dropped on any thread.
+    """
+
+    def __init__(self, allocator: Allocator, most_idle_bytes: int) -> None:
+        self._allocator, self._most_idle_bytes = allocator, most_idle_bytes
+        self._idle: defaultdict[int, list[DeviceBlock]] = defaultdict(list)
+
+    def device(self, size: int) -> DeviceBlock:
+        size = 1 << (size - 1).bit_length()
+        try:
+            block = self._idle[size].pop()
+        except IndexError:
+            block = self._allocate(size)
+        lent = DeviceBlock(block.address, None)
+        weakref.finalize(lent, self._take_back, size, block).atexit = False
+        return lent
+
+    def _allocate(self, size: int) -> DeviceBlock:
+        with suppress(DeviceError):
+            return self._allocator.device(size)
+        self._idle = defaultdict(list)  # idle blocks of other sizes may be what fills the GPU
+        return self._allocator.device(size)
+
+    def _take_back(self, size: int, block: DeviceBlock) -> None:
+        idle_bytes = sum(each * len(blocks) for each, blocks in self._idle.copy().items())
+        if idle_bytes + size <= self._most_idle_bytes:
+            self._idle[size].append(block)
+
+
 class TorchAllocator:
     def __init__(self, gpu: Gpu) -> None:
         import torch
@@ -35,7 +104,7 @@ class TorchAllocator:
         if not torch.cuda.is_available():
             raise DeviceError(
                 f"torch {torch.__version__} cannot use the GPU. Install a CUDA build of torch that suits the "
-                "driver, or the pycuda extra."
+                "driver, or use buffers=auto."
             )
         self._torch, self._index = torch, gpu.index
 
@@ -88,9 +157,8 @@ class PycudaAllocator:
 
 
 def make_allocator(buffers: str, gpu: Gpu) -> Allocator:
-    """`auto` is pycuda where it is installed and the process has not already paid for importing torch."""
-    if buffers == "auto":
-        buffers = "pycuda" if "torch" not in sys.modules and importlib.util.find_spec("pycuda") else "torch"
-    if buffers not in ("torch", "pycuda"):
+    kinds = {"auto": DriverAllocator, "torch": TorchAllocator, "pycuda": PycudaAllocator}
+    if buffers not in kinds:
         raise InputError(f"Unknown buffers {buffers!r}: use auto, torch or pycuda.")
-    return TorchAllocator(gpu) if buffers == "torch" else PycudaAllocator(gpu)
+    allocator: Allocator = kinds[buffers](gpu)
+    return allocator

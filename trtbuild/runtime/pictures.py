@@ -10,11 +10,12 @@ from PIL import ExifTags, Image
 
 from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
-from trtbuild.runtime.buffers import DeviceBlock, make_allocator
+from trtbuild.runtime.buffers import BlockPool, DeviceBlock, DriverAllocator
 from trtbuild.runtime.stream import Stream
 
 _DEFAULT_BACKEND, _INTERLEAVED_RGB = 0, 5
 _INTERPOLATE_CHROMA = 1 << 5  # as libjpeg does. nvJPEG's default repeats each chroma sample.
+_MOST_IDLE_BYTES = 256 << 20
 
 
 def upright_view(height: int, width: int, orientation: int = 1) -> tuple[int, int, int, int, int]:
@@ -58,8 +59,8 @@ class JpegDecoder:
             self._library: Any = ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
         except (RuntimeError, OSError) as error:
             raise DeviceError(f"nvJPEG does not load: {str(error).splitlines()[0]}") from error
+        self._blocks = BlockPool(DriverAllocator(gpu), _MOST_IDLE_BYTES)
         with gpu.current():
-            self._allocator = make_allocator("auto", gpu)
             if status := self._library.nvjpegCreateEx(
                 _DEFAULT_BACKEND, None, None, _INTERPOLATE_CHROMA, ctypes.byref(self._handle)
             ):
@@ -84,7 +85,7 @@ class JpegDecoder:
             ):  # the buffer's size must not rest on another parser
                 return None
             state, stream = self._thread_state()
-            block, planes = self._allocator.device(3 * width * height), _Planes()
+            block, planes = self._blocks.device(3 * width * height), _Planes()
             planes.channel[0], planes.pitch[0] = block.address, 3 * width
             target = _INTERLEAVED_RGB, ctypes.byref(planes), ctypes.c_void_p(stream.handle)
             failed = self._library.nvjpegDecode(
