@@ -5,6 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install
 JOBS ?= $(shell nproc 2>/dev/null || echo auto)
 # Where there is a GPU, add the TensorRT flavour that runs on all of them.
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,tensorrt)
+OLDEST_LEAN := $(if $(findstring Linux x86_64,$(shell uname -sm)),$(VENV)/oldest-lean/.done)
 # The tests start hundreds of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -13,9 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.test
 	@$(BIN)/python -m examples.demo $(if $(WEIGHTS),--weights "$$WEIGHTS") $(if $(IMAGE),--image "$$IMAGE")
 
-install: $(VENV)/.test $(VENV)/.lint $(VENV)/.cluster
+install: $(VENV)/.test $(VENV)/.lint $(VENV)/.cluster $(OLDEST_LEAN)
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(OLDEST_LEAN)
 	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 $(PYTEST_ARGS)
 
 # Starts PostgreSQL, Valkey and MinIO from PATH, or from the folder TRTBUILD_TEST_SERVICES.
@@ -53,4 +54,9 @@ $(BIN)/python:
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.bench $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --quiet --editable '.[$*$(GPU_EXTRA)]'
+	@touch $@
+
+# The oldest bindings that the plugins support, on the oldest library that PyPI has as a wheel.
+$(VENV)/oldest-lean/.done: | $(BIN)/python
+	$(INSTALL) --quiet --no-deps --upgrade --target $(@D) tensorrt-lean-cu12-bindings==10.8.0.43 tensorrt-lean-cu12-libs==10.15.1.29
 	@touch $@

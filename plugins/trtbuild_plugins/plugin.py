@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild_plugins.cuda import Program, current_context_id
+from trtbuild_plugins.fields import from_fields, to_fields
 from trtbuild_plugins.launch import workspace_size
 from trtbuild_plugins.ops import OPERATORS, Operator, OperatorError
 from trtbuild_plugins.ops.base import Shape, require
@@ -38,29 +39,6 @@ class _Symbol:
 def _program(operator: Operator, shapes: tuple[Shape, ...], dtype: str, context_id: int) -> Program:
     operator.validate(shapes)
     return Program(operator.steps(shapes, dtype))
-
-
-def to_fields(trt: Any, operator: Operator) -> tuple[Any, list[Any]]:
-    """A field collection, and the arrays that it borrows."""
-    # An empty list is left out: TensorRT's bindings cannot read back a field with no data.
-    arrays = {
-        name: np.array(value, np.int64, ndmin=1) for name, value in vars(operator).items() if value != ()
-    }
-    fields = [trt.PluginField(name, array, trt.PluginFieldType.INT64) for name, array in arrays.items()]
-    return trt.PluginFieldCollection(fields), [arrays, fields]
-
-
-def from_fields(kind: type[Operator], collection: Any) -> Operator:
-    given = {field.name: tuple(int(n) for n in field.data) for field in collection}
-    values: dict[str, Any] = {}
-    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
-        if field.name in given:
-            numbers = given.pop(field.name)
-            values[field.name] = numbers[0] if field.type is int else numbers
-        elif field.default is dataclasses.MISSING:
-            values[field.name] = ()
-    require(not given, f"{kind.__name__} has no field {', '.join(given)}")
-    return kind(**values)
 
 
 @functools.cache
@@ -148,7 +126,7 @@ def _classes(trt: Any) -> tuple[Any, Any]:
             self.field_names = trt.PluginFieldCollection(self._fields)
 
         def create_plugin(self, name: str, collection: Any, phase: Any) -> Any:
-            return Plugin(from_fields(self.kind, collection))
+            return Plugin(from_fields(trt, self.kind, collection))
 
     return Plugin, Creator
 
