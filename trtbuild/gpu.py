@@ -4,11 +4,15 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from trtbuild.errors import DeviceError, InputError
+
+# The driver tells only which CUDA it supports. People know it by its release, as nvidia-smi shows it.
+_DRIVER_RELEASES = {12000: 525, 12010: 530, 12020: 535, 12030: 545, 12040: 550, 12050: 555, 12060: 560}
+_DRIVER_RELEASES |= {12070: 565, 12080: 570, 12090: 575, 13000: 580}
 
 
 @functools.cache
@@ -33,6 +37,41 @@ def call(function: str, *arguments: Any) -> Any:
     if status:
         raise DeviceError(f"CUDA call {function} failed with {status.name}.")
     return results[0] if results else None
+
+
+def describe_driver() -> str:
+    version = call("cuDriverGetVersion")
+    cuda = f"CUDA {version // 1000}.{version % 1000 // 10}"
+    return f"r{_DRIVER_RELEASES[version]}, {cuda}" if version in _DRIVER_RELEASES else cuda
+
+
+def check_driver() -> None:
+    """Refuse a driver that is older than the installed wheels, where TensorRT would give only a null pointer."""
+    if not has_driver() or (supported := call("cuDriverGetVersion") // 1000) >= 13:
+        return
+    found = f"The NVIDIA driver ({describe_driver()}) is too old"
+    if supported < 12:
+        raise DeviceError(
+            f"{found}. Update it to r580 or later, or to r535 or later for the CUDA 12 install in docs/install.md."
+        )
+    if packages := _packages_for_cuda_13():
+        raise DeviceError(
+            f"{found} for the CUDA 13 packages here ({', '.join(packages)}), which need r580 or later. Update it, "
+            "or install for CUDA 12 in a new environment: `python deploy/requirements.py --cuda 12 >cuda12.txt "
+            "&& pip install -r cuda12.txt && pip install --no-deps .`, or with Docker, `--build-arg CUDA=12`."
+        )
+
+
+def _packages_for_cuda_13() -> list[str]:
+    from importlib import metadata
+
+    found = []
+    for name in ("cuda-bindings", "tensorrt-cu13", "tensorrt-rtx-cu13"):
+        with suppress(metadata.PackageNotFoundError):
+            version = metadata.version(name)
+            if name.endswith("-cu13") or not version.startswith("12."):
+                found.append(f"{name} {version}")
+    return found
 
 
 @dataclass(frozen=True)
@@ -112,4 +151,5 @@ def select_gpu(device: str) -> Gpu | None:
             f"There is no GPU {index}: the NVIDIA driver shows {len(gpus())}. "
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device=cpu."
         )
+    check_driver()
     return gpus()[index]

@@ -58,6 +58,9 @@ class Settings(Limits):
     data_dir: Path = Field(default_factory=_default_data_dir)
     device: str = "auto"
     parallel_builds: PositiveInt = 1
+    build_workspace_mb: PositiveInt | None = (
+        None  # checked at the start; each build reads the variable itself
+    )
     memory_budget_mb: PositiveInt | None = None
     gpu_jpeg: bool = True
     drain_seconds: PositiveInt = 30

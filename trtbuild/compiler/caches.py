@@ -30,7 +30,9 @@ def timing_cache(config: Any, toolchain: Toolchain) -> Iterator[None]:
     if toolchain.kit.flavor != "tensorrt":  # RTX times nothing, and a cache would make it need a GPU
         yield
         return
-    path = cache_dir() / "timing" / f"{toolchain.kit.version}-{toolchain.targets[0]}"
+    # Timings hold only for the builder settings that they were taken with.
+    name = f"{toolchain.kit.version}-{toolchain.targets[0]}" + "-any-model" * toolchain.suits_other_models
+    path = cache_dir() / "timing" / name
     cache = config.create_timing_cache(_read(path))
     if cache is None or not config.set_timing_cache(cache, False):
         cache = config.create_timing_cache(b"")

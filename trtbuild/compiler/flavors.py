@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import trtbuild_plugins
@@ -15,11 +16,13 @@ from trtbuild.options import Flavor
 
 _MODULES: dict[Flavor, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 INSTALL_HINTS = {
-    "tensorrt": "pip install 'tensorrt>=10.8,<12'",
-    "rtx": "pip install tensorrt-rtx (x86-64 Linux and Windows only)",
+    "tensorrt": "pip install 'tensorrt>=10.8,<12' (for CUDA 12, tensorrt-cu12)",
+    "rtx": "pip install 'tensorrt-rtx>=1.6,<2' (for CUDA 12, tensorrt-rtx-cu12; x86-64 Linux and Windows only)",
 }
+_OLDEST: dict[Flavor, tuple[int, int]] = {"tensorrt": (10, 8), "rtx": (1, 6)}  # 10.8 brought add_cumulative
+WORKSPACE_VARIABLE = "TRTBUILD_BUILD_WORKSPACE_MB"
+_JETPACK_MARK = Path("/etc/nv_tegra_release")
 _log = logging.getLogger("trtbuild.tensorrt")
-_log.addHandler(logging.NullHandler())
 
 
 def installed_flavors() -> list[Flavor]:
@@ -38,12 +41,23 @@ class Toolkit:
             ) from error
         self.flavor = flavor
         self.version: str = self.trt.__version__
+        self.release = tuple(map(int, self.version.split(".")[:2]))
+        self._check_release()
         self._listeners: dict[object, list[str]] = {}
         self._listeners_lock = threading.Lock()
         self.logger = self._make_logger()
         if flavor == "tensorrt":
             self.trt.init_libnvinfer_plugins(self.logger, "")
             trtbuild_plugins.register(self.trt)
+
+    def _check_release(self) -> None:
+        """A system's own TensorRT, such as JetPack's, is not held to the versions that pip asks for."""
+        if self.release < (oldest := _OLDEST[self.flavor]):
+            jetson = " JetPack 6 cannot be upgraded that way: see docs/install.md." * _JETPACK_MARK.exists()
+            raise BuildError(
+                f"{self.flavor} {self.version} is too old: trtbuild needs {oldest[0]}.{oldest[1]} or later. "
+                f"Run: {INSTALL_HINTS[self.flavor]}.{jetson}"
+            )
 
     def plugin_creator(self, name: str) -> Any:
         """`None` if the plugin is not registered. RTX has no plugins."""
@@ -88,4 +102,7 @@ def toolkit(flavor: Flavor) -> Toolkit:
 def reasons(messages: list[str]) -> str:
     # RTX follows any error with complaints about the missing driver, which a build does not need.
     causes = [message for message in dict.fromkeys(messages) if "catchCudaError" not in message] or messages
-    return " ".join(causes[:3]) or "TensorRT gave no reason."
+    text = " ".join(causes[:3]) or "TensorRT gave no reason."
+    if any("workspace" in cause.lower() for cause in causes):
+        return f"{text} Raise {WORKSPACE_VARIABLE}, or lower max_batch or the input size."
+    return text

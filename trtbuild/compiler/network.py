@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from trtbuild.compiler.flavors import Toolkit, reasons
-from trtbuild.errors import BuildError
+from trtbuild.errors import BuildError, DeviceError
+from trtbuild.gpu import check_driver
 from trtbuild.graph import Value
 
 Tensor = Any
@@ -25,7 +26,11 @@ _DTYPES = {
 class Network:
     def __init__(self, kit: Toolkit, errors: list[str]) -> None:
         self.kit, self.trt = kit, kit.trt
-        self.builder = self.trt.Builder(kit.logger)
+        try:
+            self.builder = self.trt.Builder(kit.logger)
+        except TypeError:  # how the bindings report a null pointer
+            check_driver()
+            raise DeviceError(f"{kit.flavor} {kit.version} does not start: {reasons(errors)}") from None
         typed = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         self.definition = self.builder.create_network(0 if typed is None else 1 << int(typed))
         self.tensors: dict[Value, Tensor] = {}

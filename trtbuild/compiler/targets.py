@@ -5,11 +5,17 @@ from dataclasses import dataclass, replace
 
 from trtbuild.compiler.flavors import INSTALL_HINTS, Toolkit, installed_flavors, toolkit
 from trtbuild.errors import InputError
-from trtbuild.gpu import Gpu, gpus
+from trtbuild.gpu import Gpu, check_driver, gpus
 from trtbuild.options import BuildOptions
 
 EFFICIENT_NMS = "EfficientNMS_TRT"
 _FIRST_WITH_FP8 = 89
+_ON_CHIP = (
+    "sm87",
+    "sm101",
+    "sm110",
+    "sm121",
+)  # Orin, Thor and GB10, where hardware compatibility is unsupported
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,13 @@ class Toolchain:
         """From Ampere on, RTX rounds an FP32 convolution's operands to 10 bits, whatever the TF32 flag says."""
         has_tf32 = self.gpu is not None and self.gpu.target != "sm75"
         return self.kit.flavor == "rtx" and has_tf32 and not tf32_is_overridden()
+
+    @property
+    def suits_other_models(self) -> bool:
+        """Whether `tensorrt` can make the plan suit every GPU of its compute capability, as RTX's always do."""
+        return (
+            self.kit.flavor == "tensorrt" and self.kit.release >= (10, 9) and self.targets[0] not in _ON_CHIP
+        )
 
     def resolve_nms(self, options: BuildOptions) -> str:
         available = options.plugins != "off" and self.kit.plugin_creator(EFFICIENT_NMS) is not None
@@ -52,12 +65,14 @@ def rtx_targets(kit: Toolkit) -> list[str]:
 def _rtx_runs_on(kit: Toolkit, target: str) -> bool:
     offered = rtx_targets(kit)
     # Hopper is in no release's support matrix, but before 1.7 it was not refused, and it works.
-    tolerated = target == "sm90" and tuple(map(int, kit.version.split(".")[:2])) < (1, 7)
+    tolerated = target == "sm90" and kit.release < (1, 7)
     return target in offered or int(target[2:]) > int(offered[-1][2:]) or tolerated
 
 
 def resolve_toolchain(options: BuildOptions) -> Toolchain:
     toolchain = replace(_for_any_precision(options), one_stream=options.patches not in (None, (1, 1)))
+    if toolchain.gpu:
+        check_driver()
     if options.precision != "fp8":
         return toolchain
     targets = tuple(name for name in toolchain.targets if int(name[2:]) >= _FIRST_WITH_FP8)
@@ -88,7 +103,7 @@ def _for_any_precision(options: BuildOptions) -> Toolchain:
             # It would build without complaint, and then refuse its own plan.
             raise InputError(
                 f"TensorRT-RTX {toolkit('rtx').version} does not run on the {gpu.name} ({gpu.target}). Use "
-                f"flavor=tensorrt ({INSTALL_HINTS['tensorrt']}), or target=portable to build for other GPUs."
+                f"flavor=tensorrt, or target=portable to build for other GPUs. Run: {INSTALL_HINTS['tensorrt']}"
             )
         return Toolchain(toolkit(flavor), (gpu.target,), gpu)
     if gpu is not None and flavor == "tensorrt":

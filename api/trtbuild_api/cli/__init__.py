@@ -18,6 +18,7 @@ from trtbuild_api.cli.export_triton import export_triton
 from trtbuild_api.cli.inspect import inspect
 from trtbuild_api.cli.output import plain
 from trtbuild_api.cli.predict import predict
+from trtbuild_api.cli.progress import show_warnings
 from trtbuild_api.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -43,6 +44,7 @@ def _root(
 
 
 def main() -> None:
+    show_warnings()
     try:
         app(prog_name="trtbuild")
     except (TrtbuildError, OSError) as error:

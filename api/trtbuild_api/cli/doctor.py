@@ -1,11 +1,13 @@
 """`trtbuild doctor`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import typer
 
 from trtbuild import TrtbuildError
+from trtbuild.options import Flavor
 from trtbuild_api.cli.output import say
 
 
@@ -18,18 +20,22 @@ class Finding(NamedTuple):
 
 def doctor() -> None:
     """Show the driver, GPUs, TensorRT flavours and plugins, then build and run a tiny engine."""
-    failed = False
+    failures: set[str] = set()
     for what, check in (
-        ("GPU", _hardware),
-        ("TensorRT", _flavors),
+        ("GPU", _gpus),
+        ("driver", _driver),
+        ("tensorrt", partial(_flavor, "tensorrt")),
+        ("rtx", partial(_flavor, "rtx")),
+        ("plugins", _efficient_nms),
         ("torch", _torch),
         ("ONNX", _onnx),
         ("build", _tiny_build),
     ):
-        for finding in _findings(what, check):
-            failed |= finding.state == "FAILED"
-            say(f"{finding.state:<7} {finding.what:<17} {finding.detail}")
-    if failed:
+        for state, subject, detail in _findings(what, check):
+            say(f"{state:<7} {subject:<17} {'For the reason above.' if detail in failures else detail}")
+            if state == "FAILED":
+                failures.add(detail)
+    if failures:
         raise typer.Exit(1)
 
 
@@ -40,36 +46,43 @@ def _findings(what: str, check: Callable[[], Iterator[Finding]]) -> Iterator[Fin
         yield Finding("FAILED", what, str(error))
 
 
-def _hardware() -> Iterator[Finding]:
-    from trtbuild.gpu import call, gpus, has_driver, select_gpu
+def _gpus() -> Iterator[Finding]:
+    from trtbuild.gpu import gpus
+
+    for gpu in gpus():
+        yield Finding("ok", f"GPU {gpu.index}", f"{gpu.name}, {gpu.target}")
+
+
+def _driver() -> Iterator[Finding]:
+    from trtbuild.gpu import describe_driver, has_driver, select_gpu
 
     if not has_driver():
         advice = "To serve on a GPU, install NVIDIA's driver; in Docker, its container toolkit too."
         yield Finding("absent", "driver", f"Engines build, and the CPU reference serves. {advice}")
         return
     select_gpu("cuda")
-    version = call("cuDriverGetVersion")
-    yield Finding("ok", "driver", f"CUDA {version // 1000}.{version % 1000 // 10}")
-    for gpu in gpus():
-        yield Finding("ok", f"GPU {gpu.index}", f"{gpu.name}, {gpu.target}")
+    yield Finding("ok", "driver", describe_driver())
 
 
-def _flavors() -> Iterator[Finding]:
+def _flavor(flavor: Flavor) -> Iterator[Finding]:
     from trtbuild.compiler import installed_flavors, toolkit
     from trtbuild.compiler.flavors import INSTALL_HINTS
-    from trtbuild.compiler.targets import EFFICIENT_NMS
 
     uses = {
         "tensorrt": "plugins, H100-class GPUs, and plans for trtexec, Triton or DeepStream",
         "rtx": "building without a GPU",
     }
-    installed = installed_flavors()
-    for flavor, hint in INSTALL_HINTS.items():
-        if flavor in installed:
-            yield Finding("ok", flavor, toolkit(flavor).version)
-        else:
-            yield Finding("absent", flavor, f"Needed for {uses[flavor]}: {hint}")
-    if "tensorrt" in installed and toolkit("tensorrt").plugin_creator(EFFICIENT_NMS):
+    if flavor in installed_flavors():
+        yield Finding("ok", flavor, toolkit(flavor).version)
+    else:
+        yield Finding("absent", flavor, f"Needed for {uses[flavor]}: {INSTALL_HINTS[flavor]}")
+
+
+def _efficient_nms() -> Iterator[Finding]:
+    from trtbuild.compiler import installed_flavors, toolkit
+    from trtbuild.compiler.targets import EFFICIENT_NMS
+
+    if "tensorrt" in installed_flavors() and toolkit("tensorrt").plugin_creator(EFFICIENT_NMS):
         yield Finding("ok", EFFICIENT_NMS, "registered")
     else:
         yield Finding(

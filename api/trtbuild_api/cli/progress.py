@@ -1,9 +1,23 @@
-"""A build's progress on stderr: a bar on a terminal, and plain lines elsewhere."""
+"""Warnings and a build's progress on stderr: a bar on a terminal, and plain lines elsewhere."""
 
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from trtbuild_api.cli.output import plain
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # TensorRT's errors are left to the message that ends the command, which quotes them.
+        if record.name != "trtbuild.tensorrt" or record.levelno == logging.WARNING:
+            print(f"{record.levelname.lower()}: {plain(self.format(record))}", file=sys.stderr)
+
+
+def show_warnings() -> None:
+    """For the commands that set up no log of their own."""
+    logging.lastResort = _Warnings(logging.WARNING)
 
 
 @contextmanager
