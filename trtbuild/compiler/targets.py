@@ -10,12 +10,7 @@ from trtbuild.options import BuildOptions
 
 EFFICIENT_NMS = "EfficientNMS_TRT"
 _FIRST_WITH_FP8 = 89
-_ON_CHIP = (
-    "sm87",
-    "sm101",
-    "sm110",
-    "sm121",
-)  # Orin, Thor and GB10, where hardware compatibility is unsupported
+_JETSON = ("sm87", "sm101", "sm110")  # Orin and Thor: JetPack has no hardware compatibility
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class Toolchain:
     def suits_other_models(self) -> bool:
         """Whether `tensorrt` can make the plan suit every GPU of its compute capability, as RTX's always do."""
         return (
-            self.kit.flavor == "tensorrt" and self.kit.release >= (10, 9) and self.targets[0] not in _ON_CHIP
+            self.kit.flavor == "tensorrt" and self.kit.release >= (10, 9) and self.targets[0] not in _JETSON
         )
 
     def resolve_nms(self, options: BuildOptions) -> str:

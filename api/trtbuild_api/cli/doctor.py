@@ -108,21 +108,13 @@ def _torch() -> Iterator[Finding]:
 
     from trtbuild.gpu import gpus
 
-    has_pycuda = importlib.util.find_spec("pycuda") is not None
-    if gpus() and not torch.cuda.is_available():
-        yield Finding(
-            "FAILED",
-            "torch",
-            f"{torch.__version__} cannot use the GPU. Install a CUDA build that suits the driver.",
-        )
+    no_cuda = gpus() and not torch.cuda.is_available()
+    caveat = ", which cannot use the GPU. Only buffers=torch and CUDA tensors need that." if no_cuda else ""
+    yield Finding("ok", "torch", f"{torch.__version__}{caveat}")
+    if importlib.util.find_spec("pycuda"):
+        yield Finding("ok", "pycuda", "installed")
     else:
-        yield Finding("ok", "torch", torch.__version__)
-    detail = (
-        "installed"
-        if has_pycuda
-        else "Only needed to run engines without importing torch: pip install pycuda"
-    )
-    yield Finding("ok" if has_pycuda else "absent", "pycuda", detail)
+        yield Finding("absent", "pycuda", "Only needed for buffers=pycuda: pip install pycuda")
 
 
 def _tiny_build() -> Iterator[Finding]:
