@@ -19,11 +19,11 @@ import sqlalchemy as sa
 from PIL import Image
 
 from benchmarks.common import Ratio, medians_in_turn, seconds
-from benchmarks.http_overhead import BODY, MODEL
-from benchmarks.load import drive, post
-from benchmarks.servers import SHAPES, Running, trtbuild_server
-from benchmarks.services import AWS_SETTINGS, S3, Postgres, Valkey, tethered
+from benchmarks.http_overhead import BODY
 from examples.shapes.drawing import draw_scene
+from tests.support.load import drive, post
+from tests.support.running import MODEL, SHAPES, Running, trtbuild_server
+from tests.support.services import AWS_SETTINGS, S3, Postgres, Valkey, tethered
 from trtbuild_api.jobs.offers import local_offers, queues_of
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Iterator
 
 from benchmarks.common import Ratio, medians_in_turn, photos, weights
-from benchmarks.load import drive, post
-from benchmarks.servers import started, trtbuild_server
+from tests.support.load import drive, post
+from tests.support.running import started, trtbuild_server
 
 CLIENTS = 32
 

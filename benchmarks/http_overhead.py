@@ -6,17 +6,10 @@ import tempfile
 from collections.abc import Iterator
 
 from benchmarks.common import Ratio, medians_in_turn
-from benchmarks.load import drive, post
-from benchmarks.servers import started, trtbuild_server
+from tests.support.load import drive, post
+from tests.support.running import MODEL, WIDTH, started, trtbuild_server
 
-CLIENTS, WIDTH = 64, 16
-GRAPH = {
-    "format": 1,
-    "inputs": [{"name": "x", "shape": [-1, WIDTH]}],
-    "nodes": [{"op": "relu", "inputs": ["x"], "outputs": ["y"]}],
-    "outputs": ["y"],
-}
-MODEL = json.dumps(GRAPH).encode()
+CLIENTS = 64
 BODY = json.dumps(
     {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, WIDTH], "data": [0.5] * WIDTH}]}
 ).encode()

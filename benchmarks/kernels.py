@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.common import Ratio, medians_in_turn
-from benchmarks.kernel_cases import Case, cases
+from tests.support.kernel_cases import Case, cases
 from trtbuild_plugins.cuda import Program
 from trtbuild_plugins.launch import workspace_size
 

@@ -1,5 +1,6 @@
 """What INT8 and FP8 cost YOLOv8n in accuracy, simulated on the CPU, and what calibration costs."""
 
+import dataclasses
 import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 
 import trtbuild
-from benchmarks.common import Ratio, photos, weights
+from benchmarks.common import Ratio, data, photos, weights
 from trtbuild.evaluation.coco import Scores, box_map
+from trtbuild.evaluation.dataset import Subject
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import score
 from trtbuild.vision.boxes import pairwise_iou
 
 _CALIBRATION_IMAGES = 32
@@ -76,13 +80,13 @@ def predictions(bundle: trtbuild.Bundle, images: Sequence[Path]) -> list[trtbuil
 
 
 def scores(results: Sequence[trtbuild.Result], images: Sequence[Path]) -> Scores:
-    truth = []
-    for result, image in zip(results, images, strict=True):
-        file = (image.parents[2] / "labels" / image.parent.name / image.name).with_suffix(".txt")
-        rows = np.array(file.read_text().split() if file.exists() else [], float).reshape(-1, 5)
-        centres, sizes = np.split(rows[:, 1:] * ([result.width, result.height] * 2), 2, axis=1)
-        truth.append((np.hstack([centres - sizes / 2, centres + sizes / 2]), rows[:, 0].astype(int)))
-    return box_map(truth, [(r.boxes, r.scores, r.labels) for r in results])
+    subject, found = Subject("detect", results[0].class_names), iter(results)
+    dataset = read_dataset(data() / "coco128val", subject)
+    examples = {example.picture: example for example in dataset.examples}
+    chosen = dataclasses.replace(dataset, examples=[examples[image] for image in images])
+    report = score(lambda _: [next(found)], chosen, subject)
+    assert not report.skipped, report.skipped
+    return report.scores["box"]
 
 
 def describe_noise(ours: Scores, theirs: Scores) -> str:
@@ -104,8 +108,8 @@ def matched_scores(found: Sequence[trtbuild.Result], exact: Sequence[trtbuild.Re
     pairs = []
     for ours, theirs in zip(found, (result.filter(conf=0.25) for result in exact), strict=True):
         ious = pairwise_iou(theirs.boxes, ours.boxes) * (theirs.labels[:, None] == ours.labels)
-        for row, score in zip(ious, theirs.scores, strict=True):
+        for row, their_score in zip(ious, theirs.scores, strict=True):
             if row.max(initial=0) > 0.5:
-                pairs.append((ours.scores[row.argmax()], score))
+                pairs.append((ours.scores[row.argmax()], their_score))
     ours_mean, theirs_mean = np.mean(pairs, axis=0).tolist()
     return ours_mean, theirs_mean

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 import safetensors.numpy
 
-from benchmarks.services import kill_family, tethered
 from tests.support.server import COMMAND, Server, wait_for
+from tests.support.services import kill_family, tethered
 
 ATTEMPT = "Reading the weights"
 _GRAPH = {

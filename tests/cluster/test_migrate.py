@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.services import PASSWORD, reserved_port
 from tests.cluster.farm import ATTEMPT, Farm, Scaling, infer, listed, log_of, succeeded
 from tests.support.server import COMMAND, Server, assert_problem
+from tests.support.services import PASSWORD, reserved_port
 from trtbuild_api.settings import Settings
 
 pytestmark = pytest.mark.cluster

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -14,6 +13,7 @@ import pytest
 from tests.cluster.farm import ATTEMPT, Farm, Scaling, engine_ids, infer, listed, log_of, succeeded
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
+from tests.support.events import parse_events
 from tests.support.server import assert_problem, wait_for
 from trtbuild_api.schemas import Offer
 from trtbuild_api.settings import Settings
@@ -141,7 +141,7 @@ def test_progress_and_the_log_reach_the_other_replica_while_the_build_runs(clust
                 text += chunk
                 if ATTEMPT in text and '"running"' in text:
                     hold.close()
-    events = [(kind, json.loads(data)) for kind, data in re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)]
+    events = parse_events(text)
     assert [data["status"] for kind, data in events if kind == "status"] == ["running", "succeeded"]
     assert any(data.get("fraction") is not None for _, data in events)
     assert text.count(ATTEMPT) == 1 and "Building with rtx" in log_of(cluster.b, build_id)
