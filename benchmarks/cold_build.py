@@ -1,12 +1,15 @@
-"""A new process from checkpoint to FP16 plan on disk, against the ONNX route with the same TensorRT-RTX."""
+"""A new process from checkpoint to plan on disk, against the ONNX route at its fastest, with the same TensorRT-RTX."""
 
+import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
 
 from benchmarks.common import Ratio, weights
 
@@ -25,20 +28,22 @@ def cost(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
-def measure() -> Iterator[Ratio]:
-    with tempfile.TemporaryDirectory() as folder:
-        ours = (
-            "trtbuild_api",
-            "build",
-            weights(),
-            "-o",
-            f"{folder}/bundle",
-            "--no-verify",
-            "--target",
-            "portable",
-        )
-        peer = ("benchmarks.onnx_route", weights(), f"{folder}/plan")
-        rounds = [(*cost(*ours), *cost(*peer)) for _ in range(ROUNDS + 1)][1:]
-    our_time, our_memory, peer_time, peer_memory = map(statistics.median, zip(*rounds, strict=True))
-    yield Ratio("time", "s", our_time, peer_time, at_most=0.35)
-    yield Ratio("peak memory", "MB", our_memory, peer_memory, at_most=0.5)
+def measure(rounds: int = ROUNDS) -> Iterator[Ratio]:
+    print(
+        "  Ours: an FP16 plan with NMS. Peer: Ultralytics' FP32 export with simplify=False, then the parser and"
+    )
+    print(
+        "  builder, for an FP32 plan with no NMS and no check. Both: a new process, TensorRT-RTX's portable"
+    )
+    print(f"  targets, and each library's default threads. Medians of {rounds} turns, after one to warm up.")
+    # A child's peak memory starts from its parent's, so the parent is a new, small process.
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as parent:
+        ours = ("trtbuild_api", "build", weights(), "-o", f"{folder}/bundle", "--target", "portable")
+        commands = [(*ours, "--no-verify"), ours, ("benchmarks.onnx_route", weights(), f"{folder}/plan")]
+        turns = [[parent.submit(cost, *x).result() for x in commands] for _ in range(rounds + 1)][1:]
+    unverified, verified, peer = np.median(turns, axis=0).tolist()
+    yield Ratio("time, unverified", "s", unverified[0], peer[0], at_most=0.5)
+    yield Ratio("peak memory, unverified", "MB", unverified[1], peer[1], at_most=0.5)
+    yield Ratio("time, verified (the default)", "s", verified[0], peer[0])
+    yield Ratio("peak memory, verified", "MB", verified[1], peer[1])

@@ -20,7 +20,7 @@ def measure() -> Iterator[Ratio]:
     kit, gpu = toolchain.kit, toolchain.gpu
     assert gpu is not None
     with tempfile.TemporaryDirectory() as folder, gpu.current():
-        plan = build_plan(export_onnx(weights(), folder), kit.trt, kit.logger, for_this_gpu=True)
+        plan = build_plan(export_onnx(weights(), folder, half=True), kit.trt, kit.logger, for_this_gpu=True)
     signature = Graph()
     signature.input("images", "float32", (1, 3, 640, 640))
     signature.outputs["output0"] = Graph().input("output0", "float32", (1, 84, 8400))

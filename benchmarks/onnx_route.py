@@ -6,11 +6,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+FASTEST: dict[str, Any] = {"simplify": False}
+"""The quickest export: in FP32, and without onnxslim."""
 
-def export_onnx(weights: Path, folder: str) -> Path:
+
+def export_onnx(weights: Path, folder: str, **settings: Any) -> Path:
     from ultralytics import YOLO
 
-    return Path(YOLO(shutil.copy(weights, folder)).export(format="onnx", half=True, device="cpu"))
+    return Path(YOLO(shutil.copy(weights, folder)).export(format="onnx", device="cpu", **settings))
 
 
 def build_plan(onnx: Path, trt: Any, logger: Any, *, for_this_gpu: bool = False) -> bytes:
@@ -30,5 +33,5 @@ if __name__ == "__main__":
     import tensorrt_rtx
 
     with tempfile.TemporaryDirectory() as scratch:
-        plan = build_plan(export_onnx(Path(sys.argv[1]), scratch), tensorrt_rtx, tensorrt_rtx.Logger())
-        Path(sys.argv[2]).write_bytes(plan)
+        onnx = export_onnx(Path(sys.argv[1]), scratch, **FASTEST)
+        Path(sys.argv[2]).write_bytes(build_plan(onnx, tensorrt_rtx, tensorrt_rtx.Logger()))
