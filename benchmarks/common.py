@@ -8,6 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+DATA = Path(os.environ.get("TRTBUILD_TEST_DATA") or Path(__file__).parents[2] / "shared/data")
+NO_DATA = "This benchmark needs the test data: set TRTBUILD_TEST_DATA."
+
 
 @dataclass(frozen=True)
 class Ratio:
@@ -30,10 +33,9 @@ class Ratio:
 
 
 def data() -> Path:
-    folder = Path(os.environ.get("TRTBUILD_TEST_DATA") or Path(__file__).parents[2] / "shared/data")
-    if not folder.is_dir():
-        sys.exit("This benchmark needs the test data: set TRTBUILD_TEST_DATA.")
-    return folder.resolve()
+    if not DATA.is_dir():
+        sys.exit(NO_DATA)
+    return DATA.resolve()
 
 
 def weights() -> Path:

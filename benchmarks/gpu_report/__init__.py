@@ -1,0 +1,1 @@
+"""`make gpu-report`: the GPU tests and benchmarks within a time budget, and one file that says how they went."""

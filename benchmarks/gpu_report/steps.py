@@ -1,0 +1,54 @@
+"""What the report runs. To add to it, add a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    minutes: float
+    """The most that it may take, so that one that hangs leaves time for the others."""
+    tests: str = ""
+    """Files and folders for `pytest --gpu`, less those inside them that another step names."""
+    command: str = ""
+    """Otherwise, Python's arguments."""
+    has_run: bool = False
+    """On a real GPU, as docs/gpu.md lists. What has not goes first."""
+    is_benchmark: bool = False
+    needs_data: bool = False
+
+
+def benchmark(name: str, minutes: float, *, has_run: bool = False, needs_data: bool = True) -> Step:
+    command = f"-m benchmarks {name}"
+    return Step(name, minutes, command=command, has_run=has_run, is_benchmark=True, needs_data=needs_data)
+
+
+STEPS = (
+    Step("doctor", 2, command="-m trtbuild_api doctor"),
+    Step("runtime", 8, tests="tests/runtime"),
+    Step("plugins", 5, tests="tests/plugins"),
+    Step("quantization", 4, tests="tests/quantization"),
+    Step("onnx", 3, tests="tests/onnx_model"),
+    Step("tensorflow", 6, tests="tests/tensorflow"),
+    Step("passes", 8, tests="tests/passes"),
+    Step("real_tasks", 8, tests="tests/test_real_tasks.py"),
+    Step("other_tests", 15, tests="tests"),
+    benchmark("accuracy", 8),
+    Step("real_checkpoints", 8, tests="tests/test_real_checkpoints.py", has_run=True),
+    Step("layers", 8, tests="tests/compiler tests/passes/test_vectors.py", has_run=True),
+    Step("kernel_tests", 4, tests="tests/plugins/test_kernels.py", has_run=True),
+    benchmark("gpu_engine", 10, has_run=True),
+    benchmark("gpu_http", 6, has_run=True),
+    benchmark("kernels", 4, has_run=True, needs_data=False),
+)
+
+
+def arguments(step: Step, table: Sequence[Step]) -> list[str]:
+    """Python's arguments. Across the table, each test runs once."""
+    if not step.tests:
+        return step.command.split()
+    own, named = step.tests.split(), [path for other in table for path in other.tests.split()]
+    ignored = [f"--ignore={path}" for path in named if path.startswith(tuple(f"{x}/" for x in own))]
+    line_for_each_test = ["-v", "--color=no", "-o", "console_output_style=classic"]
+    return ["-m", "pytest", "--gpu", *line_for_each_test, "--tb=short", *own, *ignored]
