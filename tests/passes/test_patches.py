@@ -231,7 +231,7 @@ def only_taps(graph):
 @pytest.mark.parametrize("options", [{"precision": "fp32"}, {"input": "uint8_bgr", "patch_layers": 9}])
 def test_a_detector_finds_the_same_objects(model, options):
     bundle = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, patches="2x3", target="sm89", **options)
-    assert bundle.manifest.verification.status != "skipped"
+    assert bundle.manifest.verification.status == "passed"
     assert bundle.manifest.patches.grid == (2, 3)
     assert not any(n.op == "crop" for n in load_graph(bundle.source).nodes)
     picture, _ = shapes.scene(3)[:2]

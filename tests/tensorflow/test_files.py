@@ -69,7 +69,33 @@ def test_bytes_in_and_fp16_verify(tmp_path):
         ("x", "uint8"),
         ("y", "float32"),
     ]
-    assert manifest.verification.status != "skipped"
+    assert manifest.verification.status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("field", "expected"),
+    [
+        ("tensor_content", [1.5, -3.140625, 2.0**100, 2.0**-100]),
+        ("half_val", [1.5, -3.140625, *[2.0**100] * 2]),
+    ],
+)
+def test_bfloat16_becomes_float32_exactly(field, expected, tmp_path):
+    bits, bfloat16 = np.array([0x3FC0, 0xC049, 0x7180, 0x0D80], "<u2"), 14
+    tf = Frozen((1, 4))
+    tf.attrs("dtype").type = bfloat16
+    factors = tf.Const()
+    tensor = tf.attrs("value").tensor
+    tensor.dtype = bfloat16
+    tensor.tensor_shape.dim.add(size=4)
+    if field == "half_val":
+        tensor.half_val.extend(bits[:3].tolist())  # the last one repeats
+    else:
+        tensor.tensor_content = bits.tobytes()
+    tf.Mul("x", factors, name="y")
+    graph = read(tf.save(tmp_path)).graph
+    (outputs,) = run_reference(graph, {"x": np.ones((1, 4), np.float32)})
+    assert (graph.inputs["x"].dtype, outputs["y"].dtype) == ("float32", np.float32)
+    assert outputs["y"].tolist() == [expected]
 
 
 def small(shape=(-1, -1, -1, 4)):
