@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, settings
 import trtbuild
 from benchmarks.services import AWS_SETTINGS, S3, Postgres, Valkey, program
 from tests.support import shapes
-from tests.support.kernels import on_gpu, on_host
-from tests.support.networks import run_engine, run_read_back
+from tests.support.kernels import on_gpu
+from tests.support.networks import run_engine
 from trtbuild.gpu import gpus
 
+pytest_plugins = ["tests.simulated.fixtures"]
 DATA = Path(os.environ.get("TRTBUILD_TEST_DATA") or Path(__file__).parents[2] / "shared/data").resolve()
 SLOWEST_FIRST = ("tests/test_real_", "tests/api/", "tests/readers/", "")
 settings.register_profile(
@@ -22,7 +23,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those")
+    parser.addoption(
+        "--gpu", action="store_true", help="run the tests marked gpu on a real GPU, and only those"
+    )
     parser.addoption("--cluster", action="store_true", help="run the tests marked cluster, and only those")
     parser.addoption("--image", action="store_true", help="also run the tests that build the container image")
     parser.addoption("--full", action="store_true", help="use all the test data, not a fixed subset of it")
@@ -60,20 +63,20 @@ def needs_services(item):
     return item.get_closest_marker("cluster") is not None
 
 
+def needs_gpu(item):
+    return any(item.get_closest_marker(name) for name in ("gpu", "hardware"))
+
+
 def pytest_collection_modifyitems(config, items):
     # Short files come last, so that the workers finish together.
     items.sort(key=lambda item: [item.nodeid.startswith(start) for start in SLOWEST_FIRST].index(True))
     wanted = config.getoption("--cluster")
     config.hook.pytest_deselected(items=[item for item in items if needs_services(item) != wanted])
     items[:] = [item for item in items if needs_services(item) == wanted]
-    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if config.getoption("--gpu"):
         if not gpus():
             raise pytest.UsageError("--gpu needs an NVIDIA GPU, and there is none")
-        items[:] = on_gpu
-    else:
-        for item in on_gpu:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU: make test-gpu"))
+        items[:] = [item for item in items if needs_gpu(item)]
 
 
 @pytest.fixture(scope="session")
@@ -139,12 +142,17 @@ def model(bundle):
         yield loaded
 
 
-@pytest.fixture(scope="session", params=["read-back", pytest.param("engine", marks=pytest.mark.gpu)])
-def run_network(request):
-    """`run_network(graph, *input_sets)`: a real build, then what TensorRT was given, or the engine itself."""
-    return run_read_back if request.param == "read-back" else run_engine
+@pytest.fixture(scope="session", params=[pytest.param("engine", marks=pytest.mark.gpu)])
+def run_network(pytestconfig):
+    """`run_network(graph, *input_sets)`: a real build, then the engine. Tests allow `run_engine` TF32's error."""
+
+    def run_read_back(graph, *input_sets):
+        """A simulated engine is its network read back, so it is held to FP32's."""
+        return run_engine(graph, *input_sets)
+
+    return run_engine if pytestconfig.getoption("--gpu") else run_read_back
 
 
-@pytest.fixture(scope="session", params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kernel_backend(request):
-    return on_host if request.param == "host" else on_gpu
+@pytest.fixture(scope="session", params=[pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel_backend():
+    return on_gpu

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import trtbuild
 from tests.support.graphs import check_everywhere, document, node, read
-from tests.support.kernels import on_gpu, on_host, run_operator
-from tests.support.networks import run_engine, run_reference
+from tests.support.kernels import on_gpu, run_operator
+from tests.support.networks import run_reference
 from trtbuild.gpu import gpus
 from trtbuild.graph.composites import plugin_operator
 from trtbuild.graph.convolutions import CONVOLUTIONS
@@ -64,7 +64,7 @@ def check(run_network, op, arrays, weights=(), precision="fp32", outputs="y", **
             x if precision == "fp32" or i in operator.fp32_inputs else x.astype(np.float16)
             for i, x in enumerate([*arrays, *weights.values()])
         ]
-        found = run_operator(on_gpu if run_network is run_engine else on_host, operator, operands)
+        found = run_operator(on_gpu, operator, operands)
         for actual, wanted in zip(found, expected.values(), strict=True):
             np.testing.assert_allclose(actual, wanted, atol=tolerance, rtol=tolerance)
     return lowered

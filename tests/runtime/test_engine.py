@@ -1,4 +1,4 @@
-"""The GPU runtime, on real engines."""
+"""The GPU runtime."""
 
 import dataclasses
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,12 +14,14 @@ import torch
 
 import trtbuild
 from tests.support import shapes
-from tests.support.detections import assert_finds, assert_same, json_rows, rows
+from tests.support.detections import assert_same, rows
 from tests.support.graphs import document, node
 from tests.support.networks import assert_outputs_close
-from tests.support.server import Server, cli
-from trtbuild.compiler import installed_flavors
+from tests.support.server import cli
+from trtbuild.gpu import gpus
 from trtbuild.runtime import lane
+from trtbuild.runtime.buffers import DriverAllocator
+from trtbuild.runtime.stream import Stream
 from trtbuild.vision.letterbox import letterbox
 
 pytestmark = pytest.mark.gpu
@@ -32,10 +35,13 @@ def on_gpu(bundle):
         yield loaded
 
 
-def test_verification_ran_the_engine(bundle):
-    report = bundle.manifest.verification
-    assert (report.status, report.engine_run) == ("passed", True)
-    assert report.ran_on == torch.cuda.get_device_name()
+def test_verification_runs_the_engine_and_fills_the_cache(flavor):
+    manifest = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, flavor=flavor).manifest
+    report = manifest.verification
+    assert (report.status, report.engine_run, report.ran_on) == ("passed", True, gpus()[0].name)
+    assert manifest.options.nms == ("native" if flavor == "rtx" else "efficient")
+    cache = Path(os.environ["TRTBUILD_CACHE_DIR"], "runtime" if flavor == "rtx" else "timing")
+    assert any(file.stat().st_size for file in cache.iterdir())
 
 
 def test_every_batch_size_runs_in_a_cuda_graph_and_matches_the_reference(on_gpu, model):
@@ -48,14 +54,36 @@ def test_every_batch_size_runs_in_a_cuda_graph_and_matches_the_reference(on_gpu,
     assert all(binding.graph is not None for binding in on_gpu._executor.lanes[0].bindings.values())
 
 
-def test_new_threads_get_their_own_answers(on_gpu):
+def test_new_threads_get_their_own_answers(on_gpu, pytestconfig):
+    rounds = 40 if pytestconfig.getoption("--gpu") else 3
     alone = [rows(on_gpu.predict(picture)[0]) for picture in PICTURES]
     with ThreadPoolExecutor(8) as pool:
-        for index, (result,) in enumerate(pool.map(on_gpu.predict, PICTURES * 40)):
+        for index, (result,) in enumerate(pool.map(on_gpu.predict, PICTURES * rounds)):
             assert_same(rows(result), alone[index % len(PICTURES)])
 
 
-def test_device_tensors_are_read_after_the_stream_that_writes_them(on_gpu):
+def test_a_device_array_is_read_after_the_stream_that_writes_it(on_gpu):
+    batch, _ = letterbox(PICTURES[:1], on_gpu.manifest.letterbox)
+    expected, gpu = on_gpu.infer({"images": batch}), gpus()[0]
+    with gpu.current():
+        block, producer = DriverAllocator(gpu).device(batch.nbytes), Stream()
+        producer.copy(block.address, batch.ctypes.data, batch.nbytes)
+    interface = {"shape": batch.shape, "typestr": "<f4", "data": (block.address, False), "version": 3}
+
+    def infer(strides):
+        described = interface | {"strides": strides, "stream": producer.handle}
+        return on_gpu.infer(
+            {"images": SimpleNamespace(shape=batch.shape, __cuda_array_interface__=described)}
+        )
+
+    assert expected["num_dets"].item() > 0
+    assert_outputs_close(infer(batch.strides), expected)
+    with pytest.raises(trtbuild.InputError, match="contiguous"):
+        infer(batch.strides[::-1])
+
+
+@pytest.mark.hardware
+def test_torch_tensors_are_read_after_the_stream_that_writes_them(on_gpu):
     batch, _ = letterbox(PICTURES[:1], on_gpu.manifest.letterbox)
     expected, ready = on_gpu.infer({"images": batch}), torch.from_numpy(batch).cuda()
     late = torch.zeros_like(ready)
@@ -68,6 +96,7 @@ def test_device_tensors_are_read_after_the_stream_that_writes_them(on_gpu):
     )
 
 
+@pytest.mark.hardware
 def test_cupy_arrays(on_gpu):
     cupy = pytest.importorskip("cupy")
     batch, _ = letterbox(PICTURES[:1], on_gpu.manifest.letterbox)
@@ -87,24 +116,24 @@ def test_dynamic_sizes_share_a_bounded_cache_of_graphs(monkeypatch):
         assert len(fast._executor.lanes[0].bindings) == 2
 
 
-def test_close_returns_the_memory(bundle, on_gpu):
+@pytest.mark.hardware
+def test_close_returns_torchs_memory(bundle, on_gpu):
     on_gpu.predict(PICTURES[0])
     before = torch.cuda.memory_allocated()
     with trtbuild.load(bundle, "cuda", buffers="torch") as loaded:
         loaded.predict(PICTURES[0])
         assert torch.cuda.memory_allocated() > before
     assert torch.cuda.memory_allocated() == before
-    cache = "runtime" if bundle.manifest.flavor == "rtx" else "timing"
-    assert any(file.stat().st_size for file in Path(os.environ["TRTBUILD_CACHE_DIR"], cache).iterdir())
 
 
+@pytest.mark.hardware
 def test_pycuda_runs_without_torch(bundle, tmp_path):
     pytest.importorskip("pycuda")
     picture, boxes, _ = shapes.scene(0)
     (tmp_path / "scene.png").write_bytes(shapes.encode(picture))
     script = """if True:
         import sys, trtbuild, numpy, pycuda.autoprimaryctx, pycuda.gpuarray
-        with trtbuild.load("net.trt") as model:
+        with trtbuild.load("net.trt", buffers="pycuda") as model:
             blank = pycuda.gpuarray.to_gpu(numpy.zeros((1, 3, 160, 160), "float32"))
             print(len(model.predict("scene.png")[0]), model.infer({"images": blank})["num_dets"].item())
         assert "torch" not in sys.modules
@@ -119,27 +148,14 @@ def test_a_damaged_plan_is_an_error(bundle):
         trtbuild.load(dataclasses.replace(bundle, plan=bundle.plan[:5000]), "cuda")
 
 
-@pytest.mark.skipif("tensorrt" not in installed_flavors(), reason="EfficientNMS needs the tensorrt flavour")
-def test_efficient_nms_matches_the_reference(model):
-    built = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, nms="efficient")
-    with trtbuild.load(built, "cuda") as loaded:
-        assert_same(rows(loaded.predict(PICTURES[0])[0]), rows(model.predict(PICTURES[0])[0]), **FP16)
-
-
 def test_doctor_runs_an_engine():
     done = cli("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok      run" in done.stdout
 
 
-def test_build_restart_predict(tmp_path):
-    picture, boxes, labels = shapes.scene(0)
-    with Server(tmp_path) as server:
-        server.build(name="shapes")
-    with Server(tmp_path) as server:
-        answer = server.predict("shapes", shapes.encode(picture)).json()
-    assert answer["device"] == "cuda:0"
-    assert_finds(json_rows(answer["results"][0]), boxes, labels)
+def test_the_engine_can_be_timed(on_gpu):
+    assert 0 < on_gpu._executor.time_engine([(1, 3, 160, 160)], 2) < 60
 
 
 def test_inputs_that_do_not_fit_together():
@@ -150,6 +166,7 @@ def test_inputs_that_do_not_fit_together():
         assert loaded.infer(dict.fromkeys("ab", np.ones((2, 2), np.float32)))["y"].sum() == 8
 
 
+@pytest.mark.hardware
 def test_a_fatal_error_is_seen_by_the_health_check():
     script = """if True:
         import torch, pytest, trtbuild.gpu

@@ -63,7 +63,7 @@ def test_it_compiles(architecture):
     assert compile_source(step.kernel.source(), architecture).startswith(b"\x7fELF")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def decode():
     decoder = JpegDecoder(gpus()[0])
 
@@ -97,7 +97,7 @@ def test_nvjpeg_takes_ordinary_jpegs_and_leaves_the_rest(decode):
         assert decode(content) is None
 
 
-@pytest.mark.gpu
+@pytest.mark.hardware  # the simulated nvJPEG is libjpeg
 def test_nvjpeg_on_photographs(decode, coco):
     differences = [np.abs(decode(path.read_bytes()).astype(int) - read_image(path)) for path in coco]
     mean, largest = np.mean([d.mean() for d in differences]), max(d.max() for d in differences)

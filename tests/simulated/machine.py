@@ -1,0 +1,125 @@
+"""What the simulated machine is like, and what it has counted. Both live in a folder that its processes share."""
+
+import json
+import mmap
+import os
+import threading
+import uuid
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+VARIABLE = "SIMULATED_GPU"
+SITE = Path(__file__).with_name("site")
+CAPABILITIES = {"T4": 75, "A100": 80, "A10": 86, "L4": 89, "L40S": 89, "H100": 90, "RTX 5090": 120}
+_NAME_BYTES, _MOST_COUNTERS = 56, 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    gpus: tuple = ("L4",)
+    """Keys of `CAPABILITIES`. The driver calls each "Simulated L4" and so on."""
+    driver: int = 13000
+    """As `cuDriverGetVersion` gives it. Below 13000, TensorRT's `Builder` and `Runtime` fail to start."""
+    memory: int = 8 << 30
+    """Bytes on each GPU. Each process has all of them to itself."""
+    tensorrt: bool = False
+    """Whether the `tensorrt` flavour is installed. TensorRT-RTX always is."""
+    tensorrt_version: str = "11.4.0.106"
+    """A process reads it once, so change it only for a child."""
+    nvjpeg: bool = True
+    """Whether nvJPEG starts."""
+    capturable: bool = True
+    """Whether engines can be captured in a CUDA graph."""
+    wrong_by: float = 0
+    """Engines add this to every floating-point output."""
+    wrong_at_batch: int | None = None
+    """If given, they do so only when their first input has this many rows."""
+    fatal: bool = False
+    """Every call on a context fails with an illegal address."""
+    idle: bool = False
+    """Work is checked and counted but never done, and memory reads as zeros: for timing the host's side."""
+    plans: str = "plans"
+    """The folder, from the machine's own, that holds the network of each plan."""
+
+
+def write_atomically(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(uuid.uuid4().hex)
+    scratch.write_bytes(content)
+    scratch.replace(path)
+
+
+def _mapped(path, size):
+    with path.open("a+b") as file:
+        file.truncate(size)
+        return memoryview(mmap.mmap(file.fileno(), size))
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder = Path(folder).absolute()
+        (self.folder / "counts").mkdir(parents=True, exist_ok=True)
+        self._revision = _mapped(self.folder / "revision", 8).cast("q")
+        self._read_at, self._settings = None, Settings()
+        self._tally, self._counters, self._lock = None, {}, threading.RLock()
+
+    @property
+    def settings(self):
+        if self._read_at != (revision := self._revision[0]):
+            if (path := self.folder / "settings.json").exists():
+                self._settings = Settings(**json.loads(path.read_text()))
+            self._read_at = revision
+        return self._settings
+
+    @property
+    def plans(self):
+        return self.folder / self.settings.plans
+
+    @property
+    def environment(self):
+        """The variables that give a child process this machine."""
+        others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+        return {
+            VARIABLE: str(self.folder),
+            "PYTHONPATH": os.pathsep.join(dict.fromkeys([str(SITE), *others])),
+        }
+
+    def change(self, **settings):
+        """Processes that are already running see it at their next call."""
+        content = json.dumps(asdict(replace(self.settings, **settings)))
+        write_atomically(self.folder / "settings.json", content.encode())
+        self._revision[0] += 1
+
+    def count(self, name, amount=1):
+        with self._lock:
+            if name not in self._counters:
+                self._counters[name] = self._new_counter(name)
+            self._counters[name][0] += amount
+
+    def counts(self):
+        """Totals over every process, by the name of each call, and of each kind of work done or bytes moved."""
+        totals, size = Counter(), _NAME_BYTES + 8
+        for path in (self.folder / "counts").iterdir():
+            content = path.read_bytes()
+            for entry in (content[at : at + size] for at in range(0, len(content), size)):
+                if name := entry[:_NAME_BYTES].rstrip(b"\0").decode():
+                    totals[name] += int.from_bytes(entry[_NAME_BYTES:], "little", signed=True)
+        return totals
+
+    def _new_counter(self, name):
+        size = _NAME_BYTES + 8
+        if self._tally is None:
+            self._tally = _mapped(self.folder / "counts" / uuid.uuid4().hex, size * _MOST_COUNTERS)
+        entry = self._tally[size * len(self._counters) :][:size]
+        entry[: len(name)] = name.encode()
+        return entry[_NAME_BYTES:].cast("q")
+
+
+class State:
+    """What this process sees."""
+
+    machine = None
+    """`None` while no GPU shows."""
+    plans = None
+    """Where builds leave their networks. It may be set while no GPU shows."""

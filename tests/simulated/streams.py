@@ -1,0 +1,271 @@
+"""Contexts, streams, events and capture. Work is a function that stays queued until something waits for it."""
+
+import itertools
+import logging
+import threading
+import time
+from collections import Counter, deque
+from contextlib import contextmanager
+
+from tests.simulated.machine import CAPABILITIES
+from tests.simulated.memory import MEMORY, CudaError
+
+LOCK = threading.RLock()
+"""The device does one thing at a time."""
+_log = logging.getLogger("simulated")
+_numbers = itertools.count(0x1000, 0x10)
+_handles = {}
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts, self.captures, self.capture_mode = [], [], "GLOBAL"
+
+
+THREAD = _Thread()
+
+
+class Handled:
+    """Something that the driver names by a number."""
+
+    def __init__(self):
+        self.handle = next(_numbers)
+        _handles[self.handle] = self
+
+    @classmethod
+    def of(cls, handle):
+        if not isinstance(found := _handles.get(int(handle or 0)), cls):
+            raise CudaError("INVALID_HANDLE", f"{handle} is not a live {cls.__name__}")
+        return found
+
+    def destroy(self):
+        del _handles[self.handle]
+
+
+class Context(Handled):
+    running = False
+    _after_running = deque()  # noqa: RUF012
+
+    def __init__(self, machine, index, kind):
+        super().__init__()
+        self.machine, self.index, self.kind, self.capability = machine, index, kind, CAPABILITIES[kind]
+        self.used, self.error, self.streams = 0, None, []
+        self.default_stream = Stream(self, blocking=True)
+
+    @staticmethod
+    def current():
+        if not THREAD.contexts:
+            raise CudaError("INVALID_CONTEXT", "no context is current")
+        return THREAD.contexts[-1].healthy()
+
+    def healthy(self):
+        if self.error or self.machine.settings.fatal:
+            raise CudaError(self.error or "ILLEGAL_ADDRESS", "the context has had a fatal error")
+        return self
+
+    def allocate(self, size, *, pinned=False):
+        refuse_during_capture()
+        settings = self.machine.settings
+        if size <= 0:
+            raise CudaError("INVALID_VALUE", "an empty block")
+        if not pinned and self.used + size > settings.memory:
+            raise CudaError("OUT_OF_MEMORY", f"{size} bytes were asked for, and {self.used} are in use")
+        block = MEMORY.allocate(size, self, pinned=pinned, poisoned=not settings.idle)
+        self._account(block, 1)
+        return block
+
+    def free(self, block):
+        """Waits for the GPU first, as the driver does."""
+        if Context.running:  # the garbage collector has interrupted a piece of work
+            Context._after_running.append(lambda: self.free(block))
+            return
+        for stream in list(self.streams):
+            stream.run()
+        MEMORY.free(block)
+        self._account(block, -1)
+
+    def _account(self, block, sign):
+        self.used += 0 if block.pinned else sign * block.size
+        self.machine.count("pinned bytes held" if block.pinned else "device bytes held", sign * block.size)
+
+    def perform(self, work):
+        if self.error:
+            return
+        outer, Context.running = Context.running, True
+        try:
+            work()
+        except Exception as error:
+            self.error = getattr(error, "status", "LAUNCH_FAILED")
+            _log.exception("The simulated GPU has had a fatal error")
+        finally:
+            Context.running = outer
+
+    @staticmethod
+    def catch_up():
+        while Context._after_running and not Context.running:
+            Context._after_running.popleft()()
+
+
+class Capture:
+    """Work from every stream that has joined, in an order that keeps what each must wait for."""
+
+    global_ones = []  # noqa: RUF012
+
+    def __init__(self, origin, mode):
+        self.origin, self.mode, self.thread = origin, mode, threading.get_ident()
+        self.work, self.invalid, self.unjoined, self.streams = [], False, set(), [origin]
+        self.counts = Counter()
+        self._lists = {"GLOBAL": [THREAD.captures, Capture.global_ones], "THREAD_LOCAL": [THREAD.captures]}
+        for captures in self._lists.get(mode, []):
+            captures.append(self)
+
+    def refuse(self, status="STREAM_CAPTURE_UNSUPPORTED"):
+        self.invalid = True
+        raise CudaError(status, "not allowed during a capture")
+
+    def end(self):
+        if self.mode != "RELAXED" and self.thread != threading.get_ident():
+            raise CudaError("STREAM_CAPTURE_WRONG_THREAD")
+        for captures in self._lists.get(self.mode, []):
+            captures.remove(self)
+        for stream in self.streams:
+            stream.capture = None
+        if self.invalid or self.unjoined:
+            raise CudaError("STREAM_CAPTURE_INVALIDATED" if self.invalid else "STREAM_CAPTURE_UNJOINED")
+        return self.work, self.counts
+
+
+def refuse_during_capture():
+    """For the calls that CUDA names potentially unsafe, such as allocating."""
+    if THREAD.capture_mode != "RELAXED":
+        for capture in THREAD.captures + Capture.global_ones * (THREAD.capture_mode == "GLOBAL"):
+            capture.refuse()
+
+
+class Stream(Handled):
+    def __init__(self, context, blocking):
+        super().__init__()
+        self.context, self.blocking, self.capture = context, blocking, None
+        self._queue, self._done, self.submitted = deque(), 0, 0
+        self._diverted, self._polled = None, False
+        context.streams.append(self)
+
+    @classmethod
+    def of(cls, handle, *, even_if_failed=False):
+        """0, 1 and 2 are the current context's default stream."""
+        stream = Context.current().default_stream if int(handle or 0) <= 2 else super().of(handle)
+        if not even_if_failed:
+            stream.context.healthy()
+        return stream
+
+    def submit(self, work, counts=None, *, even_if_idle=False):
+        """`counts` says what the work amounts to. Captured work counts each time that its graph is launched."""
+        if self.capture and self.capture.invalid:
+            raise CudaError("STREAM_CAPTURE_INVALIDATED")
+        for name, amount in (counts or {}).items():
+            if self.capture:
+                self.capture.counts[name] += amount
+            else:
+                self.context.machine.count(name, amount)
+        if self._diverted is not None:
+            self._diverted.append(work)
+        elif self.capture:
+            self.capture.work.append(work)
+            self.capture.unjoined |= {self} - {self.capture.origin}
+        elif even_if_idle or not self.context.machine.settings.idle:
+            for other in self._implicitly_ordered():
+                self._queue.append(lambda other=other, mark=other.submitted: other.run(mark))
+                self.submitted += 1
+            self._queue.append(work)
+            self.submitted += 1
+
+    @contextmanager
+    def diverted(self):
+        """Collects what is submitted, for an engine to do between its own layers."""
+        self._diverted = []
+        try:
+            yield self._diverted
+        finally:
+            self._diverted = None
+
+    def run(self, until=None):
+        while self._queue and (until is None or self._done < until):
+            self._done += 1
+            self.context.perform(self._queue.popleft())
+
+    def has_reached(self, mark):
+        return self._done >= mark
+
+    def synchronize(self, until=None):
+        if self.capture and until is None:
+            self.capture.refuse()
+        self.run(until)
+        Context.catch_up()
+        self.context.healthy()
+
+    def poll(self, until=None):
+        """Queued work is not ready the first time that someone asks."""
+        self._polled = not self._polled and self._done < (self.submitted if until is None else until)
+        if self._polled and not self.capture and not self.context.machine.settings.idle:
+            raise CudaError("NOT_READY")
+        self.synchronize(until)
+
+    def wait(self, event):
+        if event.capture:
+            if self.capture not in (None, event.capture):
+                self.capture.refuse("STREAM_CAPTURE_MERGE")
+            if event.stream.capture is not event.capture:
+                raise CudaError("INVALID_VALUE", "the event's capture has ended")
+            self.capture = event.capture
+            self.capture.streams.append(self)
+            if event.stream in self.capture.unjoined and event.stream is not self:
+                self.capture.unjoined = (self.capture.unjoined | {self}) - {event.stream, self.capture.origin}
+        elif event.stream and self.capture:
+            self.capture.refuse("STREAM_CAPTURE_ISOLATION")
+        elif event.stream:
+            self.submit(lambda stream=event.stream, mark=event.mark: stream.run(mark))
+
+    def destroy(self):
+        self.run()
+        self.context.streams.remove(self)
+        super().destroy()
+
+    def _implicitly_ordered(self):
+        default = self.context.default_stream
+        others = [s for s in self.context.streams if s.blocking] if self is default else [default]
+        return [other for other in others if self.blocking and other is not self and other._queue]
+
+
+class Event(Handled):
+    def __init__(self, timed):
+        super().__init__()
+        self.context, self.timed = Context.current(), timed
+        self.stream = self.capture = self.mark = self.time = None
+
+    def record(self, stream):
+        if stream.context is not self.context:
+            raise CudaError("INVALID_HANDLE", "the event and the stream have different contexts")
+        if not stream.capture and (self.timed or stream.blocking):
+            stream.submit(lambda: setattr(self, "time", time.perf_counter()), even_if_idle=True)
+        self.stream, self.capture, self.mark = stream, stream.capture, stream.submitted
+
+    def outside_capture(self):
+        if self.capture:
+            self.capture.refuse("CAPTURED_EVENT")
+        return self
+
+
+class Graph(Handled):
+    def __init__(self, context, work, counts):
+        super().__init__()
+        self.context, self.work, self.counts = context, work, counts
+
+
+class Executable(Handled):
+    def __init__(self, graph):
+        super().__init__()
+        self.context, self._work, self.counts = graph.context, graph.work, graph.counts
+
+    def replay(self):
+        for work in self._work:
+            work()
