@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from benchmarks.services import reserved_port, tethered
 from tests.deploy.tools import ROOT, program
 from tests.support.server import wait_for
+from tests.support.services import reserved_port, tethered
 
 CADDYFILE = ROOT / "deploy/Caddyfile"
 FIRST, SECOND, DEAD = "127.0.0.2", "127.0.0.3", "127.0.0.4"

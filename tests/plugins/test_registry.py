@@ -9,8 +9,8 @@ import torch
 
 import trtbuild
 import trtbuild_plugins
-from benchmarks.kernel_cases import cases
 from tests.support.graphs import document, node
+from tests.support.kernel_cases import cases
 from trtbuild.compiler import installed_flavors, toolkit
 from trtbuild_plugins import ops, plugin
 from trtbuild_plugins.launch import workspace_size
