@@ -22,7 +22,7 @@ def main(path: str, *settings: str) -> None:
         print(
             f"{precision}: built in {time.process_time() - started:.1f} s of CPU, {len(bundle.plan) / 1e6:.1f} MB"
         )
-        source, toolchain = read_onnx(bundle, trtbuild.BuildOptions(), None, None)
+        source, toolchain = read_onnx(bundle, trtbuild.BuildOptions())
         random = np.random.default_rng(0)
         inputs = {x.name: random.random(x.opt_shape).astype(x.dtype) for x in source.inputs}
         with parsed_network(source.rewritten, toolchain) as net:

@@ -13,6 +13,7 @@ def test_round_trip_by_folder_and_zip(bundle, tmp_path):
         "graph.safetensors",
         "manifest.json",
         "model.engine",
+        "selfcheck.safetensors",
     ]
     assert trtbuild.Bundle.open(bundle.save(folder)) == bundle
     assert trtbuild.Bundle.open(shutil.make_archive(tmp_path / "z", "zip", folder.parent)) == bundle

@@ -2,13 +2,16 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtbuild.bundle import PLAN, SOURCE, Bundle, describe_file
-from trtbuild.compiler import Toolchain, compile_graph, resolve_toolchain
+from trtbuild.compiler import Toolchain, resolve_toolchain
+from trtbuild.compiler.network import Network
+from trtbuild.compiler.plan import compile_network, graph_network
 from trtbuild.compiler.targets import EFFICIENT_NMS
 from trtbuild.errors import InputError
+from trtbuild.graph import Graph
 from trtbuild.graph.storage import dump_graph
 from trtbuild.manifest import ONNX_SOURCE, Manifest, Quantization, TensorInfo, Verification
 from trtbuild.onnx_model import is_onnx, require_extra
@@ -16,7 +19,8 @@ from trtbuild.options import BuildOptions
 from trtbuild.passes.patches import patch_notes
 from trtbuild.passes.pipeline import check_patches, describe_patches, for_tensorrt
 from trtbuild.passes.rows import rows_are_independent
-from trtbuild.quantization import caveats, resolve_budget
+from trtbuild.quantization import caveats, rebuilt_manifest, resolve_budget
+from trtbuild.reference.record import NetworkRecord, read_network
 from trtbuild.source import ModelInput, Source, WeightsInput, is_rebuild, read_model
 from trtbuild.version import __version__
 from trtbuild_plugins.ops import OPERATORS
@@ -36,7 +40,7 @@ class Prepared(NamedTuple):
     source: "Source | OnnxSource"
     toolchain: Toolchain
     samples: "Samples | None" = None
-    """If the model takes images, and is to be verified or calibrated."""
+    """The caller's, or drawn images if the model takes images and is to be verified."""
     quantization: Quantization | None = None
     """From the bundle being rebuilt, if there are no images to calibrate on."""
 
@@ -54,7 +58,10 @@ def prepare(
         require_extra()
         from trtbuild.onnx_model.source import read_onnx
 
-        return Prepared(*read_onnx(model, given, weights, calibration))
+        parsed, toolchain = read_onnx(model, given, weights)
+        return Prepared(
+            parsed, toolchain, _samples(calibration, parsed.options, parsed.inputs, False, max_pixels)
+        )
     source = read_model(model, given, weights)
     toolchain = resolve_toolchain(source.options)
     min_agreement, stored = resolve_budget(model, source, given, calibration)
@@ -62,20 +69,39 @@ def prepare(
     decided = {"nms": nms, "flavor": toolchain.kit.flavor, "min_agreement": min_agreement}
     source = dataclasses.replace(source, options=source.options.model_copy(update=decided))
     check_patches(source.graph, source.options)
-    if calibration is not None and source.letterbox is None:
-        raise InputError(
-            "calibration is images, and this graph has no Detect. It is verified on random tensors."
-        )
-    samples, to_calibrate = None, source.options.is_quantized and stored is None
-    if to_calibrate or (source.options.verify and source.letterbox):
-        from trtbuild.vision.samples import read_samples  # imports OpenCV
+    tensors = None if source.letterbox else _inputs(source.graph, source)
+    to_calibrate = source.options.is_quantized and stored is None
+    return Prepared(
+        source, toolchain, _samples(calibration, source.options, tensors, to_calibrate, max_pixels), stored
+    )
 
-        samples = read_samples(calibration, to_calibrate=to_calibrate, max_pixels=max_pixels)
-    elif calibration is not None:
+
+def _samples(
+    calibration: Any,
+    options: BuildOptions,
+    tensors: Sequence[TensorInfo] | None,
+    to_calibrate: bool,
+    max_pixels: int | None,
+) -> "Samples | None":
+    """`tensors` are the inputs of a model that does not take images."""
+    if calibration is not None and not (options.verify or to_calibrate):
         raise InputError(
-            "calibration images are used to verify, and verify is off. Leave out one of the two."
+            "calibration samples are used to verify, and verify is off. Leave out one of the two."
         )
-    return Prepared(source, toolchain, samples, stored)
+    if calibration is None and (tensors is not None or not options.verify):
+        return None
+    from trtbuild.verify.given import fit_samples  # imports OpenCV
+    from trtbuild.vision.samples import read_samples
+
+    samples = read_samples(
+        calibration, to_calibrate=to_calibrate, max_pixels=max_pixels, as_tensors=tensors is not None
+    )
+    return samples if tensors is None else fit_samples(samples, tensors)
+
+
+def _inputs(graph: Graph, source: Source) -> tuple[TensorInfo, ...]:
+    counts = {node.inputs[1].name for node in source.graph.nodes if node.op == "PoolingModuleNoProj"}
+    return tuple(TensorInfo.of(name, x, 0 if name in counts else None) for name, x in graph.inputs.items())
 
 
 def build(
@@ -85,18 +111,34 @@ def build(
 
     `model` is a checkpoint's path, a state dict, an ONNX file, a frozen TensorFlow graph, a bundle to build
     again, or graph JSON (a path or a dict), whose tensors come from `weights`.
-    `calibration` is sample images, to verify on and to calibrate
-    INT8 and FP8: a folder, a zip, or a list of paths, bytes or RGB arrays. See `BuildOptions` for the rest.
+    `calibration` is samples to verify on and to calibrate INT8 and FP8: a folder, a zip, or a list of images
+    (paths, bytes, RGB arrays) or of tensors (.npy, .npz, arrays, dicts by input). See `BuildOptions` for the rest.
     """
     _log.info("Reading the weights")
     source, toolchain, samples, quantization = prepare(model, weights, calibration, options)
+    notes = _unknown_options(rebuilt_manifest(model))
     if isinstance(source, Source):
-        return _build_graph(source, toolchain, samples, quantization)
-    return _build_onnx(source, toolchain)
+        return _build_graph(source, toolchain, samples, quantization, notes)
+    return _build_onnx(source, toolchain, samples, notes)
+
+
+def _unknown_options(old: Manifest | None) -> tuple[str, ...]:
+    if not (old and old.unknown_options):
+        return ()
+    note = (
+        f"This rebuild leaves out options of trtbuild {old.trtbuild_version} that {__version__} does not know: "
+        f"{', '.join(map(ascii, old.unknown_options))}. To keep them, upgrade and rebuild the original."
+    )
+    _log.warning("%s", note)
+    return (note,)
 
 
 def _build_graph(
-    source: Source, toolchain: Toolchain, samples: "Samples | None", quantization: Quantization | None
+    source: Source,
+    toolchain: Toolchain,
+    samples: "Samples | None",
+    quantization: Quantization | None,
+    notes: tuple[str, ...],
 ) -> Bundle:
     resolved = source.options
     if resolved.min_agreement is not None and quantization is None and samples and source.letterbox:
@@ -104,20 +146,14 @@ def _build_graph(
 
         quantization = calibrate(source, source.letterbox, samples.loaders, resolved.min_agreement)
 
-    _announce(toolchain)
     graph = for_tensorrt(source.graph, resolved, quantization)
-    plan = compile_graph(graph, toolchain)
+    inputs = _inputs(graph, source)
+    with graph_network(graph, toolchain) as net:
+        plan, network = _compile(net, inputs, toolchain, resolved)
+        taps = {name: net[x].name for name, x in graph.taps.items()}
 
-    verification = Verification(status="skipped")
-    if resolved.verify:
-        _log.info("Verifying against the %s reference", "quantised" if quantization else "FP32")
-        from trtbuild.verify import verify  # imports torch
-
-        verification = verify(source, graph, plan, toolchain, samples, quantization)
-
-    counts = {node.inputs[1].name for node in source.graph.nodes if node.op == "PoolingModuleNoProj"}
     patches = describe_patches(source.graph, resolved, quantization)
-    return _bundle(
+    bundle = _bundle(
         toolchain,
         plan,
         (SOURCE, dump_graph(source.graph)),
@@ -125,38 +161,36 @@ def _build_graph(
         task=source.task,
         options=resolved,
         requested=source.requested,
-        inputs=tuple(
-            TensorInfo.of(name, x, 0 if name in counts else None) for name, x in graph.inputs.items()
-        ),
+        inputs=inputs,
         batchable=resolved.max_batch > 1 and rows_are_independent(graph),
         batched_inputs=source.batched_inputs,
         outputs=tuple(TensorInfo.of(*output) for output in graph.outputs.items()),
         names=resolved.names or (),
         letterbox=source.letterbox,
         assumptions=source.assumptions,
-        notes=(*(caveats(quantization, resolved) if quantization else ()), *patch_notes(patches)),
+        notes=(*notes, *(caveats(quantization, resolved) if quantization else ()), *patch_notes(patches)),
         quantization=quantization,
         patches=patches,
-        verification=verification,
     )
+    if not resolved.verify:
+        return bundle
+    _log.info("Verifying against the %s reference", "quantised" if quantization else "FP32")
+    from trtbuild.verify.graphs import verify_graph  # imports torch
+
+    return verify_graph(bundle, source, graph, toolchain, network, taps, samples)
 
 
-def _build_onnx(source: "OnnxSource", toolchain: Toolchain) -> Bundle:
-    from trtbuild.onnx_model.parser import compile_model
+def _build_onnx(
+    source: "OnnxSource", toolchain: Toolchain, samples: "Samples | None", notes: tuple[str, ...]
+) -> Bundle:
+    from trtbuild.onnx_model.parser import parsed_network
     from trtbuild.onnx_model.rows import rows_are_independent
 
     outputs = source.outputs  # first, because it names a shape that the model cannot take
-    _announce(toolchain)
-    plan = compile_model(source.rewritten, source.inputs, toolchain)
+    with parsed_network(source.rewritten, toolchain) as net:
+        plan, network = _compile(net, source.inputs, toolchain, source.options)
 
-    verification = Verification(status="skipped")
-    if source.options.verify:
-        _log.info("Verifying against ONNX Runtime")
-        from trtbuild.verify.onnx_models import verify_onnx
-
-        verification = verify_onnx(source, plan, toolchain)
-
-    return _bundle(
+    bundle = _bundle(
         toolchain,
         plan,
         (ONNX_SOURCE, source.content),
@@ -171,14 +205,24 @@ def _build_onnx(source: "OnnxSource", toolchain: Toolchain) -> Bundle:
         names=(),
         letterbox=None,
         assumptions=(),
-        notes=source.notes,
-        verification=verification,
+        notes=(*notes, *source.notes),
     )
+    if not source.options.verify:
+        return bundle
+    _log.info("Verifying against ONNX Runtime")
+    from trtbuild.verify.onnx_models import verify_onnx  # imports torch
+
+    return verify_onnx(bundle, source, toolchain, network, samples)
 
 
-def _announce(toolchain: Toolchain) -> None:
+def _compile(
+    net: Network, inputs: Sequence[TensorInfo], toolchain: Toolchain, options: BuildOptions
+) -> tuple[bytes, NetworkRecord | None]:
+    """The plan; and the network, if it has to be verified in the plan's place."""
     kit = toolchain.kit
     _log.info("Building with %s %s for %s", kit.flavor, kit.version, ", ".join(toolchain.targets))
+    plan = compile_network(net, {x.name: x.profile for x in inputs}, toolchain)
+    return plan, read_network(net.trt, net.definition) if options.verify and not toolchain.gpu else None
 
 
 def _bundle(
@@ -192,6 +236,7 @@ def _bundle(
         tensorrt_version=kit.version,
         targets=toolchain.targets,
         notes=(_RTX_NOTE, *notes) if kit.flavor == "rtx" else notes,
+        verification=Verification(status="skipped"),
         files={PLAN: describe_file(plan), name: describe_file(content)},
         **about_model,
     )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,11 +18,17 @@ from trtbuild.files import open_archive, read_bytes, read_entry, write_folder
 from trtbuild.manifest import FORMAT, ONNX_SOURCE, Manifest, StoredFile
 
 PLAN, SOURCE, MANIFEST = "model.engine", "graph.safetensors", "manifest.json"
-FILES = (PLAN, SOURCE, ONNX_SOURCE, MANIFEST)
+SELF_CHECK = "selfcheck.safetensors"
+FILES = (PLAN, SOURCE, ONNX_SOURCE, MANIFEST, SELF_CHECK)
 
 
 def source_name(manifest: Manifest) -> str:
     return ONNX_SOURCE if manifest.is_onnx else SOURCE
+
+
+def stored_files(manifest: Manifest) -> dict[str, StoredFile]:
+    """Every file but the manifest itself."""
+    return manifest.files | ({SELF_CHECK: manifest.self_check} if manifest.self_check else {})
 
 
 def describe_file(content: bytes) -> StoredFile:
@@ -35,13 +42,21 @@ class Bundle:
     """The bare plan, as TensorRT wrote it."""
     source: bytes = field(repr=False)
     """The FP32 graph from before any pass, as safetensors; or the ONNX model."""
+    _others: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The self-check, and any file that a later release added."""
+    _manifest_file: bytes = field(default=b"", repr=False, compare=False)
+    """As it was read, so that a copy keeps the keys that a later release added."""
 
     def files(self) -> dict[str, bytes]:
         """The folder's contents, by file name."""
+        unchanged = self._manifest_file and _parse_manifest(self._manifest_file, "memory") == self.manifest
         return {
             PLAN: self.plan,
             source_name(self.manifest): self.source,
-            MANIFEST: self.manifest.model_dump_json(indent=2).encode(),
+            **{
+                name: content for name, content in self._others.items() if name in stored_files(self.manifest)
+            },
+            MANIFEST: self._manifest_file if unchanged else self.manifest.model_dump_json(indent=2).encode(),
         }
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -57,10 +72,18 @@ class Bundle:
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Read a bundle's folder or zip, checking each file against its hash."""
         with _files_of(Path(path)) as read:
-            manifest = _parse_manifest(read(MANIFEST), path)
+            manifest = _parse_manifest(as_read := read(MANIFEST), path)
+            main = PLAN, source_name(manifest)
+            plan, source = (_checked(read, manifest, name) for name in main)
+            others = [name for name in stored_files(manifest) if name not in main and _is_plain(name)]
             return cls(
-                manifest, _checked(read, manifest, PLAN), _checked(read, manifest, source_name(manifest))
+                manifest, plan, source, {name: _checked(read, manifest, name) for name in others}, as_read
             )
+
+
+def _is_plain(name: str) -> bool:
+    """A name from a manifest must not lead out of the folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*", name))
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -69,10 +92,16 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_source(path: Path) -> tuple[Manifest, bytes]:
+    files = source_files(path)
+    manifest = _parse_manifest(files[MANIFEST], path)
+    return manifest, files[source_name(manifest)]
+
+
+def source_files(path: Path) -> dict[str, bytes]:
     """What a rebuild needs. The plan is never read, so it may be damaged, absent or untrusted."""
     with _files_of(path) as read:
-        manifest = _parse_manifest(read(MANIFEST), path)
-        return manifest, _checked(read, manifest, source_name(manifest))
+        manifest = _parse_manifest(as_read := read(MANIFEST), path)
+        return {MANIFEST: as_read, (name := source_name(manifest)): _checked(read, manifest, name)}
 
 
 def is_bundle(path: Path) -> bool:
@@ -131,11 +160,11 @@ def _parse_manifest(content: bytes, path: object) -> Manifest:
 
 
 def _checked(read: Callable[[str], bytes], manifest: Manifest, name: str) -> bytes:
-    content, expected = read(name), manifest.files.get(name)
+    content, expected = read(name), stored_files(manifest).get(name)
     if describe_file(content) == expected:
         return content
     damage = "does not match the hash in the manifest"
     if expected and len(content) < expected.bytes:
         damage = f"is truncated: it has {len(content)} of {expected.bytes} bytes"
-    fix = "Copy it again, or rebuild it with `trtbuild build BUNDLE`" if name == PLAN else "Copy it again"
+    fix = "Copy it again" + ", or rebuild it with `trtbuild build BUNDLE`" * (name != source_name(manifest))
     raise InputError(f"The bundle's {name} {damage}. {fix}.")

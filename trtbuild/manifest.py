@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 
 from trtbuild.graph import Shape, Value
 from trtbuild.options import BuildOptions, Flavor
@@ -66,8 +66,13 @@ class Check(_Part):
 
 class Verification(_Part):
     status: Literal["passed", "inconclusive", "skipped"]
-    engine_run: bool = False
-    """False when only the rewritten graph was run, on the CPU."""
+    engine_run: bool = Field(
+        default=False, description="Whether the engine itself ran, on a GPU, when it was built."
+    )
+    network_run: bool = Field(
+        default=False, description="Whether, in its place, the network that TensorRT compiled ran on the CPU."
+    )
+    batches: tuple[int, ...] = Field(default=(), description="The batch sizes that were compared.")
     ran_on: str | None = None
     samples: str | None = None
     detections: int | None = None
@@ -136,6 +141,25 @@ class Manifest(_Part):
     patches: Patches | None = None
     verification: Verification
     files: dict[str, StoredFile]
+    self_check: StoredFile | None = None
+    """The inputs and answers for the check at load. The first release allows no third entry in `files`."""
+    _unknown_options: tuple[str, ...] = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _allow_later_options(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A later release may add options. Unknown keys elsewhere are ignored as they are."""
+        if not isinstance(fields, dict) or not isinstance(stored := fields.get("options"), dict):
+            return validate(fields)
+        known = {name: value for name, value in stored.items() if name in BuildOptions.model_fields}
+        manifest = validate(fields | {"options": known})
+        manifest._unknown_options = tuple(name for name in stored if name not in known)
+        return manifest
+
+    @property
+    def unknown_options(self) -> list[str]:
+        """Those that a later release stored."""
+        return sorted({*self._unknown_options, *self.requested} - BuildOptions.model_fields.keys())
 
     @property
     def is_onnx(self) -> bool:

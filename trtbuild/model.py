@@ -1,5 +1,6 @@
 """`load`: a bundle, ready to run."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -18,7 +19,8 @@ from trtbuild.onnx_model import require_extra
 from trtbuild.passes.pipeline import for_cpu
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.tensors import Executor
-from trtbuild.stages import Stages
+from trtbuild.stages import Stages, served_batches
+from trtbuild.verify.selfcheck import check_engine
 from trtbuild.vision.decode import ImageInput, read_image
 from trtbuild.vision.letterbox import Placed, place
 from trtbuild.vision.results import Result
@@ -85,6 +87,7 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
 
     `device` is auto, cuda, cuda:N or cpu; auto is the CPU only where there is no NVIDIA driver.
     `buffers` is who allocates GPU memory: auto, torch or pycuda.
+    The first load of a plan on a kind of GPU checks its answers, and raises `DeviceError` if they are wrong.
     """
     gpu = select_gpu(device)
     if not isinstance(bundle, Bundle):
@@ -102,7 +105,12 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
         return Model(manifest, ReferenceExecutor(graph, fuse=True))
     check_loadable(manifest, gpu)
     kit = toolkit(manifest.flavor)
-    return Model(manifest, EngineExecutor(bundle.plan, kit, gpu, manifest.inputs, manifest.outputs, buffers))
+    open_engine = functools.partial(
+        EngineExecutor, bundle.plan, kit, gpu, manifest.inputs, manifest.outputs, buffers
+    )
+    options = manifest.options
+    check_engine(bundle, gpu, open_engine, [*served_batches(options.max_batch), options.opt_batch or 1])
+    return Model(manifest, open_engine())
 
 
 def check_loadable(manifest: Manifest, gpu: Gpu) -> None:

@@ -33,7 +33,7 @@ def resolve_budget(
     minimum = DEFAULT_MIN_AGREEMENT if source.options.min_agreement is None else source.options.min_agreement
     if calibration is not None:
         return minimum, None
-    old = _rebuilt(model)
+    old = rebuilt_manifest(model)
     if old is None or old.quantization is None or old.options.precision != precision:
         raise InputError(
             f"precision={precision} needs calibration: a folder or a zip of images like those that the engine "
@@ -47,7 +47,7 @@ def resolve_budget(
     return minimum, old.quantization
 
 
-def _rebuilt(model: ModelInput) -> Manifest | None:
+def rebuilt_manifest(model: ModelInput) -> Manifest | None:
     if isinstance(model, str | os.PathLike) and is_bundle(Path(model)):
         return read_manifest(Path(model))
     return model.manifest if isinstance(model, Bundle) else None

@@ -76,6 +76,9 @@ class Stages:
 
     @functools.cached_property
     def _compiled_batches(self) -> list[int]:
-        """On a GPU each batch size costs a context and a CUDA graph, so the service uses only these."""
-        most = self.manifest.options.max_batch
-        return sorted({most, *(2**n for n in range(most.bit_length()))}) if self.manifest.batchable else [1]
+        return served_batches(self.manifest.options.max_batch) if self.manifest.batchable else [1]
+
+
+def served_batches(most: int) -> list[int]:
+    """On a GPU each batch size costs a context and a CUDA graph, so the service uses only these."""
+    return sorted({most, *(2**n for n in range(most.bit_length()))})

@@ -110,7 +110,7 @@ INVALID = [
 
 @pytest.mark.parametrize("graph, message", INVALID, ids=[message for _, message in INVALID])
 def test_an_invalid_node_is_named_before_tensorrt_sees_it(graph, message, monkeypatch):
-    monkeypatch.setattr(builder, "compile_graph", None)
+    monkeypatch.setattr(builder, "compile_network", None)
     with pytest.raises(trtbuild.InputError, match=message) as caught:
         trtbuild.build(graph, weights=WEIGHTS)
     assert "node 'y'" in str(caught.value)
@@ -131,7 +131,7 @@ def test_an_invalid_node_is_named_before_tensorrt_sees_it(graph, message, monkey
             "(?s)beyond FP16.*filter as OIHW reaches",
         ),
         (CONV, {"conf": 0.5, "size": 64}, "conf: only for detectors"),
-        (CONV, {"calibration": [b""]}, "verified on random tensors"),
+        (CONV, {"calibration": [b""]}, "calibration image is empty"),
         (conv(inputs={"x": [2, 8, 8, 4]}), {"max_batch": 4}, "needs an input with a batch axis"),
         (shapes.WEIGHTS, {}, "weights goes with graph JSON"),
     ],

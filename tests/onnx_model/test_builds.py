@@ -28,14 +28,19 @@ def expected_of(x):
 
 
 def read_back(bundle, inputs):
-    source, toolchain = read_onnx(bundle, BuildOptions(), None, None)
+    source, toolchain = read_onnx(bundle, BuildOptions())
     with parsed_network(source.rewritten, toolchain) as net:
         return ReadBack(read_network(net.trt, net.definition)).infer(inputs)
 
 
 def test_a_dynamic_model_is_built_saved_run_and_rebuilt(build, tmp_path):
     folder = build(CNN, **RANGE, verify=True).save(tmp_path / "net.trt")
-    assert sorted(p.name for p in folder.iterdir()) == ["manifest.json", "model.engine", "model.onnx"]
+    assert sorted(p.name for p in folder.iterdir()) == [
+        "manifest.json",
+        "model.engine",
+        "model.onnx",
+        "selfcheck.safetensors",
+    ]
     assert (folder / "model.onnx").read_bytes() == model(CNN).SerializeToString()
     with trtbuild.load(folder, "cpu") as loaded:
         manifest, x = loaded.manifest, draw(2, 3, 6, 10)
@@ -49,13 +54,13 @@ def test_a_dynamic_model_is_built_saved_run_and_rebuilt(build, tmp_path):
     assert (manifest.options.precision, manifest.batchable) == ("fp16", True)
     report = manifest.verification
     assert (report.status, report.engine_run) == ("passed", False)
+    assert (report.network_run, report.batches) == (True, (1, 2, 3))
     assert all(0 < check.measured < 0.01 for check in report.checks) and len(report.checks) == 4
 
     again = trtbuild.build(folder, size=32, precision="fp32").save(folder)
     manifest = trtbuild.Bundle.open(again).manifest
     assert manifest.outputs[0].max_shape == (3, 4, 16, 16)
-    assert (manifest.verification.status, manifest.verification.checks) == ("inconclusive", ())
-    assert "nothing else to compare" in manifest.verification.notes[0]
+    assert (manifest.verification.status, manifest.verification.network_run) == ("passed", True)
 
 
 @pytest.mark.parametrize(("precision", "low", "high"), [("fp32", 0, 1e-5), ("fp16", 1e-4, 1e-2)])
@@ -124,9 +129,8 @@ def test_every_option_is_applied_or_refused(build):
         needs = {"patches": "2x2"} if name == "patch_layers" else {}
         with pytest.raises(InputError, match=rf"\b{name}: "):
             build(CNN, size=8, **{name: NOT_DEFAULT[name]}, **needs)
-    for name in ("weights", "calibration"):
-        with pytest.raises(InputError, match=f"^{name} "):
-            build(CNN, size=8, **{name: "anything"})
+    with pytest.raises(InputError, match=r"^weights "):
+        build(CNN, size=8, weights="anything")
 
 
 def test_shapes_give_ranges_and_named_axes_follow(build):

@@ -40,8 +40,14 @@ def empty_network(toolchain: Toolchain) -> Iterator[Network]:
         yield Network(toolchain.kit, errors)
 
 
-def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
+@contextmanager
+def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
     with _on_its_gpu(toolchain), open_network(graph, toolchain.kit) as net:
+        yield net
+
+
+def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
+    with graph_network(graph, toolchain) as net:
         return compile_network(net, {name: x.profile for name, x in graph.inputs.items()}, toolchain)
 
 

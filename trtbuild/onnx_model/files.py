@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from trtbuild.errors import InputError, LimitError
 from trtbuild.files import read_bytes
+from trtbuild.onnx_model.nodes import sort_nodes
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
@@ -33,7 +34,7 @@ def self_contained(path: Path) -> bytes:
 
 
 def load_model(content: bytes) -> onnx.ModelProto:
-    """The model with its functions inlined, and with only its true inputs listed as inputs."""
+    """The model with its functions inlined, its nodes in order, and only its true inputs listed as inputs."""
     model = _decode(content)
     if external := _external_tensors(model):
         raise InputError(
@@ -47,6 +48,7 @@ def load_model(content: bytes) -> onnx.ModelProto:
         except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
             raise InputError(f"The ONNX model's functions cannot be inlined: {brief(error)}") from None
     graph = model.graph
+    sort_nodes(graph)
     weights = {tensor.name for tensor in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in weights:

@@ -1,6 +1,8 @@
 """Walk an ONNX graph: its subgraphs, its constants, and what depends on what."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import onnx
@@ -46,6 +48,21 @@ def reads(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and the names that its subgraphs use."""
     inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
     return [name for name in (*node.input, *inner) if name]
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Put each node after those that it reads, as ONNX requires and some FP16 converters do not."""
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        sort_nodes(inner)
+    maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    sources = {i: [maker[name] for name in reads(node) if name in maker] for i, node in enumerate(graph.node)}
+    if all(source < index for index, own in sources.items() for source in own):
+        return
+    with suppress(CycleError):  # ONNX's checker names it
+        nodes = [graph.node[index] for index in TopologicalSorter(sources).static_order()]
+        ordered = onnx.GraphProto(node=nodes)
+        graph.ClearField("node")
+        graph.node.extend(ordered.node)
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:

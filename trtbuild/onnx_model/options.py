@@ -36,13 +36,8 @@ REFUSED = {
 }
 
 
-def refuse_inapplicable(options: BuildOptions, weights: Any, calibration: Any) -> None:
+def refuse_inapplicable(options: BuildOptions, weights: Any) -> None:
     for names, reason in REFUSED.items():
         refuse(options, names, reason)
     if weights is not None:
         raise InputError("weights goes with graph JSON. An ONNX model holds its own: leave it out.")
-    if calibration is not None:
-        raise InputError(
-            "calibration is images, and an ONNX model does not say how they become its input. "
-            "It is verified on random tensors."
-        )

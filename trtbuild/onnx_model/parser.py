@@ -1,6 +1,6 @@
 """TensorRT's own ONNX parser."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import onnx
@@ -8,9 +8,8 @@ import onnx
 from trtbuild.compiler import Toolchain
 from trtbuild.compiler.flavors import reasons
 from trtbuild.compiler.network import Network
-from trtbuild.compiler.plan import compile_network, empty_network
+from trtbuild.compiler.plan import empty_network
 from trtbuild.errors import InputError, listed
-from trtbuild.manifest import TensorInfo
 from trtbuild.onnx_model.files import STANDARD_DOMAINS
 from trtbuild.onnx_model.nodes import all_nodes, label
 
@@ -46,11 +45,6 @@ def parsed_network(model: onnx.ModelProto, toolchain: Toolchain) -> Iterator[Net
             heading = f"The ONNX parser of {kit.flavor} {kit.version} refused the model"
             raise InputError(listed(heading, faults or [reasons(net.errors)]))
         yield net
-
-
-def compile_model(model: onnx.ModelProto, inputs: Sequence[TensorInfo], toolchain: Toolchain) -> bytes:
-    with parsed_network(model, toolchain) as net:
-        return compile_network(net, {x.name: x.profile for x in inputs}, toolchain)
 
 
 def plugins_used(model: onnx.ModelProto, toolchain: Toolchain) -> tuple[str, ...]:

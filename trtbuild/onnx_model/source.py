@@ -85,14 +85,12 @@ class OnnxSource:
         return [y.shape for y in self.reference.probe(_by_name(self.inputs, corner)).values()]
 
 
-def read_onnx(
-    given: Any, options: BuildOptions, weights: Any, calibration: Any
-) -> tuple[OnnxSource, Toolchain]:
-    refuse_inapplicable(options, weights, calibration)
+def read_onnx(given: Any, options: BuildOptions, weights: Any = None) -> tuple[OnnxSource, Toolchain]:
+    refuse_inapplicable(options, weights)
     old, content = _stored(given)
     if old:
         options = inherit(old, options)
-        refuse_inapplicable(options, None, None)
+        refuse_inapplicable(options, None)
     model = load_model(content)
     own = own_precision(model)
     precision = resolve_precision(own, options)

@@ -13,12 +13,16 @@ from trtbuild.reference import arithmetic, shaping, windows  # noqa: F401 (each 
 from trtbuild.reference.record import Layer, NetworkRecord, UnknownLayerError, read_network
 from trtbuild.reference.registry import MEANINGS, Meaning, choose, widened
 
-__all__ = ["Layer", "NetworkRecord", "ReadBack", "UnknownLayerError", "read_network"]
+__all__ = ["EvaluationError", "Layer", "NetworkRecord", "ReadBack", "UnknownLayerError", "read_network"]
 
 _DTYPES = {
     "FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "FP8": torch.float8_e4m3fn,
     "INT64": torch.int64, "INT32": torch.int32, "INT8": torch.int8, "UINT8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
+
+
+class EvaluationError(VerificationError):
+    """A layer cannot run on what it is given."""
 
 
 class ReadBack:
@@ -56,7 +60,7 @@ class ReadBack:
             try:
                 made = self._meanings[layer.kind](layer, *operands)
             except (RuntimeError, IndexError, ValueError) as error:
-                raise VerificationError(f"TensorRT's network fails at {layer.name}: {error}") from error
+                raise EvaluationError(f"TensorRT's network fails at {layer.name}: {error}") from error
             for y, value in zip(layer.outputs, made if isinstance(made, list) else [made], strict=True):
                 live[y.name] = value.to(choose(layer, y.dtype, _DTYPES))
             for name in set(layer.inputs):

@@ -35,7 +35,8 @@ def inherit(manifest: Manifest, options: BuildOptions) -> BuildOptions:
     for name in _FIXED:
         if name in given and getattr(options, name) != getattr(manifest.options, name):
             raise InputError(f"A bundle's topology is fixed. To change {name}, build from the weights again.")
-    dropped = [*_NOT_INHERITED, *(name for key in given for name in _DEPENDENT_OPTIONS.get(key, ()))]
+    dropped = [*_NOT_INHERITED, *manifest.unknown_options]
+    dropped += [name for key in given for name in _DEPENDENT_OPTIONS.get(key, ())]
     dropped += _crossed_bounds(manifest.options, options)
     if given.get("precision") in ("fp32", "fp16"):
         dropped.append("min_agreement")

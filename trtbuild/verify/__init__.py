@@ -1,5 +1,4 @@
-"""Compare a build with the FP32 reference."""
+"""Compare a build with its reference: when it is built, and again on the GPU that serves it.
 
-from trtbuild.verify.run import verify
-
-__all__ = ["verify"]
+`selfcheck`, `probes`, `compare` and `given` import no torch.
+"""

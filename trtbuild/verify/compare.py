@@ -1,11 +1,12 @@
 """Measure how far outputs are from the reference's, against the limits for their precision."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.compiler import Toolchain
 from trtbuild.graph.detection import Extra
 from trtbuild.manifest import Check
 from trtbuild.options import BuildOptions
@@ -16,6 +17,34 @@ Outputs = Mapping[str, NDArray[Any]]
 Run = Callable[[Outputs], Outputs]
 _SCORE_SPREAD = 0.1
 _NOT_FINITE = 1e30  # JSON has no infinity
+
+
+def arithmetic_of(options: BuildOptions, toolchain: Toolchain) -> str:
+    return "tf32" if options.precision == "fp32" and toolchain.runs_tf32 else options.precision
+
+
+def row_of(outputs: Outputs, row: int) -> Outputs:
+    return {name: y[row : row + 1] for name, y in outputs.items()}
+
+
+def failures(checks: Iterable[Check]) -> list[Check]:
+    return [check for check in checks if check.measured > check.limit]
+
+
+def worst_of(checks: Iterable[Check]) -> list[Check]:
+    """One check for each thing measured."""
+    worst: dict[tuple[str, str], Check] = {}
+    for check in checks:
+        key = check.what, check.metric
+        worst[key] = max(worst.get(key, check), check, key=lambda each: each.measured)
+    return list(worst.values())
+
+
+def with_limits(checks: Iterable[Check], at_least: Mapping[tuple[str, str], float]) -> list[Check]:
+    return [
+        check.model_copy(update={"limit": max(check.limit, at_least.get((check.what, check.metric), 0))})
+        for check in checks
+    ]
 
 
 def describe_failure(check: Check) -> str:
@@ -30,7 +59,7 @@ def _share_differing(actual: NDArray[Any], expected: NDArray[Any], slack: Any) -
     return float(np.sum((actual != expected) & ~excused) / max(bounded.sum(), 1))
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
     """One picture's detections, without their padding."""
 
     boxes: NDArray[Any]
@@ -44,7 +73,11 @@ class _Kept(NamedTuple):
         extras = {name: outputs[name][own] for name in get_args(Extra) if name in outputs}
         return cls(outputs["bboxes"][own], outputs["scores"][own], outputs["labels"][own], extras)
 
-    def overlaps(self, other: "_Kept") -> NDArray[Any]:
+    def take(self, rows: NDArray[Any]) -> "Kept":
+        extras = {name: values[rows] for name, values in self.extras.items()}
+        return Kept(self.boxes[rows], self.scores[rows], self.labels[rows], extras)
+
+    def overlaps(self, other: "Kept") -> NDArray[Any]:
         if "angles" in self.extras:
             return gaussian_iou(self.boxes, self.extras["angles"], other.boxes, other.extras["angles"])
         return pairwise_iou(self.boxes, other.boxes)
@@ -61,7 +94,7 @@ class Comparison:
 
     def __init__(self, options: BuildOptions, arithmetic: str) -> None:
         self._options, self._tolerance = options, TOLERANCES[arithmetic]
-        self._worst: dict[tuple[str, str], Check] = {}
+        self._tensor_checks: list[Check] = []
         self._matched_ious: list[float] = []
         self._extra_errors: dict[str, list[float]] = {}
         self._unmatched = 0
@@ -100,17 +133,13 @@ class Comparison:
         return max(float(truth.std()), 0.05 * float(np.abs(truth).max()), 1e-6) if truth.size else 1
 
     def _note(self, what: str, metric: str, measured: Any, limit: float) -> None:
-        worst = max(
-            float(measured), self._worst[what, metric].measured if (what, metric) in self._worst else 0
-        )
-        self._worst[what, metric] = Check(
-            what=what, metric=metric, measured=min(worst, _NOT_FINITE), limit=limit
-        )
+        bounded = min(float(measured), _NOT_FINITE)
+        self._tensor_checks.append(Check(what=what, metric=metric, measured=bounded, limit=limit))
 
     def add_detections(self, actual: Outputs, expected: Outputs) -> None:
         for index in range(len(expected["num_dets"])):
             floor = self._lowest_candidate(expected["class_logits"][index])
-            self._match(_Kept.of(actual, index), _Kept.of(expected, index), floor)
+            self._match(Kept.of(actual, index), Kept.of(expected, index), floor)
 
     def _lowest_candidate(self, class_logits: NDArray[Any]) -> float:
         """The score that a box needs to reach NMS: `conf`, or more if `max_candidates` others have that."""
@@ -122,7 +151,7 @@ class Comparison:
 
     def checks(self) -> list[Check]:
         limits = self._tolerance
-        checks = list(self._worst.values())
+        checks = worst_of(self._tensor_checks)
         if total := 2 * self.matched + self._unmatched:
             share = self._unmatched / total
             checks.append(
@@ -138,7 +167,7 @@ class Comparison:
             )
         return checks
 
-    def _match(self, actual: _Kept, expected: _Kept, floor: float) -> None:
+    def _match(self, actual: Kept, expected: Kept, floor: float) -> None:
         (boxes, scores, labels, extras), (true_boxes, true_scores, true_labels, _) = actual, expected
         ious = expected.overlaps(actual)
         close = (true_labels[:, None] == labels) & (
@@ -159,7 +188,7 @@ class Comparison:
         self._unmatched += int((free & ~self._borderline(actual, expected, floor)).sum())
         self._unmatched += int((true_free & ~self._borderline(expected, actual, floor)).sum())
 
-    def _borderline(self, own: _Kept, other: _Kept, floor: float) -> NDArray[np.bool_]:
+    def _borderline(self, own: Kept, other: Kept, floor: float) -> NDArray[np.bool_]:
         """Which of `own` the other side may rightly lack: those at the score cut, or at the IoU threshold."""
         options, scores, labels = self._options, own.scores, own.labels
         cut = other.scores[-1] if len(other.scores) == options.max_det else floor

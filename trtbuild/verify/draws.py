@@ -1,71 +1,56 @@
-"""Random inputs that a graph can run on."""
+"""Random inputs that a model can run on."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Value
 from trtbuild.graph.core import Shape
 from trtbuild.graph.rules import MOVEMENTS
 from trtbuild.graph.types import FLOATS, INTEGERS
 from trtbuild.manifest import TensorInfo
-from trtbuild.verify.compare import Outputs, Run
+from trtbuild.verify.compare import Outputs
+from trtbuild.verify.probes import PERIOD
 
-_FLOAT_RANGE = (0.1, 2)  # positive, so they suit counts and divisors
+# The first is positive, so it suits counts and divisors. The others are those of pixels, raw and standardised.
+FLOAT_RANGES = {"0.1 to 2": (0.1, 2.0), "0 to 255": (0.0, 255.0), "-2 to 2": (-2.0, 2.0)}
 _RANGES = {"uint8": (0, 256), "bool": (0, 2)}
 _INTEGER_RANGE = (1, 100)
 # What a computed index or divisor needs cannot be read from the graph, so ever plainer integers are tried.
 _ATTEMPTS = (None, None, None, (1, 8), (1, 3), (0, 2), (1, 2), (0, 1))
 
 
-def random_cases(
-    tensors: Sequence[TensorInfo], reference: Run, skipped: list[str], entries: Mapping[str, int]
-) -> Iterator[tuple[Outputs, Outputs]]:
-    """Inputs and the reference's outputs at each distinct corner of the profile, or a reason in `skipped`.
-
-    `entries` bounds the inputs that are known to be indices.
-    """
-    random = np.random.default_rng(0)
-    varies = any(x.dtype not in FLOATS for x in tensors)
-    for shapes in dict.fromkeys(zip(*(x.profile for x in tensors), strict=True)):
-        for integers in _ATTEMPTS if varies else _ATTEMPTS[:1]:
-            inputs = _draw(tensors, entries, shapes, integers, random)
-            try:
-                expected = reference(inputs)
-            except InputError as error:
-                reason = str(error).removeprefix("These tensors ").splitlines()[0]
-                continue
-            if bad := [name for name, y in expected.items() if not np.isfinite(y).all()]:
-                reason = f"give NaN or infinity in {', '.join(bad)}"
-                continue
-            yield inputs, expected
-            break
-        else:
-            skipped.append(reason)
-
-
-def _draw(
+def attempts(
     tensors: Sequence[TensorInfo],
     entries: Mapping[str, int],
     shapes: Sequence[Shape],
-    integers: tuple[int, int] | None,
+    floats: tuple[float, float],
     random: np.random.Generator,
-) -> Outputs:
-    inputs = {}
-    for x, shape in zip(tensors, shapes, strict=True):
-        if x.dtype in FLOATS:
-            inputs[x.name] = np.asarray(random.uniform(*_FLOAT_RANGE, shape), x.dtype)
-            continue
-        low, high = _RANGES.get(x.dtype, _INTEGER_RANGE)
-        if x.name in entries:
-            low, high = 0, entries[x.name] if x.dtype in INTEGERS else min(entries[x.name], high)
-        elif integers and x.dtype != "bool":
-            low, high = integers
-        if integers and x.name in entries:  # it may be a divisor too
-            low, high = min(integers[0], high - 1), min(integers[1], high)
-        inputs[x.name] = np.asarray(random.integers(low, high, shape), x.dtype)
-    return inputs
+) -> Iterator[Outputs]:
+    """Inputs to try in turn. `entries` bounds those that are known to be indices."""
+    for integers in _ATTEMPTS if any(x.dtype not in FLOATS for x in tensors) else _ATTEMPTS[:1]:
+        inputs = {}
+        for x, shape in zip(tensors, shapes, strict=True):
+            count = min(math.prod(shape), PERIOD)  # the values repeat, so that a bundle can keep them
+            if x.dtype in FLOATS:
+                values = random.uniform(*(floats if x.minimum is None else FLOAT_RANGES["0.1 to 2"]), count)
+            else:
+                values = random.integers(*_integer_range(x, entries.get(x.name), integers), count).astype(
+                    float
+                )
+            inputs[x.name] = np.resize(values.astype(x.dtype), shape)
+        yield inputs
+
+
+def _integer_range(x: TensorInfo, entries: int | None, plainer: tuple[int, int] | None) -> tuple[int, int]:
+    low, high = _RANGES.get(x.dtype, _INTEGER_RANGE)
+    if entries is None:
+        return plainer if plainer and x.dtype != "bool" else (low, high)
+    high = entries if x.dtype in INTEGERS else min(entries, high)
+    return (
+        (min(plainer[0], high - 1), min(plainer[1], high)) if plainer else (0, high)
+    )  # it may be a divisor too
 
 
 def index_limits(graph: Graph) -> dict[str, int]:

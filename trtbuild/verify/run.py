@@ -1,155 +1,161 @@
-"""Run a build and its reference on the same inputs."""
+"""Run a build and its reference on the same inputs, whatever it was built from."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Protocol
 
-import numpy as np
-
+from trtbuild.bundle import SELF_CHECK, Bundle, describe_file
 from trtbuild.compiler import Toolchain, compile_graph
 from trtbuild.errors import VerificationError, listed
 from trtbuild.graph import Graph
-from trtbuild.manifest import Check, Quantization, TensorInfo, Verification
-from trtbuild.options import BuildOptions
-from trtbuild.passes.pipeline import as_truth, for_cpu
+from trtbuild.manifest import Check, Manifest, Verification
+from trtbuild.reference.readback import EvaluationError, NetworkRecord, ReadBack, UnknownLayerError
 from trtbuild.runtime.engine import EngineExecutor
-from trtbuild.runtime.reference import ReferenceExecutor
-from trtbuild.source import Source
-from trtbuild.verify.compare import Comparison, Run, describe_failure
-from trtbuild.verify.draws import index_limits, random_cases
-from trtbuild.verify.pictures import compare_pictures, picture_cases
-from trtbuild.verify.ties import tie_slack
-from trtbuild.verify.tolerances import TOLERANCES
-from trtbuild.vision.samples import Samples
+from trtbuild.verify.compare import Run, arithmetic_of, describe_failure, failures
+from trtbuild.verify.probes import Probe, compare_probes, dump_probes
 
-_NO_DETECTION = (
-    "The head's tensors agree, but no sample had a detection. Give calibration images of your objects."
-)
-TF32_NOTE = "TensorRT-RTX runs FP32 convolutions as TF32, so its limits apply. flavor=tensorrt does not."
-_ADVICE = "Check the engine on inputs of your own."
-# After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
-_FLIPS = 2
+_NOT_RUN = "The engine itself was not run: no GPU here can load it."
+_TF32_NOTE = "TensorRT-RTX runs FP32 convolutions as TF32, so its limits apply. flavor=tensorrt does not."
+_NO_PROBES = "No drawn input gave an answer firm enough to keep, so the engine will not check itself at load."
+# What one batch may cost on the CPU, in elements: of all of its tensors, and of the largest.
+_MOST_WORK, _LARGEST_TENSOR = 1 << 30, 1 << 26
+_MOST_PROBES = 3
 
 
-def verify(
-    source: Source,
-    rewritten: Graph,
-    plan: bytes,
-    toolchain: Toolchain,
-    samples: Samples | None,
-    quantization: Quantization | None = None,
-) -> Verification:
-    """Return the report, or raise `VerificationError` if any check is over its limit."""
-    options = source.options
-    truth = as_truth(source.graph, options)
-    if quantization:
-        truth = for_cpu(source.graph, options.model_copy(update={"input": "float32"}), quantization)
-    reference = ReferenceExecutor(truth.with_taps())
-    arithmetic = arithmetic_of(options, toolchain)
-    comparison, most_candidates = Comparison(options, arithmetic), 0
-    with _subject(rewritten, plan, toolchain) as run:
-        if samples and source.letterbox:
-            most_candidates = compare_pictures(
-                source, picture_cases(samples, options, source.letterbox), reference, run, comparison
-            )
-            detected = most_candidates if options.nms == "none" else comparison.matched
-            doubts = [] if detected else [_NO_DETECTION]
-        else:
-            doubts = _compare_tensors(source.graph, reference, run, comparison, TOLERANCES[arithmetic].tie)
-
-    checks, inputs_used = comparison.checks(), str(samples or "random tensors")
-    if quantization and samples:
-        checks = _allowing_for_flips(checks, source, samples, reference)
-    advice = ". Try precision=fp32" if options.precision != "fp32" else ""
-    kind = "quantised" if quantization else "FP32"
-    require_agreement(checks, f"The build disagrees with the {kind} reference on {inputs_used}{advice}")
-    return Verification(
-        status="inconclusive" if doubts else "passed",
-        engine_run=toolchain.gpu is not None,
-        ran_on=toolchain.gpu.name if toolchain.gpu else "cpu",
-        samples=inputs_used,
-        detections=None if options.nms == "none" else comparison.matched,
-        checks=tuple(checks),
-        notes=tuple(_notes(toolchain, source, doubts, most_candidates)),
-    )
+@dataclass
+class Findings:
+    samples: str
+    checks: list[Check]
+    doubts: list[str] = field(default_factory=list)
+    """Notes that make the result inconclusive."""
+    notes: list[str] = field(default_factory=list)
+    batches: set[int] = field(default_factory=set)
+    detections: int | None = None
 
 
-def arithmetic_of(options: BuildOptions, toolchain: Toolchain) -> str:
-    return "tf32" if options.precision == "fp32" and toolchain.runs_tf32 else options.precision
+class Examiner(Protocol):
+    """What a kind of model is compared on."""
+
+    def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings: ...
+
+    def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
+        """For the check at load, best first. They hold nothing of the user's samples."""
 
 
-def require_agreement(checks: list[Check], heading: str) -> None:
-    if failed := [check for check in checks if check.measured > check.limit]:
-        raise VerificationError(listed(heading, map(describe_failure, failed)))
+@dataclass(frozen=True)
+class Subject:
+    """What stands beside the plan, or in for it."""
+
+    toolchain: Toolchain
+    network: NetworkRecord | None
+    """What TensorRT compiled, if no GPU here can run the plan."""
+    taps: Mapping[str, str]
+    sizes: list[int]
+    """How many elements each tensor has at the largest shapes."""
+    stand_in: Callable[[], Run] | None
+    """The rewritten model on the CPU, if it differs from the reference."""
+    graph: Graph | None = None
 
 
-def unusable_inputs(skipped: list[str]) -> list[str]:
-    return [
-        f"The reference cannot use random inputs, which {why}. {_ADVICE}" for why in dict.fromkeys(skipped)
-    ]
-
-
-def _allowing_for_flips(
-    checks: list[Check], source: Source, samples: Samples, quantised: ReferenceExecutor
-) -> list[Check]:
-    """Raise each limit to a multiple of how far the quantised graph itself is from the FP32 one."""
-    assert source.letterbox
-    noise = Comparison(source.options, source.options.precision)
-    exact = ReferenceExecutor(as_truth(source.graph, source.options).with_taps())
-    cases = ((plain, plain) for plain, _ in picture_cases(samples, source.options, source.letterbox))
-    compare_pictures(source, cases, exact, quantised.infer, noise)
-    allowed = {(check.what, check.metric): _FLIPS * check.measured for check in noise.checks()}
-    return [
-        check.model_copy(update={"limit": max(check.limit, allowed.get((check.what, check.metric), 0))})
-        for check in checks
-    ]
-
-
-@contextmanager
-def _subject(graph: Graph, plan: bytes, toolchain: Toolchain) -> Iterator[Run]:
-    """What is being checked, as a function from inputs to outputs and taps."""
-    if toolchain.gpu is None:
-        yield ReferenceExecutor(graph.with_taps()).infer
-        return
-    # The plan does not expose the taps, so a twin with more outputs supplies them.
-    tapped = graph.with_taps()
-    plans = [(compile_graph(tapped, toolchain), tapped)] if graph.taps else []
+def verify(bundle: Bundle, subject: Subject, examiner: Examiner, reference: str) -> Bundle:
+    """The bundle with its report and its self-check. Raises `VerificationError` if a check is over its limit."""
+    options, gpu = bundle.manifest.options, subject.toolchain.gpu
+    arithmetic = arithmetic_of(options, subject.toolchain)
+    wanted = sorted({1, options.opt_batch or 1, options.max_batch})
+    most = options.max_batch if gpu else _affordable_batch(subject.sizes, options.max_batch)
+    batches = sorted({min(rows, most) for rows in wanted})
+    run: Run | None
     with ExitStack() as stack:
-        executors = [
-            stack.enter_context(closing(EngineExecutor.for_graph(own_graph, own_plan, toolchain)))
-            for own_plan, own_graph in [*plans, (plan, graph)]
-        ]
-        yield lambda inputs: {name: y for executor in executors for name, y in executor.infer(inputs).items()}
+        network_run = False
+        try:
+            run = _engine(bundle, subject, stack) if gpu else _network(subject)
+            found, network_run = examiner.compare(run, arithmetic, batches), not gpu
+        except (UnknownLayerError, EvaluationError) as error:
+            if gpu or (
+                subject.graph and isinstance(error, EvaluationError)
+            ):  # the lowering is ours, and wrong
+                raise
+            run = subject.stand_in() if subject.stand_in else None
+            found = examiner.compare(run, arithmetic, batches) if run else Findings("nothing", [])
+            (found.doubts if isinstance(error, EvaluationError) else found.notes).insert(
+                0, _fallback(error, run)
+            )
+        if failed := failures(found.checks):
+            advice = ". Try precision=fp32" if options.precision != "fp32" and subject.stand_in else ""
+            heading = f"The build disagrees with {reference} on {found.samples}{advice}"
+            raise VerificationError(listed(heading, map(describe_failure, failed)))
+        probes = _firm_probes(
+            examiner.probes(arithmetic, most), bundle.manifest, run, arithmetic, found.checks
+        )
+
+    notes = [] if gpu else [_NOT_RUN + " The network that TensorRT compiled ran on the CPU." * network_run]
+    if gpu and subject.graph and subject.graph.taps:
+        notes.append("The head's tensors came from a twin of the engine, built with them as further outputs.")
+    if too_large := [str(rows) for rows in wanted if rows > most]:
+        notes.append(
+            f"A batch of {' or '.join(too_large)} is too slow for the CPU, so the largest run was {most}."
+        )
+    notes += [_TF32_NOTE] * (arithmetic == "tf32") + [_NO_PROBES] * (not probes)
+    report = Verification(
+        status="passed" if found.checks and not found.doubts else "inconclusive",
+        engine_run=gpu is not None,
+        network_run=network_run,
+        ran_on=gpu.name if gpu else "cpu",
+        samples=found.samples,
+        batches=tuple(sorted(found.batches)),
+        detections=found.detections,
+        checks=tuple(found.checks),
+        notes=(*notes, *found.notes, *found.doubts),
+    )
+    stored = {SELF_CHECK: dump_probes(probes)} if probes else {}
+    update = {"verification": report, "self_check": describe_file(stored[SELF_CHECK]) if stored else None}
+    return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update=update), _others=stored)
 
 
-def _compare_tensors(
-    graph: Graph, reference: ReferenceExecutor, run: Run, comparison: Comparison, tie: float
-) -> list[str]:
-    """Returns what leaves the result in doubt."""
-    skipped: list[str] = []
-    compared: dict[str, bool] = {}
-    tensors = [TensorInfo.of(*item) for item in graph.inputs.items()]
-    for inputs, expected in random_cases(tensors, reference.infer, skipped, index_limits(graph)):
-        actual, slack = run(inputs), tie_slack(graph, inputs, expected, tie)
-        for name, truth in expected.items():
-            own = slack.get(name, 0)
-            comparison.add_tensor(name, actual[name], truth, own)
-            compared[name] = compared.get(name) or not truth.size or bool(np.isfinite(own).any())
-    return [
-        *unusable_inputs(skipped),
-        *(f"All of {name} follows from near ties. {_ADVICE}" for name in compared if not compared[name]),
-    ]
+def _affordable_batch(sizes: list[int], max_batch: int) -> int:
+    share = min(_MOST_WORK / max(sum(sizes), 1), _LARGEST_TENSOR / max([*sizes, 1]))
+    return min(max(int(share * max_batch), 2), max_batch)
 
 
-def _notes(toolchain: Toolchain, source: Source, doubts: list[str], most_candidates: int) -> Iterator[str]:
-    options = source.options
-    if toolchain.gpu is None:
-        yield "The engine itself was not run: no GPU here can load it. Its fully rewritten graph ran on the CPU."
-    elif source.graph.taps:
-        yield "The head's tensors came from a twin of the engine, built with them as further outputs."
-    if options.is_quantized:
-        yield "The reference was the quantised graph. Agreement, not this report, says how near it is to FP32."
-    if arithmetic_of(options, toolchain) == "tf32":
-        yield TF32_NOTE
-    yield from doubts
-    if options.nms != "none" and most_candidates > (options.max_candidates or 0):
-        yield f"A sample had {most_candidates} candidates, over max_candidates: NMS saw only the best."
+def _network(subject: Subject) -> Run:
+    assert subject.network
+    return ReadBack(subject.network, taps=subject.taps).infer
+
+
+def _engine(bundle: Bundle, subject: Subject, stack: ExitStack) -> Run:
+    manifest, toolchain = bundle.manifest, subject.toolchain
+    assert toolchain.gpu
+    executors = []
+    if (
+        subject.graph and subject.graph.taps
+    ):  # the plan does not expose them, so a twin with more outputs does
+        tapped = subject.graph.with_taps()
+        twin = EngineExecutor.for_graph(tapped, compile_graph(tapped, toolchain), toolchain)
+        executors.append(stack.enter_context(closing(twin)))
+    engine = EngineExecutor(bundle.plan, toolchain.kit, toolchain.gpu, manifest.inputs, manifest.outputs)
+    executors.append(stack.enter_context(closing(engine)))
+    return lambda inputs: {name: y for executor in executors for name, y in executor.infer(inputs).items()}
+
+
+def _fallback(error: Exception, stand_in: Run | None) -> str:
+    cause = f"trtbuild does not know its layers {error}" if isinstance(error, UnknownLayerError) else error
+    instead = (
+        "The model that TensorRT was given ran on the CPU instead." if stand_in else "Nothing was compared."
+    )
+    return f"The network that TensorRT compiled was not evaluated: {cause}. {instead}"
+
+
+def _firm_probes(
+    offered: Iterator[Probe], manifest: Manifest, run: Run | None, arithmetic: str, checks: list[Check]
+) -> list[Probe]:
+    """Those that this build answers with room to spare: another GPU rounds differently, and must not be refused."""
+    kept: list[Probe] = []
+    for probe in offered:
+        own = compare_probes([probe], run, manifest, arithmetic, checks) if run else []
+        if all(check.measured <= check.limit / 2 for check in own):
+            kept.append(probe)
+        if len(kept) == (_MOST_PROBES if any(-1 in x.shape for x in manifest.inputs) else 1):
+            break
+    return kept

@@ -1,8 +1,9 @@
-"""The pictures that a build is verified and calibrated on: the user's, or fixed drawn ones."""
+"""What a build is verified and calibrated on: the user's images or tensors, or fixed drawn images."""
 
+import io
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
@@ -10,14 +11,20 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from trtbuild.errors import InputError
-from trtbuild.files import open_archive, read_entry
+from trtbuild.files import open_archive, read_bytes, read_entry
 from trtbuild.vision.decode import MAX_PIXELS, Picture, read_image
+from trtbuild.vision.listing import files_under, has_image_suffix, image_files, is_hidden
 
 MAX_SAMPLES = 8
 MAX_CALIBRATION_IMAGES = 512
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+UNNAMED = ""
+"""The name of a bare array."""
+_TENSOR_SUFFIXES = (".npy", ".npz")
+_MOST_VARIANTS = 7
+Tensors = Mapping[str, NDArray[Any]]
 Loader = Callable[..., Picture]
 """Decodes one image each time that it is called, so that a set of any size takes little memory."""
 
@@ -29,20 +36,38 @@ class Samples:
     from_user: bool
     loaders: Sequence[Loader] = ()
     """Those that it is calibrated on."""
+    tensors: Sequence[Tensors] = ()
+    """In place of pictures, for a model that takes tensors."""
 
     def __str__(self) -> str:
+        if self.tensors:
+            return f"{len(self.tensors)} set(s) of calibration tensors"
         return f"{len(self.pictures)} {'calibration' if self.from_user else 'synthetic'} image(s)"
 
 
-def read_samples(calibration: Any, *, to_calibrate: bool = False, max_pixels: int | None = None) -> Samples:
-    """Every image that will be used is decoded once here, so that a bad one is refused before any work."""
+def read_samples(
+    calibration: Any, *, to_calibrate: bool = False, max_pixels: int | None = None, as_tensors: bool = False
+) -> Samples:
+    """Every image that will be used is decoded once here, so that a bad one is refused before any work.
+
+    Tensors become images, unless the model takes them `as_tensors`.
+    """
     if calibration is None:
-        return Samples(_synthetic(), from_user=False)
-    sources = calibration if isinstance(calibration, list | tuple) else [calibration]
-    limit = max_pixels or MAX_PIXELS
-    loaders = [partial(load, max_pixels=limit) for source in sources for load in _images_in(source)]
+        return Samples(synthetic_images(), from_user=False)
+    images: list[Loader] = []
+    tensors: list[Callable[[], Tensors]] = []
+    for source in calibration if isinstance(calibration, list | tuple) else [calibration]:
+        _collect(source, images, tensors, as_tensors)
+    if as_tensors and tensors:
+        if images:
+            raise InputError("The calibration set holds both images and tensors. Give one kind.")
+        return Samples([], from_user=True, tensors=[load() for load in tensors[:MAX_SAMPLES]])
+    images += [
+        partial(read_image, image, "A calibration tensor") for load in tensors for image in _images_of(load())
+    ]
+    loaders: list[Loader] = [partial(load, max_pixels=max_pixels or MAX_PIXELS) for load in images]
     if not loaders:
-        raise InputError(f"The calibration set holds no images ({', '.join(_SUFFIXES)}).")
+        raise InputError("The calibration set holds no images, and no tensors (.npy, .npz).")
     used = spread(loaders, MAX_CALIBRATION_IMAGES) if to_calibrate else []
     for load in used:
         load()
@@ -60,36 +85,91 @@ def spread(loaders: Sequence[Loader], most: int) -> list[Loader]:
     return [loaders[index * len(loaders) // count] for index in range(count)]
 
 
-def picture_files(folder: Path) -> list[Path]:
-    return [
-        file for file in sorted(folder.rglob("*")) if file.is_file() and _is_picture(file.relative_to(folder))
-    ]
+def variants(pictures: Sequence[Picture]) -> list[Picture]:
+    """The pictures, and then mirrored copies if they are few, so that the rows of a batch differ."""
+    mirrored = [np.flip(picture, axes) for axes in (1, 0, (0, 1)) for picture in pictures]
+    return [*pictures, *map(np.ascontiguousarray, mirrored[: max(_MOST_VARIANTS - len(pictures), 0)])]
 
 
-def _is_picture(path: PurePath) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not any(
-        part.startswith((".", "__MACOSX")) for part in path.parts
-    )
-
-
-def _images_in(source: Any) -> list[Loader]:
+def _collect(
+    source: Any, images: list[Loader], tensors: list[Callable[[], Tensors]], as_tensors: bool
+) -> None:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir():
-        return [partial(read_image, file) for file in picture_files(path)]
-    if path and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
+        images += [partial(read_image, file) for file in image_files(path)]
+        tensors += [partial(_read_tensors, file) for file in files_under(path) if _holds_tensors(file)]
+    elif path and _holds_tensors(path):
+        tensors.append(partial(_read_tensors, path))
+    elif path and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
         with open_archive(path) as archive:
             names = sorted(entry.filename for entry in archive.infolist() if not entry.is_dir())
-        return [partial(_read_zipped, path, name) for name in names if _is_picture(PurePath(name))]
-    return [partial(read_image, source, "A calibration image")]
+        names = [name for name in names if not any(map(is_hidden, PurePath(name).parts))]
+        images += [partial(_read_zipped, path, name) for name in names if has_image_suffix(PurePath(name))]
+        tensors += [partial(_read_tensors, path, name) for name in names if _holds_tensors(PurePath(name))]
+    elif isinstance(source, Mapping):
+        tensors.append(lambda: {str(name): np.asarray(array) for name, array in source.items()})
+    elif hasattr(source, "shape") and not _is_image(array := np.asarray(source), as_tensors):
+        tensors.append(lambda: {UNNAMED: array})
+    else:
+        images.append(partial(read_image, source, "A calibration image"))
+
+
+def _is_image(array: NDArray[Any], as_tensors: bool) -> bool:
+    return array.dtype == np.uint8 and array.shape[2:] == (3,) if as_tensors else array.ndim < 4
+
+
+def _holds_tensors(path: PurePath) -> bool:
+    return path.suffix.lower() in _TENSOR_SUFFIXES
+
+
+def _entry(path: Path, name: str) -> bytes:
+    with open_archive(path) as archive:  # read in memory, so no entry's name is ever a path
+        return read_entry(archive, name)
 
 
 def _read_zipped(path: Path, name: str, max_pixels: int) -> Picture:
-    with open_archive(path) as archive:  # read in memory, so no entry's name is ever a path
-        content = read_entry(archive, name)
-    return read_image(content, f"{name} in {path.name}", max_pixels)
+    return read_image(_entry(path, name), f"{name} in {path.name}", max_pixels)
 
 
-def _synthetic() -> list[Picture]:
+def _read_tensors(path: Path, entry: str | None = None) -> Tensors:
+    if entry and entry.lower().endswith(".npz"):
+        raise InputError(
+            f"{entry} in {path.name} is an archive inside another. Give the .npz files themselves."
+        )
+    if entry is None and path.suffix.lower() == ".npz":
+        with open_archive(path) as archive:
+            return {
+                name.removesuffix(".npy"): _array(read_entry(archive, name), path.name)
+                for name in archive.namelist()
+            }
+    return {UNNAMED: _array(_entry(path, entry) if entry else read_bytes(path), entry or path.name)}
+
+
+def _array(content: bytes, name: str) -> NDArray[Any]:
+    try:
+        return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+    except Exception as error:  # its parser of headers raises several kinds
+        raise InputError(
+            f"{name} is not a whole array of numbers ({error}). Save it with numpy.save."
+        ) from None
+
+
+def _images_of(tensors: Tensors) -> list[NDArray[Any]]:
+    """The images in what a model that takes images would be given."""
+    for array in tensors.values():
+        batch = array[None] if array.ndim == 3 else array
+        if len(tensors) == 1 and batch.ndim == 4:
+            if batch.dtype == np.uint8 and batch.shape[3] == 3:
+                return list(batch)
+            if batch.dtype.kind == "f" and batch.shape[1] == 3 and ((batch >= 0) & (batch <= 1)).all():
+                return list((batch.astype(np.float32) * 255).round().astype(np.uint8).transpose(0, 2, 3, 1))
+    raise InputError(
+        "This model takes images, so a calibration tensor must be one array of RGB images: floats in [0, 1] as "
+        "NCHW, or uint8 as NHWC."
+    )
+
+
+def synthetic_images() -> list[Picture]:
     """Noise, and shapes on a smooth ground: between them, every frequency."""
     random = np.random.default_rng(0)
     noise = random.integers(0, 256, (640, 640, 3), np.uint8)

@@ -9,7 +9,7 @@ import typer
 import trtbuild
 from trtbuild.bundle import check_destination
 from trtbuild.options import BuildOptions
-from trtbuild_api.cli.inspect import quantization_rows
+from trtbuild_api.cli.inspect import quantization_rows, verification_rows
 from trtbuild_api.cli.layers import patch_rows
 from trtbuild_api.cli.output import say, tell
 from trtbuild_api.cli.progress import show_progress
@@ -28,7 +28,9 @@ def build(
     weights: Annotated[Path | None, typer.Option(help="The tensors for graph JSON.")] = None,
     calibration: Annotated[
         list[Path] | None,
-        typer.Option(help="Images to verify on and to calibrate INT8 and FP8: a folder, a zip or a file."),
+        typer.Option(
+            help="Images, or .npy or .npz tensors, to verify on and to calibrate: a folder, a zip or a file."
+        ),
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show TensorRT's log.")] = False,
     **options: Any,
@@ -45,9 +47,12 @@ def build(
         bundle = trtbuild.build(model, weights=weights, calibration=calibration or None, **options)
     bundle.save(output)
     manifest = bundle.manifest
-    for heading, text in (*quantization_rows(manifest), *patch_rows(manifest.patches)):
+    for heading, text in (
+        *quantization_rows(manifest),
+        *patch_rows(manifest.patches),
+        *verification_rows(manifest),
+    ):
         tell(f"{heading}: {text}")
-    tell(f"Verification: {manifest.verification.status}")
     for note in (*manifest.verification.notes, *manifest.assumptions, *manifest.notes):
         tell(f"Note: {note}")
     say(str(output))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from trtbuild import Bundle, InputError
-from trtbuild.bundle import is_bundle
+from trtbuild.bundle import is_bundle, stored_files
 from trtbuild.graph.storage import load_graph
 from trtbuild.manifest import Manifest
 from trtbuild.onnx_model import is_onnx
@@ -117,6 +117,22 @@ def quantization_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Always FP16", ", ".join(report.unsuited_layers)
 
 
+def verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    report = manifest.verification
+    batches = f", at batch {', '.join(map(str, report.batches))}" if report.batches else ""
+    yield (
+        "Verification",
+        report.status + (f", with {report.samples} on {report.ran_on}{batches}" if report.ran_on else ""),
+    )
+    yield "Engine run", f"yes, on the {report.ran_on}" if report.engine_run else "no, not when it was built"
+    yield (
+        "Self-check",
+        "runs on the first load on each kind of GPU"
+        if manifest.self_check
+        else "none: the bundle keeps no answers",
+    )
+
+
 def _rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     report = manifest.verification
     yield "Engine", f"{manifest.task}, {manifest.options.precision}, for {', '.join(manifest.targets)}"
@@ -140,13 +156,10 @@ def _rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "Detection", ", ".join(f"{name}={value}" for name, value in settings.items())
     yield from quantization_rows(manifest)
     yield from patch_rows(manifest.patches)
-    for name, file in manifest.files.items():
+    for name, file in stored_files(manifest).items():
         yield "File", f"{name}, {file.bytes / 1e6:.1f} MB"
-    yield (
-        "Verification",
-        report.status + (f", with {report.samples} on {report.ran_on}" if report.ran_on else ""),
-    )
+    yield from verification_rows(manifest)
     for check in report.checks:
-        yield "", f"{check.what}: {check.metric} {check.measured:.2g} (limit {check.limit:.2g})"
+        yield "Compared", f"{check.what}: {check.metric} {check.measured:.2g} (limit {check.limit:.2g})"
     for note in (*report.notes, *manifest.assumptions, *manifest.notes):
         yield "Note", note

@@ -20,7 +20,7 @@ FILE_FIELDS = {
     "calibration": {
         "type": "array",
         "items": FILE,
-        "description": "Images to verify on and to calibrate INT8 and FP8, or a zip of them.",
+        "description": "Images, or .npy or .npz tensors, to verify on and to calibrate INT8 and FP8. Or a zip.",
     },
 }
 _NAME = {"name": {"type": "string", "description": "Points at this build once it succeeds."}}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from trtbuild.bundle import MANIFEST, PLAN, Bundle, read_source
+from trtbuild.bundle import Bundle, source_files
 from trtbuild.errors import InputError
 from trtbuild_api.problems import NotFoundError, StoreError
 from trtbuild_api.store.files import engine_key
@@ -31,9 +31,7 @@ def has_whole_engine(store: Store, key: str) -> bool:
 
 def zipped_source(store: Store, engine_id: str) -> bytes:
     """All that a rebuild reads, so a damaged plan does not stop one."""
-    manifest, source = _read(store, engine_id, read_source)
-    (name,) = manifest.files.keys() - {PLAN}
-    return zipped({MANIFEST: manifest.model_dump_json().encode(), name: source})
+    return zipped(_read(store, engine_id, source_files))
 
 
 def zipped(files: Mapping[str, bytes]) -> bytes:

@@ -99,15 +99,18 @@ async function showEngine() {
   $("no-engine").hidden = Boolean(state.engine);
   $("engine-view").hidden = $("try").hidden = !state.engine;
   if (!state.engine) return;
-  const { task, options, inputs, verification, flavor, tensorrt_version, targets, assumptions, notes, quantization } = state.engine.manifest;
+  const { task, options, inputs, verification, flavor, tensorrt_version, targets, assumptions, notes, quantization, self_check } = state.engine.manifest;
   const shapes = inputs.map(({ name, max_shape }) => `${name} up to ${max_shape.join("×")}`).join(", ");
   $("engine-facts").textContent = `${task}, ${options.precision}, ${shapes}. Built with ${flavor} ${tensorrt_version} for ${targets.join(", ")}.`;
   Object.assign($("verdict"), { textContent: verification.status, className: `badge ${verification.status}` });
+  const later = self_check ? "It checks itself when it first loads on each kind of GPU." : "It keeps no answers to check itself against.";
+  $("engine-run").textContent = `The engine itself ${verification.engine_run ? `ran on the ${verification.ran_on}` : "was not run"} when it was built. ${later}`;
   const row = ({ what, metric, measured, limit }) =>
     element("tr", {}, ...[`${what}: ${metric}`, Number(measured.toPrecision(2)), limit].map((cell) => element("td", {}, cell)));
   $("checks").hidden = !verification.checks.length;
   $("checks").tBodies[0].replaceChildren(...verification.checks.map(row));
-  const samples = verification.samples ? [`Checked with ${verification.samples} on ${verification.ran_on}.`] : [];
+  const batches = verification.batches.length ? `, at batch ${verification.batches.join(", ")}` : "";
+  const samples = verification.samples ? [`Checked with ${verification.samples} on ${verification.ran_on}${batches}.`] : [];
   $("notes").replaceChildren(...[...samples, ...quantizationNotes(quantization), ...verification.notes, ...assumptions, ...notes].map((note) => element("li", {}, note)));
   $("photo-drop").hidden = !takesPhotos();
   await reporting("predict-error", predict)();

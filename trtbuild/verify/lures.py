@@ -1,0 +1,62 @@
+"""Small drawn images for the check at load, altered until a detector finds something in them.
+
+An engine returns only what passes its threshold, and a model trained on its own classes sees nothing in drawn
+shapes. So the pixels follow the gradient of the best scores.
+"""
+
+from contextlib import suppress
+
+import cv2
+import numpy as np
+import torch
+
+from trtbuild.errors import InputError
+from trtbuild.graph import Graph, GraphError, prune, rewrite
+from trtbuild.manifest import Letterbox
+from trtbuild.options import BuildOptions
+from trtbuild.passes.detection import logit
+from trtbuild.passes.inputs import as_one_image, rebatch
+from trtbuild.runtime.torch_ops import OPS
+from trtbuild.source.sizes import at_sizes
+from trtbuild.vision.decode import Picture
+from trtbuild.vision.samples import synthetic_images, variants
+
+_SIDE, _IMAGES, _ANCHORS = 128, 3, 4
+_MOST_STEPS, _STEP, _MOMENTUM = 40, 6 / 255, 0.7
+
+
+def probe_images(graph: Graph, recipe: Letterbox, options: BuildOptions) -> list[Picture]:
+    height, width = (min(side, max(_SIDE // recipe.stride, 1) * recipe.stride) for side in recipe.size)
+    drawn = variants(synthetic_images()[1:])[:_IMAGES]
+    images = np.stack([cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA) for image in drawn])
+    if options.nms != "none":
+        with suppress(InputError, GraphError):  # the graph holds only at its own size
+            small = at_sizes(as_one_image(graph), {"images": (2, 3)}, ((height, width),) * 3)
+            target = max(logit(options.conf), -1) + 2
+            return _lured(rewrite(rebatch(small, ["images"], (_IMAGES,) * 3)), list(images), target)
+    return list(images)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _lured(graph: Graph, images: list[Picture], target: float) -> list[Picture]:
+    """Stops once a few anchors of each image have a logit of `target`."""
+    graph.outputs, graph.taps = {"logits": graph.taps["class_logits"]}, {}
+    graph = prune(graph)
+    constants = {x: torch.tensor(x.array) for x in graph.constants()}
+    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255
+    velocity = torch.zeros_like(pixels)
+    for _ in range(_MOST_STEPS):
+        live = constants | {graph.inputs["images"]: pixels.requires_grad_()}
+        for node in graph.nodes:
+            made = OPS[node.op](*(live[x] for x in node.inputs), **node.attrs)
+            live.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
+        best = live[graph.outputs["logits"]].amax(2)
+        shortfall = (target - best.topk(min(_ANCHORS, best.shape[1])).values).relu().sum()
+        if not shortfall > 0 or not shortfall.requires_grad:
+            break
+        gradient = torch.autograd.grad(shortfall, pixels)[0].nan_to_num()
+        scale = gradient.abs().mean((1, 2, 3), keepdim=True)
+        velocity = _MOMENTUM * velocity + gradient / scale.clamp(min=1e-30)
+        pixels = (pixels.detach() - _STEP * velocity.sign() * (scale > 0)).clamp(0, 1)
+    return list((pixels.detach() * 255).round().byte().permute(0, 2, 3, 1).numpy())
