@@ -1,6 +1,7 @@
 """Sizes, lists and shapes as people write them, in Python, on a command line or in a form."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,9 @@ Side = int | tuple[int, int, int]
 """An axis's size; or its smallest, tuned-for and largest. -1 leaves the axis as the model has it."""
 MOST_PATCHES = 16
 _MAX_SIDE = 16384
+_NAMES_FILE = re.compile(
+    r"(?![\[{])[^,\n]*\.(txt|names|labels|ya?ml|json|csv)|\.{0,2}/[^,\n]+", re.IGNORECASE
+)
 
 
 def parse_size(size: Any) -> tuple[int, int]:
@@ -25,12 +29,21 @@ def parse_size(size: Any) -> tuple[int, int]:
     raise InputError(f"{size!r} is not a size: give 640, or height x width as 384x640, up to {_MAX_SIDE}")
 
 
+def is_names_file(names: Any) -> bool:
+    """A path object, or text that is written as one. The disk is not asked."""
+    return isinstance(names, os.PathLike) or (
+        isinstance(names, str) and bool(_NAMES_FILE.fullmatch(names.strip()))
+    )
+
+
 def parse_names(names: Any) -> Any:
     """Accept a list, an {index: name} mapping, either as JSON, or names split by commas or lines."""
     if isinstance(names, str):
-        text = names.strip().removeprefix("\ufeff")
+        text = names.removeprefix("\ufeff").strip()
         if not text.startswith(("[", "{")):
-            return [name.strip() for name in text.split("\n" if "\n" in text else ",")]
+            return [
+                name.strip() for name in re.split(r"[\r\n]+" if re.search(r"[\r\n]", text) else ",", text)
+            ]
         try:
             names = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """Build options: one model behind Python keywords, command-line flags and HTTP form fields."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -12,15 +13,26 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
 from trtbuild.errors import InputError, listed
 from trtbuild.graph.rules import MAX_TOP_K
-from trtbuild.notation import Side, parse_grid, parse_names, parse_shapes, parse_size
+from trtbuild.notation import Side, is_names_file, parse_grid, parse_names, parse_shapes, parse_size
 
 DEFAULT_MIN_AGREEMENT = 0.97
 _PARTIAL = "partial"
+
+
+class NamesFile(tuple[str]):
+    """A path in place of the names. Only a local build reads it: parsing options never touches the disk."""
+
+
+def _names_or_file(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return NamesFile([os.fsdecode(given).strip()]) if is_names_file(given) else validate(given)
+
 
 Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
@@ -57,7 +69,10 @@ class BuildOptions(BaseModel):
     max_candidates: int | None = Field(
         None, ge=1, le=MAX_TOP_K, description="How many boxes NMS considers. Default: by conf."
     )
-    names: Names | None = Field(None, description="Class names, split by commas. Default: the checkpoint's.")
+    names: Annotated[Names, WrapValidator(_names_or_file)] | None = Field(
+        None,
+        description="Class names, split by commas or lines, or a local file of them. Default: the checkpoint's.",
+    )
     family: str | None = Field(None, description="Architecture of a bare state dict. Default: inferred.")
     head: Literal["auto", "one2one", "one2many"] = Field(
         "auto", description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it."
@@ -124,7 +139,12 @@ class BuildOptions(BaseModel):
         return self.precision in ("int8", "fp8")
 
     def given(self) -> dict[str, Any]:
-        """Only the options that the caller set."""
+        """Only the options that the caller set, as data that means the same on any machine."""
+        if isinstance(self.names, NamesFile):
+            raise InputError(
+                f"names: {self.names[0]!r:.80} is a file's name, and no file is read here. Send its content, as "
+                "in curl -F 'names=<classes.txt'. For a class with that name, send a JSON list."
+            )
         return self.model_dump(mode="json", exclude_unset=True)
 
 

@@ -1,24 +1,34 @@
 """How an image is prepared for a model, as a bundle's manifest records it."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_ZOOM = 4
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+_Zoom = Annotated[float, Field(ge=1, le=MAX_ZOOM)]
 
 
 class Letterbox(BaseModel):
-    """How a picture becomes the input: scale it, centre it, and fill or cut off the rest."""
+    """How an image becomes the input: scale it, centre it, and fill or cut off the rest."""
 
     model_config = ConfigDict(frozen=True)
 
     size: tuple[int, int]
     stride: int
-    fit: Literal["pad", "crop"] = "pad"
-    """`pad` shows the whole picture. `crop` covers the whole input, with antialiasing, as classifiers train."""
+    fit: Literal["pad", "crop", "stretch"] = "pad"
+    """`pad` shows the whole image. `stretch` gives it the input's proportions. `crop` keeps its own and cuts
+    the longer side if the input is square, and otherwise stretches."""
     fill: int = 114
-    interpolation: Literal["bilinear"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
     layout: Literal["NCHW", "NHWC"]
     channels: Literal["RGB", "BGR"]
     divide_by: int
+    # These two are written only where they are set: a Triton model's versions must have equal recipes, as text.
+    zoom: tuple[_Zoom, _Zoom] = Field(default=(1, 1), exclude_if=lambda zoom: zoom == (1, 1))
+    """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
+    antialias: bool = Field(default=True, exclude_if=bool)
+    """For `crop` and `stretch`. `pad` never antialiases."""
 
     def input_shape(self, batch: int) -> tuple[int, ...]:
         return (batch, 3, *self.size) if self.layout == "NCHW" else (batch, *self.size, 3)
@@ -26,3 +36,7 @@ class Letterbox(BaseModel):
     def plain(self) -> Self:
         """The same, in the form that a source graph takes: RGB NCHW in [0, 1]."""
         return self.model_copy(update={"layout": "NCHW", "channels": "RGB", "divide_by": 255})
+
+    def scaling(self) -> dict[str, Any]:
+        """The fields that training fixed, which hold for any size and form of input."""
+        return {name: getattr(self, name) for name in ("fit", "interpolation", "zoom", "antialias")}

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.server import cli
+from trtbuild_api.cli.output import one_line, say
 
 
 @pytest.fixture(scope="module")
@@ -87,3 +89,9 @@ def test_demo(tmp_path):
     assert "verification passed" in done.stdout, done.stderr
     assert all(name in done.stdout for name in shapes.NAMES)
     assert (tmp_path / "drawn.jpg").exists()
+
+
+def test_names_stay_on_their_line_in_any_locale(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    say(one_line("café\nforged"))
+    assert sys.stdout.buffer.getvalue() == b"caf\\xe9\\nforged\n"

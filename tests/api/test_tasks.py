@@ -7,6 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 from faster_coco_eval import mask as coco_mask
+from PIL import Image
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
@@ -62,6 +63,41 @@ def test_a_classifier_takes_any_conf_and_ranks_the_classes_asked_for(server):
     assert sorted(found["label"] for found in record["classes"]) == [0, 2]
     assert server.predict("classify", photo, conf=1).json()["results"][0]["classes"] == []
     assert_problem(server.predict("classify", photo, classes="3"), 422, "a label from 0 to 2")
+
+
+def test_an_animation_gets_a_note(server):
+    animation = shapes.encode(SCENE, "GIF", save_all=True, append_images=[Image.fromarray(~SCENE)])
+    (note,) = server.predict("classify", animation).json()["results"][0]["notes"]
+    assert "only the first" in note
+    assert server.predict("classify", animation, render=True).headers["X-Notes"] == note
+
+
+def test_names_are_never_read_from_the_servers_disk(server, tmp_path):
+    (tmp_path / "classes.txt").write_text("a\nb\nc")
+    answer = server.http.post(
+        "/v1/builds",
+        files={"model": shapes.WEIGHTS.read_bytes()},
+        data={"names": str(tmp_path / "classes.txt")},
+    )
+    assert_problem(answer, 422, "no file is read here")
+
+
+def test_predict_reads_or_reports_everything_in_a_folder(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(trtbuild, "load", lambda *_: model_for("detect", bundle))
+    monkeypatch.chdir(tmp_path)
+    for name in ("photos", "more"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "photos/linked").symlink_to("../more")
+    (tmp_path / "photos/a.avif").write_bytes(shapes.encode(PICTURE, "AVIF"))
+    (tmp_path / "photos/b.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    (tmp_path / "more/c\n.jfif").write_bytes(shapes.encode(PICTURE, "JPEG"))
+    pages = shapes.encode(PICTURE, "TIFF", save_all=True, append_images=[Image.fromarray(PICTURE)])
+    (tmp_path / "more/d.tif").write_bytes(pages)
+    done = CliRunner().invoke(app, ["predict", ".", "photos"])
+    read = [line.partition(":")[0] for line in done.stdout.splitlines() if "detection" in line]
+    assert (done.exit_code, read) == (1, ["photos/a.avif", r"photos/linked/c\n.jfif", "photos/linked/d.tif"])
+    assert "b.heic is HEIC" in done.stderr
+    assert "d.tif: The file has several frames or pages" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def png_claiming(width, height):
     return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
 
 
-@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", STORED)
 def test_exif_orientation(orientation, format):
     exif = Image.Exif()
@@ -60,6 +60,7 @@ def test_exif_orientation(orientation, format):
         ("CMYK", "JPEG", {"quality": 95}),
         ("RGB", "JPEG", {"progressive": True, "quality": 95}),
         ("RGB", "BMP", {}),
+        ("RGB", "AVIF", {"quality": 95}),
         ("CMYK", "TIFF", {}),
     ],
 )

@@ -143,3 +143,16 @@ def test_a_classifier_ranks_every_class_and_lists_the_best_five(results):
     )
     captioned = (result.draw(PICTURE)[:, 0] != 40).any(axis=1)
     assert captioned[:90].all() and not captioned[91:].any()
+
+
+@pytest.mark.parametrize("labels", [["dog"], "dog", ["dog", 3], 1, ["1"], np.float32([1])], ids=str)
+def test_filter_takes_names_and_labels(labels, results):
+    assert results["segment"].filter(labels=labels).names == ["dog"]
+
+
+@pytest.mark.parametrize("label", ["Dog", "", 7, -1, 0.5, None], ids=repr)
+def test_filter_refuses_an_unknown_class(label, results):
+    with pytest.raises(
+        trtbuild.InputError, match="not one of the model's class names, or a label from 0 to 6"
+    ):
+        results["segment"].filter(labels=[label])

@@ -1,6 +1,6 @@
 """Find the model in a checkpoint or state dict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -12,6 +12,7 @@ from trtbuild.readers.containers import open_weights
 from trtbuild.readers.inert_pickle import Record, as_dict
 from trtbuild.readers.module import MAX_DEPTH, Module
 from trtbuild.readers.tensors import TensorReader, is_tensor
+from trtbuild.readers.transforms import Step, read_steps
 
 # In order of preference: the moving average is what Ultralytics validates and predicts with.
 _MODEL_KEYS = ("ema", "model", "state_dict", "model_state_dict")
@@ -25,6 +26,7 @@ class Checkpoint:
     """With class names and attributes if the file held a model; only tensors if it held a state dict."""
     names: Any = None
     size: Any = None
+    transforms: Sequence[Step] = ()
 
 
 def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
@@ -54,9 +56,10 @@ def _find_model(top: Any, reader: TensorReader, name: str) -> Checkpoint:
     names, size = entries.get("names"), as_dict(entries.get("train_args")).get("imgsz")
     for candidate in [*(entries.get(key) for key in _MODEL_KEYS), top]:
         if _is_module(candidate):
-            root = _TreeReader(reader).module(_unwrapped(candidate), "", 0)
-            size = size or as_dict(_unwrapped(candidate).state.get("args")).get("imgsz")
-            return Checkpoint(root, root.attrs.get("names") or _plain(names), _plain(size))
+            model, tree = _unwrapped(candidate), _TreeReader(reader)
+            root, steps = tree.module(model, "", 0), read_steps(model, tree.setting)
+            size = size or as_dict(model.state.get("args")).get("imgsz")
+            return Checkpoint(root, root.attrs.get("names") or _plain(names), _plain(size), steps)
         tensors = {str(key): value for key, value in as_dict(candidate).items() if is_tensor(value)}
         if tensors:
             arrays = {key: reader.read(value, key) for key, value in tensors.items()}
@@ -120,18 +123,12 @@ class _TreeReader:
     def _attribute(self, name: str, value: Any, module: Module) -> Any:
         if name == "stride" and is_tensor(value):  # a head's strides; other tensor attributes are caches
             return self._reader.read(value, module.key(name)).ravel().tolist()
-        if name == "transforms":
-            return self._normalisation(value, module.key(name))
         return _plain(value)
 
-    def _normalisation(self, pipeline: Any, key: str) -> list[float] | None:
-        """The means, then the deviations, by which a classifier's torchvision transforms scale the channels."""
-        steps = as_dict(pipeline).get("transforms")
-        for step in steps if isinstance(steps, list) else ():
-            if isinstance(step, Record) and step.name.endswith(".Normalize"):
-                parts = [as_dict(step).get(name) for name in ("mean", "std")]
-                lists = [
-                    self._reader.read(x, key).ravel().tolist() if is_tensor(x) else _plain(x) for x in parts
-                ]
-                return [number for part in lists if isinstance(part, list | tuple) for number in part]
-        return None
+    def setting(self, value: Any) -> Any:
+        """Of a transform."""
+        return (
+            self._reader.read(value, "transforms").ravel()[:16].tolist()
+            if is_tensor(value)
+            else _plain(value)
+        )

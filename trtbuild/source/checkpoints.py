@@ -22,10 +22,14 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
     refuse(options, ["inputs", "outputs"], "only for TensorFlow graphs. A checkpoint has its own.")
     checkpoint = read_checkpoint(weights)
     yolo = assemble(
-        checkpoint.root, family=options.family, head=options.head, half=options.precision != "fp32"
+        checkpoint.root,
+        family=options.family,
+        head=options.head,
+        half=options.precision != "fp32",
+        transforms=checkpoint.transforms,
     )
     assumptions = _assumptions(yolo, options)
-    size, names = _DEFAULT_SIZE if is_detector(yolo.graph) else _CLASSIFIER_SIZE, None
+    size, names = _DEFAULT_SIZE if is_detector(yolo.graph) else yolo.transform.size or _CLASSIFIER_SIZE, None
     with suppress(InputError):  # metadata is a convenience: the options can replace it
         size = parse_size(checkpoint.size)
     with suppress(InputError):
@@ -33,7 +37,8 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
     # Ultralytics records the size as typed, and trains at the next multiple of the stride.
     size = (size[0] + -size[0] % yolo.stride, size[1] + -size[1] % yolo.stride)
     defaults = {"size": size, "names": names, "family": yolo.family}
-    return resolve_pictures(yolo.graph, yolo.stride, options, defaults, tuple(assumptions))
+    source = resolve_pictures(yolo.graph, yolo.stride, options, defaults, tuple(assumptions))
+    return source.scaled_as(yolo.transform.scaling)
 
 
 def _assumptions(yolo: Yolo, options: BuildOptions) -> Iterator[str]:
@@ -43,6 +48,11 @@ def _assumptions(yolo: Yolo, options: BuildOptions) -> Iterator[str]:
         "A bare state dict has no topology. Strides, shortcuts, activations and BatchNorm's epsilon are "
         f"those of {yolo.family}, {'as asked' if options.family else 'inferred from the keys'}."
     )
+    if not is_detector(yolo.graph):
+        yield (
+            "It has no transforms either. Images are prepared as Ultralytics does by default: the centre of "
+            "the image, with no mean or deviation. If training differed, use the full checkpoint."
+        )
     if has_linear_twin(yolo.family):
         yield (
             "Some 8.4 releases of Ultralytics train without SPPF's first activation, and the keys do not "

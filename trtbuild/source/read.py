@@ -8,7 +8,8 @@ from typing import Any
 from trtbuild.bundle import Bundle, is_bundle, read_source
 from trtbuild.errors import InputError
 from trtbuild.graph_json import is_graph_json
-from trtbuild.options import BuildOptions
+from trtbuild.manifest import Manifest
+from trtbuild.options import BuildOptions, NamesFile
 from trtbuild.readers.containers import SAVED_MODEL, file_head, is_frozen_graph
 from trtbuild.source.checkpoints import from_weights
 from trtbuild.source.documents import from_document
@@ -21,6 +22,7 @@ WeightsInput = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def read_model(model: ModelInput, options: BuildOptions, weights: WeightsInput | None = None) -> Source:
+    options = _with_names_read(options)
     found = _located(model, "a path, a state dict, a graph or a Bundle")
     if isinstance(found, Path) and found.is_dir() and any(found.glob("saved_model.pb*")):
         raise InputError(f"{found.name} is {SAVED_MODEL}.")
@@ -35,10 +37,25 @@ def read_model(model: ModelInput, options: BuildOptions, weights: WeightsInput |
             "weights goes with graph JSON. A checkpoint, a TensorFlow graph or a bundle holds its own: leave it out."
         )
     if isinstance(found, Bundle):
-        return from_bundle(found.manifest, found.source, options)
+        return _rebuilt(found.manifest, found.source, options)
     if frozen:
         return from_frozen_graph(found, options)
-    return from_bundle(*read_source(found), options) if bundled else from_weights(found, options)
+    return _rebuilt(*read_source(found), options) if bundled else from_weights(found, options)
+
+
+def _with_names_read(options: BuildOptions) -> BuildOptions:
+    if not isinstance(options.names, NamesFile):
+        return options
+    from trtbuild.readers.text import read_names  # imports PyYAML
+
+    if not os.path.exists(path := options.names[0]):  # noqa: PTH110 (it never raises)
+        raise InputError(f"names: there is no file {path}. For a class with that name, give a list, or JSON.")
+    return options.model_copy(update={"names": tuple(read_names(Path(path)))})
+
+
+def _rebuilt(manifest: Manifest, graph: bytes, options: BuildOptions) -> Source:
+    source = from_bundle(manifest, graph, options)
+    return source.scaled_as(manifest.letterbox.scaling()) if manifest.letterbox else source
 
 
 def is_rebuild(model: ModelInput) -> bool:

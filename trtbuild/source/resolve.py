@@ -1,16 +1,16 @@
 """Resolve every default of the options against a graph, and refuse those that cannot apply to it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, GraphError
-from trtbuild.manifest import Letterbox
 from trtbuild.options import BuildOptions
 from trtbuild.passes.detection import default_candidates, is_detector
 from trtbuild.passes.inputs import as_one_image, rebatch
 from trtbuild.passes.resize import is_global_pool
+from trtbuild.preparation import Letterbox
 from trtbuild.source.sizes import (
     SIZE_OPTIONS,
     at_shapes,
@@ -41,6 +41,10 @@ class Source:
         if self.letterbox is None:
             return "tensors"
         return next((task for name, task in _TASKS.items() if name in self.graph.outputs), "detect")
+
+    def scaled_as(self, scaling: dict[str, Any]) -> Self:
+        """With these fields of the letterbox in place of the defaults."""
+        return replace(self, letterbox=self.letterbox and self.letterbox.model_copy(update=scaling))
 
 
 def _batch(options: BuildOptions) -> tuple[int, int, int]:

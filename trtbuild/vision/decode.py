@@ -17,8 +17,21 @@ Picture = NDArray[np.uint8]
 ImageInput = str | os.PathLike[str] | bytes | NDArray[Any]
 MAX_PIXELS = 80_000_000
 # Listed so that an upload cannot reach Pillow's rarer decoders, one of which runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
-_SIGNATURE = re.compile(rb"\xff\xd8|\x89PNG|RIFF....WEBP|BM|GIF8|II[*+]|MM\x00[*+]", re.DOTALL)
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
+_SIGNATURE = re.compile(
+    rb"\xff\xd8|\x89PNG|RIFF....WEBP|BM.{13}\x00|GIF8|II[*+]|MM\x00[*+]|....ftyp(?:....){0,12}avi[fs]",
+    re.DOTALL,
+)
+_HEIC = re.compile(rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_TIFF_KIND, _TIFF_SUBIMAGES = 254, 330
+
+
+class FirstFrame(np.ndarray[Any, np.dtype[np.uint8]]):
+    """The pixels of a file that holds more frames or pages, so that the result can say so."""
+
+
+def starts_like_image(head: bytes) -> bool:
+    return bool(_SIGNATURE.match(head) or _HEIC.match(head))
 
 
 def read_image(image: ImageInput, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Picture:
@@ -39,6 +52,8 @@ def read_image(image: ImageInput, label: str = "The image", max_pixels: int = MA
         raise InputError(
             f"{label} is {image.dtype} with shape {list(image.shape)}. An array must be uint8, height x width x 3, RGB."
         )
+    if isinstance(image, FirstFrame):
+        return read_image(np.asarray(image)).view(FirstFrame)
     channels = np.atleast_3d(image)
     return np.ascontiguousarray(channels.repeat(3, axis=2) if channels.shape[2] == 1 else channels[..., :3])
 
@@ -48,14 +63,19 @@ def decode_image(content: bytes, label: str = "The image", max_pixels: int = MAX
         raise InputError(f"{label} is empty.")
     # Checked here because Ultralytics, if it is imported, makes Pillow install packages for an unknown file.
     if not _SIGNATURE.match(content):
+        if _HEIC.match(content):
+            raise InputError(f"{label} is HEIC, which is not supported. Convert it to JPEG or PNG.")
         raise InputError(f"{label} is not an image in a supported format ({', '.join(_FORMATS)}).")
     too_large = f"over the limit of {max_pixels:,} pixels. Scale it down."
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:  # reads only the header
             if image.width * image.height > max_pixels:
                 raise LimitError(f"{label} is {image.width}x{image.height}, {too_large}")
+            if _is_thumbnail(image):
+                raise InputError(f"{label} is camera RAW, which is not supported. Convert it to JPEG or PNG.")
             ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            picture = _to_rgb(image)
+            return picture.view(FirstFrame) if _has_more_frames(image) else picture
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -64,6 +84,19 @@ def decode_image(content: bytes, label: str = "The image", max_pixels: int = MAX
         raise InputError(f"{label} is truncated or damaged in its header.") from None
     except Exception as error:  # Pillow's parsers raise many kinds on damaged data
         raise InputError(f"{label} is truncated or damaged: {error}.") from error
+
+
+def _is_thumbnail(image: Image.Image) -> bool:
+    """A RAW file is a TIFF whose first image, the only one that Pillow reads, is a small preview."""
+    tags = getattr(image, "tag_v2", {})
+    return bool(tags.get(_TIFF_KIND, 0) & 1) and _TIFF_SUBIMAGES in tags
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    try:  # a phone's JPEG has depth maps and previews, which are not frames
+        return image.format != "MPO" and bool(getattr(image, "is_animated", False))
+    except Exception:  # there is a second frame, and it is damaged
+        return True
 
 
 def _to_rgb(image: Image.Image) -> Picture:

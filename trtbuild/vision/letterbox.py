@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import cv2
@@ -10,8 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trtbuild.manifest import Letterbox
-from trtbuild.vision.decode import Picture
+from trtbuild.preparation import Letterbox
+from trtbuild.vision.decode import FirstFrame, Picture
+
+_WIDEST_RADIUS = 3  # Lanczos
+_MOST_SCALED_PIXELS = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Placement:
     scaled_height: int
     scaled_width: int
     size: tuple[int, int]
+    first_frame: bool = False
+    """Its file holds more."""
 
     @classmethod
     def centred(cls, height: int, width: int, size: tuple[int, int]) -> Self:
@@ -33,10 +38,11 @@ class Placement:
         return cls(height, width, (size[0] - rows) // 2, (size[1] - columns) // 2, rows, columns, size)
 
     @classmethod
-    def covering(cls, height: int, width: int, size: tuple[int, int]) -> Self:
-        """As Ultralytics feeds a classifier: a square input cuts the long side, and any other stretches."""
-        rows, columns = size
-        if rows == columns:
+    def covering(cls, height: int, width: int, recipe: Letterbox) -> Self:
+        """As torchvision's Resize and CenterCrop, with their rounding."""
+        size = recipe.size
+        rows, columns = (round(side * zoom) for side, zoom in zip(size, recipe.zoom, strict=True))
+        if recipe.fit == "crop" and size[0] == size[1]:
             rows, columns = (rows * side // min(height, width) for side in (height, width))
         top, left = round((size[0] - rows) / 2), round((size[1] - columns) / 2)
         return cls(height, width, top, left, rows, columns, size)
@@ -61,9 +67,11 @@ def place(picture: Any, recipe: Letterbox) -> Placed:
     """The part of pre-processing that needs no batch, so that any thread can do it."""
     height, width = picture.shape[:2]
     if recipe.fit == "pad":
-        return Placed(picture, Placement.centred(height, width, recipe.size))
-    at = Placement.covering(height, width, recipe.size)
-    return Placed(_cropped(picture, at), at)
+        pixels, at = picture, Placement.centred(height, width, recipe.size)
+    else:
+        at = Placement.covering(height, width, recipe)
+        pixels = _cropped(picture, at, recipe) if recipe.antialias else _cut_then_scaled(picture, recipe)
+    return Placed(pixels, replace(at, first_frame=True) if isinstance(picture, FirstFrame) else at)
 
 
 def input_batch(placed: Sequence[Placed], recipe: Letterbox) -> NDArray[Any]:
@@ -89,16 +97,31 @@ def letterbox(pictures: Sequence[Picture], recipe: Letterbox) -> tuple[NDArray[A
     return input_batch(placed, recipe), [at for _, at in placed]
 
 
-def _cropped(picture: Picture, at: Placement) -> Picture:
+def _cut_then_scaled(picture: Picture, recipe: Letterbox) -> NDArray[Any]:
+    if recipe.fit == "crop" and recipe.size[0] == recipe.size[1]:
+        side = min(picture.shape[:2])
+        top, left = ((length - side) // 2 for length in picture.shape[:2])
+        picture = picture[top : top + side, left : left + side]
+    return cv2.resize(picture, recipe.size[::-1], interpolation=cv2.INTER_LINEAR)
+
+
+def _cropped(picture: Picture, at: Placement, recipe: Letterbox) -> Picture:
     """Scales only what the input shows: all of a thin picture, scaled, could take gigabytes."""
-    rows, top, bottom = _shown(at.height / at.scaled_height, -at.top, at.size[0], at.height)
-    columns, left, right = _shown(at.width / at.scaled_width, -at.left, at.size[1], at.width)
+    method = Image.Resampling[recipe.interpolation.upper()]
+    is_bilinear = recipe.interpolation == "bilinear"
+    # Sharper filters give other pixels on a part than on the whole.
+    if not is_bilinear and at.scaled_height * at.scaled_width <= _MOST_SCALED_PIXELS:
+        whole = Image.fromarray(picture).resize((at.scaled_width, at.scaled_height), method)
+        return np.asarray(whole.crop((-at.left, -at.top, at.size[1] - at.left, at.size[0] - at.top)))
+    radius = 1 if is_bilinear else _WIDEST_RADIUS
+    rows, top, bottom = _shown(at.height / at.scaled_height, -at.top, at.size[0], at.height, radius)
+    columns, left, right = _shown(at.width / at.scaled_width, -at.left, at.size[1], at.width, radius)
     part = Image.fromarray(picture[rows, columns])
-    return np.asarray(part.resize(at.size[::-1], Image.Resampling.BILINEAR, (left, top, right, bottom)))
+    return np.asarray(part.resize(at.size[::-1], method, (left, top, right, bottom)))
 
 
-def _shown(step: float, skipped: int, count: int, length: int) -> tuple[slice, float, float]:
+def _shown(step: float, skipped: int, count: int, length: int, radius: int) -> tuple[slice, float, float]:
     """Along one axis: the pixels that the filter reads, and where the input starts and ends among them."""
-    start, end, reach = skipped * step, min((skipped + count) * step, length), math.ceil(step) + 1
+    start, end, reach = skipped * step, min((skipped + count) * step, length), radius * math.ceil(step) + 1
     first = max(int(start) - reach, 0)
     return slice(first, math.ceil(end) + reach), start - first, end - first

@@ -1,6 +1,8 @@
 """What a model found in one picture."""
 
+import contextlib
 import dataclasses
+import difflib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.errors import InputError
 from trtbuild.manifest import Manifest
 from trtbuild.vision.decode import ImageInput, Picture, read_image
 from trtbuild.vision.draw import Sketch, tint
@@ -16,6 +19,7 @@ from trtbuild.vision.letterbox import Placement
 from trtbuild.vision.masks import Masks
 
 TOP_CLASSES = 5
+_FIRST_FRAME = "The file has several frames or pages, and only the first was used."
 _CORNER_SIGNS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)], np.float32)
 
 
@@ -39,6 +43,8 @@ class Result:
     """[n]: radians by which each box is turned about its centre, clockwise in the picture."""
     probabilities: NDArray[np.float32] | None = None
     """[C], by label. `filter` leaves it whole."""
+    notes: tuple[str, ...] = ()
+    """What was left out of the image, such as an animation's other frames."""
     _masks: Masks | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -64,11 +70,13 @@ class Result:
         turns = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
         return np.asarray((low + high + (_CORNER_SIGNS * (high - low)) @ turns) / 2, np.float32)
 
-    def filter(self, *, conf: float | None = None, labels: Iterable[int] | None = None) -> Self:
-        """Only the detections or classes that score above `conf` and have one of `labels`."""
+    def filter(
+        self, *, conf: float | None = None, labels: Iterable[int | str] | int | str | None = None
+    ) -> Self:
+        """Only the detections or classes that score above `conf` and have one of `labels`: numbers or names."""
         kept = np.ones(len(self), bool) if conf is None else self.scores > conf
         if labels is not None:
-            kept &= np.isin(self.labels, list(labels))
+            kept &= np.isin(self.labels, labels_of(labels, self.class_names))
         per_row = ["scores", "labels"]
         if self.probabilities is None:
             per_row += ["boxes", "keypoints", "angles", "_masks"]
@@ -77,12 +85,14 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """As the HTTP service returns it."""
-        size = {"width": self.width, "height": self.height}
+        about: dict[str, Any] = {"width": self.width, "height": self.height}
+        if self.notes:
+            about["notes"] = list(self.notes)
         ranked = {"score": _rounded(self.scores, 5), "label": self.labels.tolist(), "name": self.names}
         if self.probabilities is not None:
             classes = _records({key: column[:TOP_CLASSES] for key, column in ranked.items()})
             probabilities = _rounded(self.probabilities, 5)
-            return {**size, "detections": [], "classes": classes, "probabilities": probabilities}
+            return {**about, "detections": [], "classes": classes, "probabilities": probabilities}
         columns = {"box": _rounded(self.boxes, 3), **ranked}
         if self._masks is not None:
             columns["mask"] = self._masks.encoded()
@@ -90,7 +100,7 @@ class Result:
             columns["keypoints"] = _rounded(self.keypoints, 3)
         if self.angles is not None:
             columns |= {"angle": _rounded(self.angles, 5), "corners": _rounded(self.corners, 3)}
-        return {**size, "detections": _records(columns)}
+        return {**about, "detections": _records(columns)}
 
     def draw(self, image: ImageInput) -> Picture:
         """A copy of `image`, as an RGB array, with the result and its captions drawn on it."""
@@ -113,6 +123,32 @@ class Result:
         return sketch.picture()
 
 
+def labels_of(classes: Iterable[int | str] | int | str, names: Sequence[str]) -> list[int]:
+    """Each class is a name or a label. Text that is both is the name, and a name stands for all that have it."""
+    labels = []
+    for wanted in classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]:
+        found = (
+            [label for label, name in enumerate(names) if name == wanted] if isinstance(wanted, str) else []
+        )
+        found = found or _as_label(wanted, len(names))
+        if not found:
+            close = difflib.get_close_matches(wanted[:80], names, n=1) if isinstance(wanted, str) else []
+            raise InputError(
+                f"{wanted!r:.80} is not one of the model's class names, or a label from 0 to {len(names) - 1}."
+                + (f" Did you mean {close[0]!r:.80}?" if close else "")
+            )
+        labels += found
+    return labels
+
+
+def _as_label(wanted: Any, count: int) -> list[int]:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        is_whole = wanted.isdecimal() if isinstance(wanted, str) else wanted == int(wanted)
+        if is_whole and 0 <= int(wanted) < count:
+            return [int(wanted)]
+    return []
+
+
 def gives_results(manifest: Manifest) -> bool:
     """False for an engine whose outputs are raw tensors."""
     return manifest.letterbox is not None and (manifest.task == "classify" or manifest.options.nms != "none")
@@ -123,7 +159,12 @@ def result_of(
 ) -> Result:
     """One item of an engine's batch, in its picture's own pixels."""
     make = functools.partial(
-        Result, class_names=manifest.names, width=at.width, height=at.height, device=device
+        Result,
+        class_names=manifest.names,
+        width=at.width,
+        height=at.height,
+        device=device,
+        notes=(_FIRST_FRAME,) if at.first_frame else (),
     )
     if manifest.task == "classify":
         probabilities = outputs["probabilities"][index]

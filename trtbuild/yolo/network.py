@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, GraphError, Value
 from trtbuild.readers.module import Module
+from trtbuild.readers.transforms import Step
 from trtbuild.yolo.assembly import Assembly
 from trtbuild.yolo.blocks import BLOCKS, apply
 from trtbuild.yolo.heads import HEADS, choose_branches
 from trtbuild.yolo.strides import largest_stride
 from trtbuild.yolo.topologies import check_family, restore
+from trtbuild.yolo.transform import Transform, follow
 
 # Shapes are only inferred here. The graph is resized afterwards, once its stride is known.
 _NOMINAL_SIDE = 1024
@@ -25,9 +25,13 @@ class Yolo:
     """The largest stride: input heights and widths must be multiples of it."""
     family: str | None
     """The family assumed for a bare state dict."""
+    transform: Transform
+    """A classifier's own. Its normalisation is in the graph."""
 
 
-def assemble(root: Module, *, family: str | None, half: bool, head: str = "auto") -> Yolo:
+def assemble(
+    root: Module, *, family: str | None, half: bool, head: str = "auto", transforms: Sequence[Step] = ()
+) -> Yolo:
     check_family(family)
     if not root.is_complete:
         root, family = restore(root, family)
@@ -38,10 +42,11 @@ def assemble(root: Module, *, family: str | None, half: bool, head: str = "auto"
     layers = list(root.children.get("model", root))
     if not layers or not all("f" in layer.attrs for layer in layers if layer.kind):
         raise InputError(f"The checkpoint holds a {root.kind}, which is not an Ultralytics YOLO model.")
-    g = Assembly(half=half)
+    classifies = layers[-1].kind == "Classify"
+    g, transform = Assembly(half=half), follow(transforms if classifies else ())
     try:
         g.problems += choose_branches(layers[-1], head)
-        _wire(g, layers, root.attrs.get("transforms"))
+        _wire(g, layers, transform)
         g.note_unused(root)
     except GraphError as error:
         if not g.problems:  # otherwise it follows from a stand-in
@@ -51,18 +56,14 @@ def assemble(root: Module, *, family: str | None, half: bool, head: str = "auto"
         g.problems.append(f"{g.scope} has an unusable setting ({error})")
     g.raise_problems()
     # A classifier joins no maps of different strides, so it takes any size.
-    return Yolo(g, 1 if layers[-1].kind == "Classify" else largest_stride(g), family)
+    return Yolo(g, 1 if classifies else largest_stride(g), family, transform)
 
 
-def _wire(g: Assembly, layers: list[Module], normalisation: Sequence[float] | None) -> None:
+def _wire(g: Assembly, layers: list[Module], transform: Transform) -> None:
     image = g.input("images", "float32", (1, 3, _NOMINAL_SIDE, _NOMINAL_SIDE))
-    if normalisation and layers[-1].kind == "Classify":
-        mean, deviation = np.array(normalisation, np.float32).reshape(2, -1, 1, 1)
-        if not (np.isfinite(normalisation).all() and (deviation > 0).all()):
-            g.problems.append(
-                f"transforms normalises by {normalisation}, which is not a mean and a deviation"
-            )
-        elif mean.any() or (deviation != 1).any():
+    if transform.normalisation:
+        mean, deviation = transform.normalisation
+        if mean.any() or (deviation != 1).any():
             image = g.mul(g.sub(image, g.constant(mean)), g.constant(1 / deviation))
     outputs: list[Value] = []
     for layer in layers:

@@ -19,8 +19,14 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
+def one_line(text: object) -> str:
+    """For a class or file name, or a message with one in it, which must not start a line of its own."""
+    return re.sub(r"[\n\u2028\u2029]", lambda found: ascii(found[0])[1:-1], plain(str(text)))
+
+
 def say(text: str) -> None:
-    print(plain(text))
+    encoding = sys.stdout.encoding or "utf-8"  # a name that the terminal lacks is escaped, as it is on stderr
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def tell(text: str) -> None:

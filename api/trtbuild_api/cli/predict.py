@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ import typer
 
 import trtbuild
 from trtbuild.files import write_file
-from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, say, tell
+from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 
 
 def predict(
@@ -23,12 +24,12 @@ def predict(
     """Run a bundle on pictures. One that cannot be read is reported, and the others still run."""
     from trtbuild.vision.decode import read_image
     from trtbuild.vision.draw import encode_jpeg
-    from trtbuild.vision.samples import picture_files
+    from trtbuild.vision.listing import image_files
 
-    paths = [file for path in images for file in (picture_files(path) if path.is_dir() else [path])]
+    paths = [file for path in images for file in (image_files(path) if path.is_dir() else [path])]
     if not paths:
         raise trtbuild.InputError(f"There are no pictures in {', '.join(map(str, images))}.")
-    taken = {path.resolve() for path in paths}
+    taken = {Path(os.path.realpath(path)) for path in paths}  # `resolve` raises on a loop of links
     records: list[dict[str, Any]] = []
     failed = False
     with trtbuild.load(bundle, device) as model:
@@ -38,10 +39,12 @@ def predict(
             try:
                 picture = read_image(path)
             except trtbuild.InputError as error:
-                tell(f"error: {error}")
+                tell(f"error: {one_line(error)}")
                 failed = True
                 continue
             (result,) = model.predict([picture], size=size)
+            for note in result.notes:
+                tell(f"Note: {one_line(path)}: {note}")
             if as_json:
                 records.append({"image": str(path), **result.to_dict()})
             else:
@@ -60,12 +63,12 @@ def _print(path: Path, result: "trtbuild.Result") -> None:
     rows = [f"  {name:<16} {score:.3f}" for name, score in zip(result.names, result.scores, strict=True)]
     if result.probabilities is not None:
         for line in [f"{path}: {result.names[0]}", *rows[:TOP_CLASSES]]:
-            say(line)
+            say(one_line(line))
         return
-    say(f"{path}: {len(result)} detection(s)")
+    say(f"{one_line(path)}: {len(result)} detection(s)")
     for index, row in enumerate(rows):
         turn = "" if result.angles is None else f"  turned {math.degrees(result.angles[index]):.1f} degrees"
-        say(f"{row}  {' '.join(f'{side:7.1f}' for side in result.boxes[index])}{turn}")
+        say(f"{one_line(row)}  {' '.join(f'{side:7.1f}' for side in result.boxes[index])}{turn}")
 
 
 def _unused_path(folder: Path, stem: str, taken: set[Path]) -> Path:

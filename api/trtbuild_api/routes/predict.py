@@ -14,7 +14,7 @@ from trtbuild.errors import InputError
 from trtbuild.manifest import Manifest
 from trtbuild.vision.decode import decode_image
 from trtbuild.vision.draw import encode_jpeg
-from trtbuild.vision.results import gives_results
+from trtbuild.vision.results import gives_results, labels_of
 from trtbuild_api import observe
 from trtbuild_api.routes.common import FILE, returns
 from trtbuild_api.schemas import Prediction
@@ -63,19 +63,12 @@ async def _read_images(request: Request, limits: Limits) -> list[tuple[bytes, st
 
 def _labels(classes: list[str], manifest: Manifest) -> list[int]:
     """Each value is a class name, a number, or several of those split by commas. A name wins over a number."""
-    labels = []
-    for value in classes:
-        for word in [value] if value in manifest.names else [part.strip() for part in value.split(",")]:
-            if word in manifest.names:
-                labels += [label for label, name in enumerate(manifest.names) if name == word]
-            elif word.isdecimal() and len(word) < 10 and int(word) < len(manifest.names):
-                labels.append(int(word))
-            else:
-                raise InputError(
-                    f"classes: {word[:80]!r} is not one of this engine's class names, or a label from 0 to "
-                    f"{len(manifest.names) - 1}."
-                )
-    return labels
+    names = manifest.names
+    words = [word for x in classes for word in ([x] if x in names else map(str.strip, x.split(",")))]
+    try:
+        return labels_of(dict.fromkeys(words), names)
+    except InputError as error:
+        raise InputError(f"classes: {error}") from None
 
 
 @router.post(
@@ -127,11 +120,10 @@ async def predict(
         device = ", ".join(sorted({result.device for result in results}))
         if render:
             drawn = results[0].draw(decode_image(*images[0], service.settings.max_pixels))
-            response = Response(
-                encode_jpeg(drawn),
-                media_type="image/jpeg",
-                headers={"X-Engine-Id": engine.id, "X-Device": device},
-            )
+            headers = {"X-Engine-Id": engine.id, "X-Device": device}
+            if results[0].notes:
+                headers["X-Notes"] = " ".join(results[0].notes)
+            response = Response(encode_jpeg(drawn), media_type="image/jpeg", headers=headers)
         else:
             response = JSONResponse(
                 {"engine_id": engine.id, "device": device, "results": [r.to_dict() for r in results]}
