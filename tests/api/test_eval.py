@@ -82,6 +82,14 @@ def test_pictures_that_cannot_be_scored_are_reported_and_the_rest_still_count(fo
     assert "1.png is 260x100 when upright, and its labels are for 260x200" in done.stderr
 
 
+def test_labels_with_no_image_are_reported_and_strict_counts_them(folder):
+    (folder / "images/0.png").unlink()
+    lenient, strict = (json.loads(run("eval", BUNDLE, ".", "--json", *x).stdout) for x in ([], ["--strict"]))
+    assert "There is no image for 0.txt" in lenient["notes"][-1]
+    assert strict["metrics"]["box"]["objects"] - lenient["metrics"]["box"]["objects"] == len(SCENES[0][2])
+    assert strict["metrics"]["box"]["map50"] < 0.95 < lenient["metrics"]["box"]["map50"]
+
+
 def test_a_plot_cannot_be_any_file(folder):
     with pytest.raises(trtbuild.InputError, match=r"ends in \.png"):
         run("eval", BUNDLE, ".", "--plot", "coco.json")

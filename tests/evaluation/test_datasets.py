@@ -189,13 +189,13 @@ def test_refusals(read, files, data, options, message):
         (["crane", "crane"], ["crane", "crane"], {0: 0, 1: 1}, None),
         (["cat", "dog"], ["0", "1"], {0: 0, 1: 1}, "by order"),
         (["car", "motorbike"], ["car", "motorcycle"], {0: 0, 1: 1}, "'motorbike' as 'motorcycle'"),
-        (["motorbike", "car"], ["car", "motorcycle"], {1: 0}, "no class named 'motorbike'"),
+        (["motorbike", "car"], ["car", "motorcycle"], {1: 0, 0: 2}, None),
     ],
 )
 def test_classes_match_by_name_and_then_by_order(theirs, ours, labels, note):
-    found, notes = match_classes(dict(enumerate(theirs)), ours)
-    assert found == labels
-    assert note in notes[0] if note else not notes
+    found = match_classes(dict(enumerate(theirs)), ours)
+    assert found.labels == labels
+    assert note in found.notes[0] if note else not found.notes
 
 
 def test_roboflows_parent_category_takes_no_place_in_the_order(read):

@@ -119,7 +119,7 @@ def test_masks_are_compared_by_their_pixels(tmp_path, labels):
 def test_plain_boxes_score_only_boxes_and_say_so(tmp_path, task, keypoints):
     report = scored(tmp_path, task, "0 .125 .25 .25 .5", result([0, 0, 100, 100]), keypoints)
     assert {kind: x.map50_95 for kind, x in report.scores.items()} == pytest.approx({"box": 1})
-    assert "only upright boxes" in report.notes[0]
+    assert "only upright boxes" in report.notes[-1]
 
 
 def test_memory_does_not_grow_with_the_pixels(tmp_path):

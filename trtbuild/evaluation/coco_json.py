@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 from trtbuild.errors import InputError
 from trtbuild.evaluation.classes import match_classes
 from trtbuild.evaluation.coco import Rle
-from trtbuild.evaluation.dataset import Annotation, Dataset, Example, Subject, portable_path, read_text, some
+from trtbuild.evaluation.dataset import Annotation, Dataset, Example, Subject, portable_path, some
+from trtbuild.readers.text import read_text
 from trtbuild.vision.decode import MAX_PIXELS
 
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # so that "7" is 7
@@ -58,7 +59,7 @@ class _Document(_Record):
 
 def read_coco(file: Path, subject: Subject, images: Path | None) -> Dataset:
     document = _parse(file)
-    labels, notes = match_classes(_class_names(document), subject.names)
+    classes = match_classes(_class_names(document), subject.names)
     by_id, categories = {x.id: x for x in document.images}, {x.id for x in document.categories}
     if len(by_id) < len(document.images) or len(categories) < len(document.categories):
         raise InputError(f"{file}: two images, or two categories, have the same id. Give each its own.")
@@ -69,8 +70,9 @@ def read_coco(file: Path, subject: Subject, images: Path | None) -> Dataset:
                 raise InputError(f"the image_id {record.image_id!r} is not in `images`")
             if record.category_id not in categories:
                 raise InputError(f"the category_id {record.category_id!r} is not in `categories`")
-            if record.category_id in labels:
-                annotations[record.image_id].append(_annotation(record, labels[record.category_id], subject))
+            annotations[record.image_id].append(
+                _annotation(record, classes.labels[record.category_id], subject)
+            )
         except InputError as error:
             raise InputError(f"{file}, annotations.{index}: {error}.") from None
     pictures = _find_pictures(file, [portable_path(x.file_name) for x in document.images], images)
@@ -78,7 +80,7 @@ def read_coco(file: Path, subject: Subject, images: Path | None) -> Dataset:
         Example(picture, annotations[x.id], True, (x.height, x.width) if x.height and x.width else None)
         for picture, x in zip(pictures, document.images, strict=True)
     ]
-    return Dataset(examples, notes)
+    return Dataset(examples, classes.names, classes.notes)
 
 
 def _parse(file: Path) -> _Document:
@@ -100,6 +102,14 @@ def _class_names(document: _Document) -> dict[int | str, str]:
 
 def _annotation(record: _Object, label: int, subject: Subject) -> Annotation:
     left, top, width, height = record.bbox
+    box = (left, top, left + width, top + height)
+    if label >= len(
+        subject.names
+    ):  # nothing will be matched with it, and its keypoints may be of another kind
+        points = (
+            np.ones((subject.keypoints, 3)) if subject.keypoints and any(record.keypoints or ()) else None
+        )
+        return Annotation(label, box, keypoints=points, crowd=bool(record.iscrowd))
     polygons, mask, keypoints = [], None, None
     if isinstance(outline := record.segmentation, _Runs):
         mask = _mask(outline) if subject.task == "segment" else None
@@ -115,7 +125,6 @@ def _annotation(record: _Object, label: int, subject: Subject) -> Annotation:
                 f"not {len(record.keypoints)}"
             )
         keypoints = np.reshape(record.keypoints, (-1, 3))
-    box = (left, top, left + width, top + height)
     return Annotation(label, box, polygons, mask, keypoints, record.area or None, bool(record.iscrowd))
 
 

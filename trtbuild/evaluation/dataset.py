@@ -1,6 +1,5 @@
 """Labelled pictures, whatever format they were stored in."""
 
-import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,9 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trtbuild.errors import InputError
 from trtbuild.evaluation.coco import Rle
-from trtbuild.files import read_bytes
+from trtbuild.readers.text import read_text
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Subject:
 @dataclass(frozen=True, eq=False, slots=True)
 class Annotation:
     label: int
-    """The model's label, not the dataset's."""
+    """The model's label, not the dataset's. Classes that the model lacks come after its own."""
     box: tuple[float, float, float, float] = (0, 0, 1, 1)
     """x1, y1, x2, y2."""
     polygons: Sequence[NDArray[Any]] = ()
@@ -50,18 +48,14 @@ class Example:
 @dataclass(frozen=True)
 class Dataset:
     examples: Sequence[Example]
+    names: Sequence[str]
+    """By label."""
     notes: list[str] = field(default_factory=list)
     """What the reader assumed or left out."""
-
-
-def read_text(path: Path) -> str:
-    content = read_bytes(path)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    orphans: Sequence[Example] = ()
+    """Label files that have no image, each in its picture's place."""
+    strict: bool = False
+    """The labels of an image that cannot be scored count as missed."""
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:

@@ -1,26 +1,30 @@
 """`read_dataset`: tell a dataset's format from its path, and read it."""
 
 import os
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from trtbuild.errors import InputError
 from trtbuild.evaluation.classes import match_classes
 from trtbuild.evaluation.coco_json import read_coco
-from trtbuild.evaluation.dataset import Annotation, Dataset, Example, Subject, read_lines, some
-from trtbuild.evaluation.dataset_yaml import DatasetYaml, listed_pictures
-from trtbuild.evaluation.splits import choose_split, subfolders
-from trtbuild.evaluation.yolo_labels import LabelFormat
-from trtbuild.vision.samples import picture_files
-
-_YAML_NAMES = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
-_NAME_LISTS = ("classes.txt", "obj.names")
+from trtbuild.evaluation.dataset import Annotation, Dataset, Example, Subject, some
+from trtbuild.evaluation.dataset_yaml import DatasetYaml
+from trtbuild.evaluation.splits import choose_split, dataset_root, subfolders, usual_split
+from trtbuild.evaluation.unmatched import settle
+from trtbuild.evaluation.yolo import check_one_split, read_yolo
+from trtbuild.readers.text import YAML_SUFFIXES
+from trtbuild.vision.listing import has_image_suffix, image_files, is_hidden
 
 
 def read_dataset(
-    path: Path, subject: Subject, *, split: str | None = None, images: Path | None = None
+    path: Path,
+    subject: Subject,
+    *,
+    split: str | None = None,
+    images: Path | None = None,
+    strict: bool = False,
 ) -> Dataset:
-    """Every label is read and checked here, before the model runs."""
+    """Every label is read and checked here, before the model runs. `strict` keeps those that it cannot find."""
     if not path.exists():
         raise InputError(f"There is no {path}. Give a dataset's YAML, its folder, or COCO JSON.")
     kind = "folder" if path.is_dir() else path.suffix.lower()
@@ -32,96 +36,79 @@ def read_dataset(
         dataset = _class_folders(path, subject, split)
     elif kind == ".json":
         dataset = read_coco(path, subject, images)
-    elif kind in (".yaml", ".yml"):
-        description = DatasetYaml.read(path)
-        dataset = _yolo(description.pictures(split), subject, description)
+    elif kind in YAML_SUFFIXES:
+        dataset = _described(DatasetYaml.read(path), subject, split)
     elif kind == ".txt":
-        dataset = _yolo(listed_pictures(path), subject, _yaml_in(path.parent))
+        dataset = read_yolo([_absolute(path)], subject, _yaml_around(_absolute(path).parent, path.name), [])
     elif kind == "folder":
         dataset = _folder(path, subject, split)
     else:
         raise InputError(f"{path} is not a dataset's YAML, a folder, a .txt list of pictures or COCO JSON.")
     if not dataset.examples:
-        raise InputError(f"There are no pictures in {path}{f' for the split {split}' if split else ''}.")
+        lack = f"There are no pictures in {path}{f' for the split {split}' if split else ''}."
+        raise InputError(" ".join([lack, *dataset.notes]))
+    dataset = settle(dataset, subject, strict=strict)
     if not any(not x.crowd for example in dataset.examples for x in example.annotations):
         raise InputError(" ".join([f"{path} has no labelled object of the model's classes.", *dataset.notes]))
     return dataset
 
 
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow a link out of the dataset)
+
+
+def _described(description: DatasetYaml, subject: Subject, split: str | None) -> Dataset:
+    notes: list[str] = []
+    return read_yolo(description.sources(split, notes), subject, description, notes)
+
+
 def _folder(folder: Path, subject: Subject, split: str | None) -> Dataset:
-    if description := _yaml_in(folder):
-        return _yolo(description.pictures(split), subject, description)
-    chosen = choose_split(folder / "images" if (folder / "images").is_dir() else folder, split)
+    description = DatasetYaml.only(DatasetYaml.all_in(folder))
+    if description and (description.has_splits or split in description.settings):
+        return _described(description, subject, split)
+    images = next((x for x in subfolders(folder) if x.name.lower() == "images"), folder)
+    chosen = choose_split(images, split)
     if (roboflow := chosen / "_annotations.coco.json").is_file():
         return read_coco(roboflow, subject, chosen)
-    chosen = Path(os.path.abspath(chosen))  # noqa: PTH100 (`resolve` would follow a link out of the dataset)
-    # One split's folder still takes its class names from the dataset around it.
-    root = next((x for x in (chosen, *chosen.parents[:2]) if x.name == "images"), chosen / "images").parent
-    return _yolo(picture_files(chosen), subject, _yaml_in(root) or _yaml_in(root.parent))
+    if chosen == images and not usual_split(_absolute(folder).name):
+        check_one_split(chosen)
+    chosen = _absolute(chosen)
+    return read_yolo([chosen], subject, description or _yaml_around(chosen, chosen.name), [])
 
 
-def _yaml_in(folder: Path) -> DatasetYaml | None:
-    return next((DatasetYaml.read(folder / x) for x in _YAML_NAMES if (folder / x).is_file()), None)
-
-
-def _yolo(pictures: Sequence[Path], subject: Subject, description: DatasetYaml | None) -> Dataset:
-    if not pictures:
-        return Dataset([])
-    files = list(map(_label_file, pictures))
-    if not any(files):
-        raise InputError(
-            f"No picture has a label file: {pictures[0]} would have {_label_places(pictures[0])[0]}. "
-            "For COCO labels, give the JSON file."
-        )
-    names = (description and description.names) or _listed_names(next(filter(None, files)).parent)
-    labels, notes = match_classes(dict(enumerate(names or subject.names)), subject.names)
-    keypoints = (description and description.keypoints) or subject.keypoints
-    if subject.keypoints not in (0, keypoints):
-        raise InputError(f"The dataset has {keypoints} keypoints, and the model has {subject.keypoints}.")
-    form = LabelFormat(len(names or subject.names), labels, subject.task, keypoints)
-    if unlabelled := [picture.name for picture, file in zip(pictures, files, strict=True) if not file]:
-        notes.append(f"Pictures with no label file count as background: {some(unlabelled, 3)}.")
-    return Dataset(
-        [Example(x, form.read(file) if file else []) for x, file in zip(pictures, files, strict=True)], notes
-    )
-
-
-def _label_places(picture: Path) -> list[Path]:
-    """Under `labels` in place of the last `images`, or beside the picture."""
-    beside = picture.with_suffix(".txt")
-    images = next((folder for folder in beside.parents if folder.name.lower() == "images"), None)
-    if images is None:
-        return [beside, beside.parent.parent / "labels" / beside.name]
-    return [*(images.with_name(x) / beside.relative_to(images) for x in ("labels", "Labels")), beside]
-
-
-def _label_file(picture: Path) -> Path | None:
-    places = (place.with_suffix(suffix) for place in _label_places(picture) for suffix in (".txt", ".TXT"))
-    return next((place for place in places if place.is_file()), None)
-
-
-def _listed_names(labels: Path) -> list[str] | None:
-    files = (folder / name for folder in (labels, *labels.parents[:2]) for name in _NAME_LISTS)
-    return next(([line for _, line in read_lines(file)] for file in files if file.is_file()), None)
+def _yaml_around(folder: Path, name: str) -> DatasetYaml | None:
+    """One split's folder, or the list `name` in it, still takes its class names from the dataset around it."""
+    root = dataset_root(folder)
+    for place in (x for x in (folder, *folder.parents) if x.is_relative_to(root)):
+        if found := DatasetYaml.all_in(place):
+            agree = len({tuple(x.names or ()) for x in found}) == 1
+            return found[0] if agree else DatasetYaml.only([x for x in found if x.mentions(name)] or found)
+    above = []
+    with suppress(InputError):  # those files need not be datasets' at all
+        above = DatasetYaml.all_in(root.parent)
+    return DatasetYaml.only([x for x in above if x.mentions(root.name)])
 
 
 def _class_folders(path: Path, subject: Subject, split: str | None) -> Dataset:
+    notes: list[str] = []
     if path.is_dir():
         roots = [path if split is None and _holds_classes(path, subject) else choose_split(path, split)]
     else:
-        roots = DatasetYaml.read(path).sources(split) if path.suffix.lower() in (".yaml", ".yml") else []
+        roots = DatasetYaml.read(path).sources(split, notes) if path.suffix.lower() in YAML_SUFFIXES else []
     folders = [folder for root in roots if root.is_dir() for folder in subfolders(root)]
     if not folders:
         raise InputError(f"A classifier is scored on a folder for each class, and {path} has none.")
+    others = (x for root in roots if root.is_dir() for x in root.iterdir() if not is_hidden(x.name))
+    if loose := sorted(x.name for x in others if not x.exists() or (x.is_file() and has_image_suffix(x))):
+        notes.append(f"Left out, as images in no class's folder or as broken links: {some(loose, 3)}.")
     names = sorted({folder.name for folder in folders})  # the order in which training numbers them
-    labels, notes = match_classes({name: name for name in names}, subject.names)
+    classes = match_classes({name: name for name in names}, subject.names)
     examples = [
-        Example(picture, [Annotation(labels[folder.name])])
+        Example(picture, [Annotation(classes.labels[folder.name])])
         for folder in folders
-        if folder.name in labels
-        for picture in picture_files(folder)
+        for picture in image_files(folder)
     ]
-    return Dataset(examples, notes)
+    return Dataset(examples, classes.names, notes + classes.notes)
 
 
 def _holds_classes(folder: Path, subject: Subject) -> bool:

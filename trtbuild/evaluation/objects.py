@@ -13,6 +13,8 @@ from trtbuild.evaluation.dataset import Annotation, Example
 from trtbuild.vision.results import Result
 
 _BODY_SHARE_OF_BOX = 0.53  # the usual stand-in for a person's area, where there is no mask
+_ANY_SIDE = 64
+NOTHING = Objects(np.empty((0, 4)), np.empty(0, int), np.empty(0))
 
 
 def true_objects(example: Example, height: int, width: int, overlap: Overlap) -> Objects:
@@ -37,6 +39,12 @@ def true_objects(example: Example, height: int, width: int, overlap: Overlap) ->
         extras["areas"] = np.array([x.area or guess for x, guess in zip(annotations, guesses, strict=True)])
     labels, crowd = np.array([x.label for x in annotations]), np.array([x.crowd for x in annotations])
     return Objects(boxes, labels, crowd=crowd, **extras)
+
+
+def missed_objects(example: Example, overlap: Overlap) -> Objects:
+    """The labels of an image that was not scored. Nothing is matched with them, so their shapes do not matter."""
+    shapeless = [Annotation(x.label, keypoints=x.keypoints, crowd=x.crowd) for x in example.annotations]
+    return true_objects(Example(example.picture, shapeless), _ANY_SIDE, _ANY_SIDE, overlap)
 
 
 def found_objects(result: Result, overlap: Overlap) -> Objects:

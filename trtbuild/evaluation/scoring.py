@@ -1,6 +1,7 @@
 """Run a model over a dataset, and score what it finds."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ import numpy as np
 
 from trtbuild.errors import InputError
 from trtbuild.evaluation.coco import Overlap, Scores, average_precision
-from trtbuild.evaluation.dataset import Dataset, Example, Subject
-from trtbuild.evaluation.objects import found_objects, true_objects
+from trtbuild.evaluation.dataset import Dataset, Example, Subject, some
+from trtbuild.evaluation.objects import NOTHING, found_objects, missed_objects, true_objects
 from trtbuild.vision.decode import Picture, read_image
 from trtbuild.vision.results import Result
 
@@ -29,11 +30,11 @@ class Report:
     images: int = 0
     scores: dict[str, Scores] = field(default_factory=dict)
     """By what was compared: `box`, and then `mask`, `keypoint` or `rotated_box`."""
-    ranks: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
-    """For a classifier, by true label: the place that it got in each of its pictures, from 1."""
+    ranks: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """For a classifier, by true label: the place that it got in each of its pictures, from 1 to infinity."""
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    """Why each picture that is not in the figures was left out."""
+    """Why each picture that could not be scored was not."""
 
     def metrics(self) -> dict[str, Any]:
         """Each metric's overall figures, with its `classes`."""
@@ -59,7 +60,7 @@ class Report:
         return {"label": label, "name": self.names[label]}
 
 
-def _accuracy(ranks: list[int]) -> dict[str, Any]:
+def _accuracy(ranks: list[float]) -> dict[str, Any]:
     return {"images": len(ranks)} | {f"top{k}": sum(rank <= k for rank in ranks) / len(ranks) for k in (1, 5)}
 
 
@@ -72,15 +73,14 @@ def score(
     track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
 ) -> Report:
     """`track` wraps the examples, for a progress bar. No picture or bitmap outlives its batch."""
-    report = Report(subject.names, notes=list(dataset.notes))
+    report = Report(dataset.names, notes=list(dataset.notes))
     kind, overlap = _comparison(dataset, subject, report)
-    truth, found = [], []
+    truth, found, unscored, partial = [], [], set(map(id, dataset.examples)), []
     for example, result in _results(predict, track(dataset.examples), batch, report):
         if result.probabilities is not None:
             label = example.annotations[0].label
-            report.ranks[label].append(
-                np.argsort(-result.probabilities, stable=True).tolist().index(label) + 1
-            )
+            ranking = np.argsort(-result.probabilities, stable=True).tolist()
+            report.ranks[label].append(ranking.index(label) + 1 if label < len(ranking) else math.inf)
         else:
             try:
                 truth.append(true_objects(example, result.height, result.width, overlap))
@@ -88,9 +88,20 @@ def score(
                 report.skipped.append(str(error))
                 continue
             found.append(found_objects(result, overlap))
+        unscored.remove(id(example))
+        partial += [example.picture.name] if result.notes else []
         report.images += 1
     if not report.images:
         raise InputError(f"No picture could be scored. {report.skipped[0]}")
+    if partial:
+        report.notes.append(f"Only the first frame or page is scored in {some(partial, 3)}.")
+    missed = [*dataset.orphans, *(x for x in dataset.examples if id(x) in unscored)] if dataset.strict else []
+    for example in missed:
+        if subject.task == "classify":
+            report.ranks[example.annotations[0].label].append(math.inf)
+        else:
+            truth.append(missed_objects(example, overlap))
+            found.append(NOTHING)
     if truth:
         comparisons: dict[str, Overlap] = {"box": "bbox", kind: overlap}
         report.scores = {name: average_precision(truth, found, by) for name, by in comparisons.items()}
@@ -102,6 +113,7 @@ def _comparison(dataset: Dataset, subject: Subject, report: Report) -> tuple[str
     if subject.task not in _BEYOND_BOXES:
         return "box", "bbox"
     objects = [x for example in dataset.examples for x in example.annotations if not x.crowd]
+    objects = [x for x in objects if x.label < len(subject.names)]
     outlined = [bool(x.mask or x.polygons) for x in objects]
     if subject.task == "pose":
         if any(x.keypoints is not None and x.keypoints[:, 2].any() for x in objects):

@@ -15,30 +15,29 @@ _OVERHANG = 0.5  # a rotated box may reach well past the picture's edge
 
 @dataclass(frozen=True)
 class LabelFormat:
-    classes: int
     labels: Mapping[int, int]
-    """The model's label for each of the dataset's classes that is scored."""
+    """For each of the dataset's classes."""
     task: str
     keypoints: int
 
     def read(self, path: Path) -> list[Annotation]:
-        rows: dict[tuple[float, ...], Annotation | None] = {}  # a repeated line is one object
+        rows: dict[tuple[float, ...], Annotation] = {}  # a repeated line is one object
         for number, line in read_lines(path):
             try:
                 row = tuple(map(_number, line.partition("#")[0].split()))
                 rows[row] = self._parse(row[0], row[1:])
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}.") from None
-        return [annotation for annotation in rows.values() if annotation]
+        return list(rows.values())
 
-    def _parse(self, index: float, values: tuple[float, ...]) -> Annotation | None:
-        if not index.is_integer() or not 0 <= index < self.classes:
-            raise InputError(f"the class {index:g} is not a whole number from 0 to {self.classes - 1}")
+    def _parse(self, index: float, values: tuple[float, ...]) -> Annotation:
+        if index not in self.labels:
+            raise InputError(f"the class {index:g} is not a whole number from 0 to {len(self.labels) - 1}")
         if len(values) < 4:
             raise InputError(f"a class needs at least 4 numbers after it, and there are {len(values)}")
         if self.task == "obb" and len(values) == 5:
             raise InputError("a rotated box is a class and four corners (x1 y1 ... x4 y4), with no angle")
-        label = self.labels.get(int(index), -1)
+        label = self.labels[int(index)]
         if len(values) <= 5:  # a last number that is left over, here and below, is a confidence
             annotation = Annotation(label, _box(values))
         elif self.keypoints:
@@ -47,7 +46,7 @@ class LabelFormat:
             polygon = np.reshape(_shares(values[: len(values) // 2 * 2]), (-1, 2))
             (left, top), (right, bottom) = polygon.min(axis=0), polygon.max(axis=0)
             annotation = Annotation(label, (left, top, right, bottom), [polygon])
-        return annotation if label >= 0 else None
+        return annotation
 
     def _keypoints(self, values: tuple[float, ...]) -> np.ndarray:
         count = self.keypoints

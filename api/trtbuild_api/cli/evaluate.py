@@ -12,7 +12,7 @@ import typer
 
 import trtbuild
 from trtbuild.manifest import Manifest
-from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, plain, say, tell
+from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 
 if TYPE_CHECKING:
     from trtbuild.evaluation.dataset import Subject
@@ -33,6 +33,13 @@ def evaluate(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save precision-recall curves: PNG, SVG, PDF or JPEG.")
     ] = None,
+    strict: Annotated[
+        bool,
+        typer.Option(
+            "--strict",
+            help="Count as missed the labels that have no readable image, or a class the model lacks.",
+        ),
+    ] = False,
     as_json: AsJson = False,
     size: Annotated[str | None, typer.Option(help="Another input size, for a dynamic engine.")] = None,
     device: Device = "auto",
@@ -52,7 +59,7 @@ def evaluate(
                 "--plot draws detections' precision, and this is a classifier. Leave it out."
             )
         check_plot_path(plot)
-    dataset = read_dataset(data, subject, split=split, images=images)
+    dataset = read_dataset(data, subject, split=split, images=images, strict=strict)
     warnings = []
     if subject.task != "classify" and manifest.options.conf > _EVALUATION_CONF:
         warnings.append(
@@ -64,7 +71,7 @@ def evaluate(
     with trtbuild.load(opened, device) as model:
         runner = describe_device(model.device, model.manifest.options)
         folder = os.path.commonpath([example.picture.absolute().parent for example in dataset.examples])
-        tell(f"Running on {runner}\nScoring the pictures in {folder}")
+        tell(f"Running on {runner}\nScoring the pictures in {one_line(folder)}")
         report = score(
             lambda pictures: model.predict(pictures, size=size),
             dataset,
@@ -73,12 +80,14 @@ def evaluate(
             track=_with_progress,
         )
     for note in report.notes:
-        tell(f"Note: {note}")
+        tell(f"Note: {one_line(note)}")
     for reason in report.skipped:
-        tell(f"error: {reason} It is not in the figures.")
+        tell(
+            f"error: {one_line(reason)} {'Its labels count as missed' if strict else 'It is not in the figures'}."
+        )
     if as_json:
         about = {"device": model.device, "ran_on": runner, "task": subject.task, "images": report.images}
-        remarks = {"notes": warnings + report.notes, "skipped": report.skipped}
+        remarks = {"strict": strict, "notes": warnings + report.notes, "skipped": report.skipped}
         print(json.dumps(about | {"metrics": report.metrics()} | remarks))
     else:
         say(f"{report.images} image(s) on {runner}")
@@ -134,7 +143,7 @@ def _print_table(kind: str, metric: dict[str, Any]) -> None:
     rows = [[kind.replace("_", " "), *(_HEADINGS.get(key, key) for key in keys)]]
     for name, figures in [("all", metric), *((f"  {x['name']}", x) for x in metric["classes"])]:
         cells = (f"{figures[key]:.4f}" if key in _HEADINGS else str(figures[key]) for key in keys)
-        rows.append([plain(name).replace("\n", " "), *cells])
+        rows.append([one_line(name), *cells])
     width = max(cell_len(row[0]) for row in rows)
     say("")
     for first, *rest in rows:
