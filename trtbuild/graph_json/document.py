@@ -114,11 +114,18 @@ def read_document(model: Path | Mapping[str, Any]) -> Document:
             raise LimitError(
                 f"{model.name} is over {MAX_DOCUMENT_BYTES // MIB} MiB. Put tensors in the weights file."
             )
+        content = read_bytes(model)
         try:
-            fields = json.loads(read_bytes(model), object_pairs_hook=_no_repeats)
+            fields = json.loads(content, object_pairs_hook=_no_repeats)
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{model.name} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+            ) from None
+        except json.JSONDecodeError as error:
+            rest = error.doc[error.pos : error.pos + 20]
+            raise InputError(
+                f"{model.name} is not valid JSON: {error}, at {repr(rest) if rest else 'its end'}. "
+                "JSON has no comments, trailing commas or code fences."
             ) from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{model.name} is not valid JSON: {error}.") from None
