@@ -89,6 +89,8 @@ class Run:
             record.update(outcome="skipped", output=[NO_DATA])
             return
         command, start = arguments(step, self._table), time.monotonic()
+        if step.tests and self.report["machine"]["simulated"]:
+            command += ["-m", "not hardware"]
         record.update(outcome="running", command=" ".join(["python", *command]))
 
         def note(output: str) -> None:
