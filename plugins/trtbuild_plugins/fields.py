@@ -22,7 +22,7 @@ def _reads_lists(trt: Any) -> bool:
 
 def to_fields(trt: Any, operator: Operator) -> tuple[Any, list[Any]]:
     """A field collection, and the names and arrays that it borrows."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, value in vars(operator).items():
         array = np.array(value, np.int64, ndmin=1)
         if array.size > 1 and not _reads_lists(trt):
