@@ -28,8 +28,12 @@ class DatasetYaml:
     def read(cls, file: Path) -> Self:
         if not isinstance(settings := read_yaml(file), dict):
             raise InputError(f"{file} is not a dataset's YAML: it needs the keys `val` and `names`.")
-        known = {key.lower(): key for key in ("path", "names", "nc", "kpt_shape")}
-        return cls(file, {known.get(key.lower(), key): x for key, x in settings.items() if x not in _NOTHING})
+        keys = (
+            key.lower() if key.lower() in ("path", "names", "nc", "kpt_shape") else key for key in settings
+        )
+        return cls(
+            file, {key: x for key, x in zip(keys, settings.values(), strict=True) if x not in _NOTHING}
+        )
 
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:

@@ -21,7 +21,8 @@ def read_steps(model: Record, plain: Callable[[Any], Any]) -> list[Step]:
     """`plain` turns a setting into numbers and text. Version 2 transforms are modules, and so are children."""
     state = as_dict(model.state)
     pipeline = state.get("transforms") or as_dict(state.get("_modules")).get("transforms")
-    steps, pending = [], [pipeline] if pipeline else []
+    steps: list[Step] = []
+    pending = [pipeline] if pipeline else []
     for _ in range(_MAX_STEPS):  # a pickle can nest a pipeline in itself
         if not pending:
             return steps
