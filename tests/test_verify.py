@@ -3,13 +3,20 @@
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 
 import trtbuild
+from tests.onnx_model.models import model
 from tests.support import shapes
 from trtbuild import builder
+from trtbuild.compiler.layers import LOWERINGS
 from trtbuild.graph import rewrite
 from trtbuild.passes import detection
+from trtbuild.reference.record import layers_of
+from trtbuild.reference.registry import MEANINGS
+from trtbuild.verify import run
+from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import read_samples
 
 BLANK = np.full((160, 160, 3), 114, np.uint8)
@@ -22,9 +29,64 @@ def build(**options):
 def test_the_report_says_what_was_compared(bundle):
     report = bundle.manifest.verification
     assert (report.status, report.engine_run, report.ran_on) == ("passed", False, "cpu")
+    assert (report.network_run, report.batches) == (True, (1, 4))
     assert report.detections >= 3
     assert {check.what for check in report.checks} == {"box_logits", "class_logits", "detections"}
     assert "engine itself was not run" in report.notes[0]
+
+
+@pytest.mark.parametrize("kind", ["graph", "onnx fp32", "onnx fp16"])
+def test_max_pools_lowered_as_averages_fail_with_no_gpu(kind, monkeypatch, tmp_path):
+    def with_averages(net, *arguments):
+        for layer_kind, layer in layers_of(net.trt, net.definition):
+            if layer_kind == "POOLING":
+                layer.type = net.trt.PoolingType.AVERAGE
+        return compile_network(net, *arguments)
+
+    compile_network = builder.compile_network
+    monkeypatch.setattr(builder, "compile_network", with_averages)
+    # From 0 to 255 the Tanh saturates and hides the fault. One range that agrees must not excuse the others.
+    body = "c = Conv(x, w)  p = MaxPool<kernel_shape=[2,2]>(c)  y = Tanh(p)"
+    weights = np.full((4, 3, 3, 3), 0.03, np.float32)
+    onnx.save(model(f"(float[1,3,8,8] x) => (float[] y) {{ {body} }}", w=weights), tmp_path / "net.onnx")
+    with pytest.raises(trtbuild.VerificationError, match="RMS error"):
+        build() if kind == "graph" else trtbuild.build(tmp_path / "net.onnx", precision=kind[-4:])
+
+
+def test_a_network_that_mixes_up_rows_fails(monkeypatch):
+    def first_row_for_all(net, node):
+        y = silu(net, node)
+        if node.scope != "model.3.conv":
+            return y
+        first = net.add("gather", y, net.constant([0], "int32"), 0)
+        return net.elementwise("SUM", first, net.elementwise("SUB", y, y))
+
+    silu = LOWERINGS["silu"]
+    monkeypatch.setitem(LOWERINGS, "silu", first_row_for_all)
+    with pytest.raises(trtbuild.VerificationError, match="class_logits: RMS error"):
+        build(max_batch=2, calibration=[shapes.scene(0)[0]], size=64)
+
+
+def test_a_batch_too_large_for_the_cpu_is_said_not_to_have_run(monkeypatch):
+    monkeypatch.setattr(run, "_MOST_WORK", 1)
+    report = build(max_batch=512, opt_batch=64, size=64).manifest.verification
+    assert report.batches == (1, 2)
+    assert "A batch of 64 or 512 is too slow for the CPU, so the largest run was 2." in report.notes
+
+
+def test_an_unknown_layer_is_named_and_the_graph_runs_instead(monkeypatch):
+    monkeypatch.delitem(MEANINGS, "POOLING")
+    report = build(size=96).manifest.verification
+    assert (report.status, report.network_run) == ("passed", False)
+    assert "does not know its layers POOLING" in report.notes[1]
+
+
+def test_a_model_that_takes_images_takes_their_tensors(bundle):
+    images = letterbox([shapes.scene(seed)[0] for seed in (0, 1)], bundle.manifest.letterbox)[0]
+    pictures = read_samples(images).pictures
+    np.testing.assert_array_equal(letterbox(pictures, bundle.manifest.letterbox)[0], images)
+    with pytest.raises(trtbuild.InputError, match=r"floats in \[0, 1\]"):
+        read_samples({"images": images * 255})
 
 
 def test_no_detection_is_inconclusive():

@@ -39,6 +39,20 @@ def test_build_infer_download_and_rebuild(server, tmp_path):
     assert server.http.get(f"/v2/models/{rebuilt}").json()["outputs"][0]["shape"] == [-1, 4, 6, 6]
 
 
+def test_calibration_tensors_are_uploaded_and_the_self_check_is_downloaded(server):
+    np.save(content := io.BytesIO(), draw(3, 3, 8, 8))
+    files = [("calibration", ("x.npy", content.getvalue()))]
+    assert_problem(
+        server.submit(upload(model(CNN)), size=12, files=files), 422, "calibration: ", "[1, 3, 8, 8]"
+    )
+    (engine,) = server.build(upload(model(CNN)), size=8, files=files)["engine_ids"]
+    report = server.http.get(f"/v1/engines/{engine}").json()["manifest"]["verification"]
+    assert (report["status"], report["engine_run"]) == ("passed", False)
+    assert report["samples"] == "3 set(s) of calibration tensors"
+    content = server.http.get(f"/v1/engines/{engine}/bundle").content
+    assert "selfcheck.safetensors" in zipfile.ZipFile(io.BytesIO(content)).namelist()
+
+
 def test_external_data_and_the_limits_refuse_an_upload(server):
     made = model(CNN)
     # The upload itself is in its own folder, where a local build would read it.
@@ -56,4 +70,5 @@ def test_the_command_line_says_what_ran(tmp_path):
     onnx.save(model(CNN), tmp_path / "net.onnx")
     built = cli("build", "net.onnx", "--shapes", "x:1..2x3x8x8", "--no-verify", cwd=tmp_path)
     assert built.stdout.strip() == "net.trt", built.stderr
+    assert "Engine run: no" in built.stderr
     assert "ONNX Runtime" in cli("bench", "net.trt", "--runs", 1, "--batch", 2, cwd=tmp_path).stdout

@@ -138,6 +138,7 @@ def test_from_a_dropped_checkpoint_to_boxes(browser, server, tmp_path):
         assert (manifest["options"]["max_batch"], manifest["options"]["input"]) == (2, "uint8")
         expect(page.locator("#engines option:checked")).to_contain_text("shapes")
         expect(page.locator("#verdict")).to_have_text(manifest["verification"]["status"])
+        expect(page.locator("#engine-run")).to_contain_text("The engine itself was not run")
         assert manifest["verification"]["checks"]
         expect(page.locator("#checks tbody tr")).to_contain_text(
             [check["what"] for check in manifest["verification"]["checks"]]

@@ -194,7 +194,13 @@ def test_functions_and_subgraphs_build(build):
     }
     <domain: "custom", opset_import: ["": 17]> Twice (a) => (b) { b = Add(a, a) }"""
     bundle, x = build(text, verify=True), draw(1, 4)
-    assert bundle.manifest.verification.status == "passed"
+    report = bundle.manifest.verification
+    assert (report.status, report.network_run) == ("passed", False)
+    assert "does not know its layers CONDITIONAL_" in report.notes[1]
+    report = build(text, verify=True, precision="fp32").manifest.verification
+    assert (report.status, report.checks) == ("inconclusive", ()) and "Nothing was compared" in report.notes[
+        1
+    ]
     with trtbuild.load(bundle, "cpu") as loaded:
         y = loaded.infer({"x": x, "flag": np.array(True)})["y"]
     np.testing.assert_allclose(y, np.maximum(2 * x @ WEIGHTS["m"], 0), atol=1e-5)

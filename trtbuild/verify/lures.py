@@ -30,7 +30,8 @@ def probe_images(graph: Graph, recipe: Letterbox, options: BuildOptions) -> list
     drawn = variants(synthetic_images()[1:])[:_IMAGES]
     images = np.stack([cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA) for image in drawn])
     if options.nms != "none":
-        with suppress(InputError, GraphError):  # the graph holds only at its own size
+        # A graph may hold only at its own size, or have an op with no gradient.
+        with suppress(InputError, GraphError, RuntimeError):
             small = at_sizes(as_one_image(graph), {"images": (2, 3)}, ((height, width),) * 3)
             target = max(logit(options.conf), -1) + 2
             return _lured(rewrite(rebatch(small, ["images"], (_IMAGES,) * 3)), list(images), target)
