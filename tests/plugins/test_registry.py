@@ -11,15 +11,14 @@ import trtbuild
 import trtbuild_plugins
 from tests.support.graphs import document, node
 from tests.support.kernel_cases import cases
+from tests.support.kernels import run_captured
 from trtbuild.compiler import installed_flavors, toolkit
+from trtbuild.gpu import gpus
 from trtbuild_plugins import ops, plugin
 from trtbuild_plugins.launch import workspace_size
 
 CASES = {type(case.operator).__name__: case for case in reversed(cases(512))}
 OPERATORS = [*(case.operator for case in CASES.values()), ops.TensorAsStrided((), (), 3), ops.Stack(-2)]
-needs_tensorrt = pytest.mark.skipif(
-    "tensorrt" not in installed_flavors(), reason="plugins need the tensorrt flavour"
-)
 
 
 @pytest.fixture(scope="module")
@@ -108,20 +107,20 @@ def test_rtx_networks_get_a_clear_refusal():
 def test_enqueue_can_be_captured(name):
     """The plugin's own runtime methods, called as TensorRT calls them. Both flavours have the interfaces."""
     case, trt = CASES[name], toolkit(installed_flavors()[0]).trt
-    inputs = case.inputs(torch.float32, "cuda")
+    inputs = case.inputs(torch.float32, "cpu")
     expected = case.in_torch(*inputs)
     expected = expected if isinstance(expected, list) else [expected]
-    outputs, workspace = (
-        [torch.empty(y.shape, device="cuda") for y in expected],
-        torch.empty(1 << 20, device="cuda"),
-    )
     made = plugin._classes(trt)[0](case.operator).attach_to_context(None)
-    made.on_shape_change([SimpleNamespace(dims=trt.Dims(x.shape), type=trt.float32) for x in inputs], [])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        addresses = ([x.data_ptr() for x in side] for side in (inputs, outputs))
-        made.enqueue([], [], *addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
-    graph.replay()
-    torch.testing.assert_close(outputs, expected)
+    with gpus()[0].current():
+        made.on_shape_change([SimpleNamespace(dims=trt.Dims(x.shape), type=trt.float32) for x in inputs], [])
+
+    def enqueue(addresses, stream):
+        made.enqueue([], [], addresses[: len(inputs)], addresses[len(inputs) : -1], addresses[-1], stream)
+
+    outputs = [(tuple(y.shape), "float32") for y in expected]
+    workspace = workspace_size(case.operator.steps(case.shapes, "float32"))
+    found = run_captured(enqueue, [x.numpy() for x in inputs], outputs, workspace)
+    torch.testing.assert_close(list(map(torch.from_numpy, found)), expected)
 
 
 ATTRS = {
@@ -135,19 +134,30 @@ ATTRS = {
 
 
 @pytest.mark.gpu
-@needs_tensorrt
+@pytest.mark.parametrize("flavor", ["tensorrt"], indirect=True)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", ops.OPERATORS)
-def test_plugin_in_an_engine(name, precision, tmp_path):
+def test_plugin_in_an_engine(name, precision, flavor, tmp_path):
     case = CASES[name]
     inputs = {f"x{i}": x for i, x in enumerate(case.inputs(torch.float32, "cpu"))}
     graph = document(
         {key: x.numpy() for key, x in inputs.items()},
         node(name, " ".join(inputs), **ATTRS[name](case.operator)),
     )
-    bundle = trtbuild.build(graph, flavor="tensorrt", precision=precision)
+    bundle = trtbuild.build(graph, flavor=flavor, precision=precision)
     assert (bundle.manifest.plugins, bundle.manifest.verification.engine_run) == ((name,), True)
     expected = case.in_torch(*inputs.values())
     with trtbuild.load(bundle.save(tmp_path / "b"), "cuda") as model:
         found = model.infer(inputs)["y"]
     np.testing.assert_allclose(found, expected[0] if isinstance(expected, list) else expected, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flavor", ["tensorrt"], indirect=True)
+def test_an_engine_loads_fields_of_one_number_each(flavor, monkeypatch):
+    """The form that TensorRT 10.8 to 10.15 get."""
+    monkeypatch.setattr("trtbuild_plugins.fields._reads_lists", lambda trt: False)
+    x = np.arange(12, dtype=np.float32)
+    graph = document({"x": x}, node("TensorAsStrided", "x", sizes=[2, 3], strides=[1, 4]))
+    with trtbuild.load(trtbuild.build(graph, flavor=flavor, verify=False), "cuda") as model:
+        assert model.infer({"x": x})["y"].tolist() == [[0, 4, 8], [1, 5, 9]]
