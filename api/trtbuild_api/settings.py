@@ -3,7 +3,7 @@
 import ipaddress
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, ValidationInfo, field_validator
@@ -58,9 +58,6 @@ class Settings(Limits):
     data_dir: Path = Field(default_factory=_default_data_dir)
     device: str = "auto"
     parallel_builds: PositiveInt = 1
-    build_workspace_mb: PositiveInt | None = (
-        None  # checked at the start; each build reads the variable itself
-    )
     memory_budget_mb: PositiveInt | None = None
     gpu_jpeg: bool = True
     drain_seconds: PositiveInt = 30
@@ -75,6 +72,9 @@ class Settings(Limits):
     lease_seconds: float = Field(30, ge=1, le=86400)
     visibility_seconds: PositiveInt = 3600
     worker_wait_seconds: float = Field(600, gt=0, le=1e8)
+    # The library reads these variables itself. Here, a wrong value stops the start.
+    build_workspace_mb: PositiveInt | None = None
+    self_check: Literal["on", "warn", "off"] = "on"
 
     @property
     def is_shared(self) -> bool:
