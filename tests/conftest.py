@@ -85,6 +85,12 @@ def full(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def thorough(pytestconfig, full):
+    """Whether a `gpu` test can afford all its data. The simulated device is slow."""
+    return full or pytestconfig.getoption("--gpu")
+
+
+@pytest.fixture(scope="session")
 def postgres():
     with Postgres() as service:
         yield service

@@ -54,8 +54,8 @@ def test_every_batch_size_runs_in_a_cuda_graph_and_matches_the_reference(on_gpu,
     assert all(binding.graph is not None for binding in on_gpu._executor.lanes[0].bindings.values())
 
 
-def test_new_threads_get_their_own_answers(on_gpu, pytestconfig):
-    rounds = 40 if pytestconfig.getoption("--gpu") else 3
+def test_new_threads_get_their_own_answers(on_gpu, thorough):
+    rounds = 40 if thorough else 3
     alone = [rows(on_gpu.predict(picture)[0]) for picture in PICTURES]
     with ThreadPoolExecutor(8) as pool:
         for index, (result,) in enumerate(pool.map(on_gpu.predict, PICTURES * rounds)):

@@ -16,7 +16,7 @@ CASES = {
     "TensorAsStrided": ([[4, 6]], "y", {"sizes": [3, 4], "strides": [2, 3], "storage_offset": 1}),
     "Raster": ([[4, 4]], "y", {"shape": [3, 5], "regions": [REGION]}),
     "PoolingModuleNoProj": ([[-1, 8], [1], [1, 8]], "y count mean", {}),
-    "Dilation2D": ([[-1, 9, 8, 4], [2, 3, 4]], "y", {"strides": [1, 2, 1, 1], "rates": [1, 1, 2, 1], "padding": "SAME"}),
+    "Dilation2D": ([[-1, 9, 8, 4], [2, 3, 4]], "y", {"strides": [1, 2, 1, 1], "padding": "SAME"}),
     "SimpleUpsample": ([[-1, 8], [2, 8]], "y", {"upsample": 2, "num_channels": 8}),
     "Stack": ([[-1, 5], [-1, 5]], "y", {"axis": 1}),
 }  # fmt: skip

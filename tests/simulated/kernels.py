@@ -20,7 +20,8 @@ _SHIM = Path(__file__).with_name("host_cuda.h")
 _FLAGS = (
     "-std=c++17 -O1 -shared -fPIC -w -pipe -nostdlib -fvisibility=hidden -fno-strict-aliasing -fno-exceptions "
     "-fno-threadsafe-statics -fno-stack-protector -fcf-protection=none -fsanitize=kernel-address,alignment,bounds "
-    "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0"
+    "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 "
+    "-Wl,-Bsymbolic"  # or `_end` would be the interpreter's
 )
 _FAULTS = {1: "ILLEGAL_ADDRESS", 2: "MISALIGNED_ADDRESS", 3: "LAUNCH_TIMEOUT"}
 

@@ -27,8 +27,8 @@ class IPluginRegistry:
         key = creator.name, creator.plugin_version, plugin_namespace
         return self._creators.setdefault(key, creator) is creator
 
-    def get_creator(self, name, version, namespace=""):
-        return self._creators.get((name, version, namespace))
+    def get_creator(self, type, version, plugin_namespace=""):
+        return self._creators.get((type, version, plugin_namespace))
 
 
 REGISTRY = IPluginRegistry()

@@ -44,6 +44,10 @@ def _update(module):
     vars(module).update(originals | replacements)
 
 
+def original(module, name):
+    return _originals.get(module.__name__, {}).get(name) or getattr(module, name)
+
+
 class _Finder:
     """Replaces a library's functions once it is imported, and offers `tensorrt`."""
 
