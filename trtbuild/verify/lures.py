@@ -4,6 +4,7 @@ An engine returns only what passes its threshold, and a model trained on its own
 shapes. So the pixels follow the gradient of the best scores.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import cv2
@@ -15,7 +16,7 @@ from trtbuild.graph import Graph, GraphError, prune, rewrite
 from trtbuild.manifest import Letterbox
 from trtbuild.options import BuildOptions
 from trtbuild.passes.detection import logit
-from trtbuild.passes.inputs import as_one_image, rebatch
+from trtbuild.passes.inputs import as_one_image
 from trtbuild.runtime.torch_ops import OPS
 from trtbuild.source.sizes import at_sizes
 from trtbuild.vision.decode import Picture
@@ -25,27 +26,26 @@ _SIDE, _IMAGES, _ANCHORS = 128, 3, 4
 _MOST_STEPS, _STEP, _MOMENTUM = 40, 6 / 255, 0.7
 
 
-def probe_images(graph: Graph, recipe: Letterbox, options: BuildOptions) -> list[Picture]:
+def probe_images(graph: Graph, recipe: Letterbox, options: BuildOptions) -> Iterator[Picture]:
     height, width = (min(side, max(_SIDE // recipe.stride, 1) * recipe.stride) for side in recipe.size)
-    drawn = variants(synthetic_images()[1:])[:_IMAGES]
-    images = np.stack([cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA) for image in drawn])
-    if options.nms != "none":
-        # A graph may hold only at its own size, or have an op with no gradient.
-        with suppress(InputError, GraphError, RuntimeError):
-            small = at_sizes(as_one_image(graph), {"images": (2, 3)}, ((height, width),) * 3)
-            target = max(logit(options.conf), -1) + 2
-            return _lured(rewrite(rebatch(small, ["images"], (_IMAGES,) * 3)), list(images), target)
-    return list(images)
+    for drawn in variants(synthetic_images()[1:])[:_IMAGES]:
+        image = np.asarray(cv2.resize(drawn, (width, height), interpolation=cv2.INTER_AREA), np.uint8)
+        if options.nms != "none":
+            # A graph may hold only at its own size, or have an op with no gradient.
+            with suppress(InputError, GraphError, RuntimeError):
+                small = at_sizes(as_one_image(graph), {"images": (2, 3)}, [(height, width)] * 3)
+                image = _lured(rewrite(small), image, max(logit(options.conf), -1) + 2)
+        yield image
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _lured(graph: Graph, images: list[Picture], target: float) -> list[Picture]:
-    """Stops once a few anchors of each image have a logit of `target`."""
+def _lured(graph: Graph, image: Picture, target: float) -> Picture:
+    """Stops once a few anchors have a logit of `target`."""
     graph.outputs, graph.taps = {"logits": graph.taps["class_logits"]}, {}
     graph = prune(graph)
     constants = {x: torch.tensor(x.array) for x in graph.constants()}
-    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255
+    pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2) / 255
     velocity = torch.zeros_like(pixels)
     for _ in range(_MOST_STEPS):
         live = constants | {graph.inputs["images"]: pixels.requires_grad_()}
@@ -57,7 +57,6 @@ def _lured(graph: Graph, images: list[Picture], target: float) -> list[Picture]:
         if not shortfall > 0 or not shortfall.requires_grad:
             break
         gradient = torch.autograd.grad(shortfall, pixels)[0].nan_to_num()
-        scale = gradient.abs().mean((1, 2, 3), keepdim=True)
-        velocity = _MOMENTUM * velocity + gradient / scale.clamp(min=1e-30)
-        pixels = (pixels.detach() - _STEP * velocity.sign() * (scale > 0)).clamp(0, 1)
-    return list((pixels.detach() * 255).round().byte().permute(0, 2, 3, 1).numpy())
+        velocity = _MOMENTUM * velocity + gradient / gradient.abs().mean().clamp(min=1e-30)
+        pixels = (pixels.detach() - _STEP * velocity.sign()).clamp(0, 1)
+    return np.ascontiguousarray((pixels.detach()[0] * 255).round().byte().permute(1, 2, 0).numpy())

@@ -142,7 +142,8 @@ def sure_candidates(probe: Probe, options: BuildOptions, tolerance: Tolerance) -
     candidates = _candidates(probe)
     cut = max([options.conf, *candidates.scores[options.max_candidates :][:1]])
     high = candidates.take(candidates.scores > cut + min(_OUTLIER * tolerance.score, (1 - cut) / 2))
-    return high.take(~np.tril(high.overlaps(high) > _same_object(options, tolerance), -1).any(axis=1))
+    beaten = np.tril(high.overlaps(high) > _same_object(options, tolerance), -1)
+    return high.take(np.flatnonzero(~beaten.any(axis=1)))
 
 
 def _detection_checks(found: Kept, probe: Probe, options: BuildOptions, tolerance: Tolerance) -> list[Check]:
