@@ -63,8 +63,9 @@ def needs_services(item):
     return item.get_closest_marker("cluster") is not None
 
 
-def needs_gpu(item):
-    return any(item.get_closest_marker(name) for name in ("gpu", "hardware"))
+def runs_on_a_real_gpu(item):
+    marked = any(item.get_closest_marker(name) for name in ("gpu", "hardware"))
+    return marked and "simulated" not in item.fixturenames
 
 
 def pytest_collection_modifyitems(config, items):
@@ -76,7 +77,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         if not gpus():
             raise pytest.UsageError("--gpu needs an NVIDIA GPU, and there is none")
-        items[:] = [item for item in items if needs_gpu(item)]
+        items[:] = [item for item in items if runs_on_a_real_gpu(item)]
 
 
 @pytest.fixture(scope="session")

@@ -17,15 +17,13 @@ FP16 = {"iou": 0.95, "score": 0.02}
 
 @pytest.fixture(scope="module")
 def oracle(ultralytics, data, coco_sample):
-    @functools.cache
-    def detections(name):
-        model = ultralytics.YOLO(data / "weights" / name)
-        return [
-            model.predict(path, rect=False, verbose=False, device="cpu")[0].boxes.data.numpy()
-            for path in coco_sample
-        ]
+    model = functools.cache(lambda name: ultralytics.YOLO(data / "weights" / name))
 
-    return detections
+    @functools.cache
+    def detections(name, path):
+        return model(name).predict(path, rect=False, verbose=False, device="cpu")[0].boxes.data.numpy()
+
+    return lambda name, paths=coco_sample: [detections(name, path) for path in paths]
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +32,9 @@ def server(tmp_path_factory):
         yield running
 
 
-def share_unmatched(found, expected, **tolerance):
+def share_unmatched(found, expected, at_least=100, **tolerance):
     total = sum(map(len, expected))
-    assert total > 100
+    assert total > at_least
     unmatched = sum(count_unmatched(*pair, **tolerance) for pair in zip(found, expected, strict=True))
     print(f"{unmatched} unmatched, of {sum(map(len, found))} + {total} detections")
     return unmatched / (total + sum(map(len, found)))
@@ -61,13 +59,14 @@ def test_service_returns_ultralytics_detections(name, form, server, oracle, ultr
 
 @pytest.mark.parametrize("precision, tolerance, allowed", [("fp32", {}, 0), ("fp16", FP16, 0.01)])
 def test_network_read_back_returns_ultralytics_detections(
-    precision, tolerance, allowed, oracle, data, coco_sample, full
+    precision, tolerance, allowed, oracle, data, coco, coco_sample, full
 ):
+    # Every fourth image has too few detections to tell a share of 1%.
+    images = coco[::2] if allowed and not full else coco_sample
     bundle = trtbuild.build(data / "weights/yolov8n.pt", precision=precision, verify=False)
     with read_back_model(bundle) as model:
-        found = list(map(rows, model.predict(coco_sample)))
-    # Every detection that FP16 changes in the 128 images is in the sample, so their share there is larger.
-    assert share_unmatched(found, oracle("yolov8n.pt"), **tolerance) <= allowed * (1 if full else 2)
+        found = list(map(rows, model.predict(images)))
+    assert share_unmatched(found, oracle("yolov8n.pt", images), **tolerance) <= allowed
 
 
 @pytest.mark.gpu
@@ -80,8 +79,11 @@ def test_network_read_back_returns_ultralytics_detections(
     ],
     ids=str,
 )
-def test_engine_returns_the_references_detections(name, options, data, coco):
-    bundle = trtbuild.build(data / "weights" / name, calibration=coco[:2], **options)
+def test_engine_returns_the_references_detections(name, options, data, coco, thorough):
+    images, checks = (
+        (coco, {"calibration": coco[:2]}) if thorough else (coco[9:11], {"verify": False, "size": 320})
+    )
+    bundle = trtbuild.build(data / "weights" / name, **checks, **options)
     with trtbuild.load(bundle, "cuda") as engine, trtbuild.load(bundle, "cpu") as reference:
-        found, expected = (list(map(rows, model.predict(coco))) for model in (engine, reference))
-    assert share_unmatched(found, expected, **FP16) <= 0.01
+        found, expected = (list(map(rows, model.predict(images))) for model in (engine, reference))
+    assert share_unmatched(found, expected, 100 if thorough else 10, **FP16) <= 0.01

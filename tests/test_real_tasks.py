@@ -47,8 +47,7 @@ def test_a_state_dict_with_a_linear_sppf_needs_its_family(ultralytics, data, coc
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_the_engine_passes_verification(name, data, coco):
-    report = trtbuild.build(
-        data / "weights" / name, calibration=coco[16:24], **CASES[name]
-    ).manifest.verification
+def test_the_engine_passes_verification(name, data, coco, thorough):
+    options = {"calibration": coco[16:24]} if thorough else {"calibration": coco[23], "size": 224}
+    report = trtbuild.build(data / "weights" / name, **options, **CASES[name]).manifest.verification
     assert (report.status, report.engine_run) == ("passed", True)
