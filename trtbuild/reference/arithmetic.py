@@ -86,7 +86,7 @@ def scale(layer: Layer, x: Tensor) -> Tensor:
 
 
 @means("NORMALIZATION")
-def normalization(layer: Layer, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+def normalization(layer: Layer, x: Tensor, gain: Tensor, bias: Tensor) -> Any:
     groups, axes = x, axes_of(layer.axes)
     if layer.num_groups > 1:
         groups, axes = x.reshape(len(x), layer.num_groups, -1), [2]

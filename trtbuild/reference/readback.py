@@ -1,6 +1,7 @@
 """Evaluate a TensorRT network with torch. It shares no code with the lowerings or with the graph's reference."""
 
-from collections.abc import Iterable, Mapping
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -45,9 +46,8 @@ class ReadBack:
         sources = _sources(record.layers, self._outputs.values())
         if unknown := {record.layers[index].kind for index in sources} - set(self._meanings):
             raise UnknownLayerError(", ".join(sorted(unknown)))
-        # A layer may have been given an input that was made after it.
-        self._layers = [record.layers[index] for index in TopologicalSorter(sources).static_order()]
-        last_reader = {name: index for index, layer in enumerate(self._layers) for name in layer.inputs}
+        self.layers = [record.layers[index] for index in _in_order(sources)]
+        last_reader = {name: index for index, layer in enumerate(self.layers) for name in layer.inputs}
         self._last_use = {
             name: index for name, index in last_reader.items() if name not in self._outputs.values()
         }
@@ -55,7 +55,7 @@ class ReadBack:
     @torch.inference_mode()
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         live = {name: torch.from_numpy(np.array(array, order="C")) for name, array in inputs.items()}
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self.layers):
             operands = [widened(live[name]) if name else None for name in layer.inputs]
             try:
                 made = self._meanings[layer.kind](layer, *operands)
@@ -69,7 +69,18 @@ class ReadBack:
         return {name: live[tensor].numpy().copy() for name, tensor in self._outputs.items()}
 
     def close(self) -> None:
-        self._layers = []
+        self.layers = []
+
+
+def _in_order(sources: Mapping[int, list[int]]) -> Iterator[int]:
+    """The network's own order, which keeps few tensors alive, except where a layer reads one that was added later."""
+    sorter, ready = TopologicalSorter(sources), list[int]()
+    sorter.prepare()
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        sorter.done(first := heapq.heappop(ready))
+        yield first
 
 
 def _sources(layers: tuple[Layer, ...], wanted: Iterable[str]) -> dict[int, list[int]]:

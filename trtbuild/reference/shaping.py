@@ -121,7 +121,8 @@ def gather(layer: Layer, x: Tensor, indices: Tensor) -> Tensor:
             return torch.stack([pick(*row, depth + 1) for row in rows])
         if layer.mode == "ND":
             return data[own.long().unbind(-1)]
-        return data[(*[slice(None)] * (layer.axis - depth), own.long())]
+        index: list[slice | Tensor] = [slice(None)] * (layer.axis - depth)
+        return data[(*index, own.long())]
 
     return pick(x, indices, 0)
 
