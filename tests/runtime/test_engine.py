@@ -1,6 +1,7 @@
 """The GPU runtime."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from trtbuild.runtime import lane
 from trtbuild.runtime.buffers import DriverAllocator
 from trtbuild.runtime.stream import Stream
 from trtbuild.vision.letterbox import letterbox
+from trtbuild_api.cli.bench import bench
 
 pytestmark = pytest.mark.gpu
 FP16 = {"iou": 0.95, "score": 0.02}
@@ -154,8 +156,10 @@ def test_doctor_runs_an_engine():
     assert "ok      run" in done.stdout
 
 
-def test_the_engine_can_be_timed(on_gpu):
-    assert 0 < on_gpu._executor.time_engine([(1, 3, 160, 160)], 2) < 60
+def test_bench_times_the_bare_engine(tmp_path, capsys):
+    built = trtbuild.build(document({"x": [1, 2]}, node("relu", "x")), verify=False)
+    bench(built.save(tmp_path / "relu"), runs=1, as_json=True)
+    assert json.loads(capsys.readouterr().out)["stages"]["engine"]["median_ms"] > 0
 
 
 def test_inputs_that_do_not_fit_together():

@@ -86,6 +86,10 @@ def test_the_decoder_reuses_its_blocks(simulated):
     assert (simulated.counts()["cuMemAlloc"], simulated.counts()["cuMemFree"]) == (1, 0)
 
 
+def test_a_damaged_header_is_left_to_the_cpu():
+    assert JpegDecoder(gpus()[0]).decode(b"\xff\xd8 no header \xff\xd9", MIB) is None
+
+
 def test_a_pool_keeps_only_so_much_and_gives_it_up_when_memory_is_short(simulated):
     pool = BlockPool(DriverAllocator(gpus()[0]), 2 * MIB)
     with gpus()[0].current():

@@ -72,7 +72,7 @@ class _Finder:
 def _open(self, name, *arguments, **keywords):
     is_driver = State.machine and name == "libcuda.so.1"
     _open_library(self, None if is_driver else name, *arguments, **keywords)
-    if State.machine and Path(str(name)).name.startswith("libnvjpeg.so"):
+    if State.machine and Path(str(name)).name.startswith("libnvjpeg."):  # torchvision's has a hash next
         vars(self).update(import_module("tests.simulated.nvjpeg").functions())
 
 

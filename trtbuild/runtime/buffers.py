@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -43,7 +44,7 @@ class DriverAllocator:
         address = self._allocate("cuMemAllocHost", size, "of pinned memory")
         memory = (ctypes.c_uint8 * max(size, 1)).from_address(address)  # every view keeps this alive
         weakref.finalize(memory, self._free, "cuMemFreeHost", address).atexit = False
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     def close(self) -> None:
         """The driver keeps no pool."""
@@ -157,8 +158,11 @@ class PycudaAllocator:
 
 
 def make_allocator(buffers: str, gpu: Gpu) -> Allocator:
-    kinds = {"auto": DriverAllocator, "torch": TorchAllocator, "pycuda": PycudaAllocator}
+    kinds: dict[str, Callable[[Gpu], Allocator]] = {
+        "auto": DriverAllocator,
+        "torch": TorchAllocator,
+        "pycuda": PycudaAllocator,
+    }
     if buffers not in kinds:
         raise InputError(f"Unknown buffers {buffers!r}: use auto, torch or pycuda.")
-    allocator: Allocator = kinds[buffers](gpu)
-    return allocator
+    return kinds[buffers](gpu)
