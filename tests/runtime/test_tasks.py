@@ -21,10 +21,12 @@ PICTURES = [shapes.scene(seed, *size)[0] for seed, size in enumerate([(128, 192)
         ("cls", "probabilities", 0.01),
     ],
 )
-def test_the_engine_gives_the_references_extras(suffix, extra, tolerance, tmp_path, ultralytics):
+def test_the_engine_gives_the_references_extras(suffix, extra, tolerance, tmp_path, ultralytics, thorough):
     limits = {} if suffix == "cls" else {"conf": 0.01, "max_det": 1}
     checkpoint = invent(f"yolov8n-{suffix}.yaml", tmp_path)
-    bundle = trtbuild.build(checkpoint, precision="fp32", size="128x192", max_batch=2, **limits)
+    bundle = trtbuild.build(
+        checkpoint, precision="fp32", size="128x192", max_batch=2, verify=thorough, **limits
+    )
     with trtbuild.load(bundle, "cuda") as engine, trtbuild.load(bundle, "cpu") as reference:
         for found, expected in zip(engine.predict(PICTURES), reference.predict(PICTURES), strict=True):
             assert len(found) == len(expected) > 0
