@@ -11,7 +11,7 @@ from trtbuild.evaluation.dataset import Subject
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import Predict, score
 from trtbuild.gpu import gpus
-from trtbuild.graph.storage import load_graph
+from trtbuild.ops import load_graph
 from trtbuild.passes.pipeline import for_tensorrt
 from trtbuild.runtime.reference import ReferenceExecutor
 from trtbuild.vision.decode import Picture

@@ -10,6 +10,7 @@ from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
 from benchmarks.onnx_route import build_plan, export_onnx
 from trtbuild.compiler import resolve_toolchain
 from trtbuild.graph import Graph
+from trtbuild.ops import OPS
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.vision.decode import read_image
 from trtbuild.vision.letterbox import letterbox
@@ -21,9 +22,9 @@ def measure() -> Iterator[Ratio]:
     assert gpu is not None
     with tempfile.TemporaryDirectory() as folder, gpu.current():
         plan = build_plan(export_onnx(weights(), folder, half=True), kit.trt, kit.logger, for_this_gpu=True)
-    signature = Graph()
+    signature = Graph(OPS)
     signature.input("images", "float32", (1, 3, 640, 640))
-    signature.outputs["output0"] = Graph().input("output0", "float32", (1, 84, 8400))
+    signature.outputs["output0"] = Graph(OPS).input("output0", "float32", (1, 84, 8400))
     engines = [EngineExecutor.for_graph(signature, plan, toolchain)]
     for nms in ("none", "auto"):
         bundle = trtbuild.build(weights(), nms=nms, verify=False)

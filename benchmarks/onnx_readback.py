@@ -11,7 +11,8 @@ import numpy as np
 import trtbuild
 from trtbuild.onnx_model.parser import parsed_network
 from trtbuild.onnx_model.source import read_onnx
-from trtbuild.reference.readback import ReadBack, read_network
+from trtbuild.reference.readback import ReadBack
+from trtbuild.reference.record import read_network
 
 
 def main(path: str, *settings: str) -> None:

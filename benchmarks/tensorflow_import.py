@@ -10,7 +10,8 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from benchmarks.common import Ratio
 from trtbuild.compiler import open_network, toolkit
-from trtbuild.graph.storage import dump_graph, load_graph
+from trtbuild.graph.storage import dump_graph
+from trtbuild.ops import load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
 from trtbuild.source import read_model

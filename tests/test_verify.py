@@ -1,5 +1,6 @@
 """Verification must catch a wrong build, so these tests break one on purpose."""
 
+import dataclasses
 import zipfile
 
 import numpy as np
@@ -10,8 +11,8 @@ import trtbuild
 from tests.onnx_model.models import model
 from tests.support import shapes
 from trtbuild import builder
-from trtbuild.compiler.layers import LOWERINGS
 from trtbuild.graph import rewrite
+from trtbuild.ops import OPS
 from trtbuild.passes import detection
 from trtbuild.reference.record import layers_of
 from trtbuild.reference.registry import MEANINGS
@@ -61,8 +62,8 @@ def test_a_network_that_mixes_up_rows_fails(monkeypatch):
         first = net.add("gather", y, net.constant([0], "int32"), 0)
         return net.elementwise("SUM", first, net.elementwise("SUB", y, y))
 
-    silu = LOWERINGS["silu"]
-    monkeypatch.setitem(LOWERINGS, "silu", first_row_for_all)
+    silu = OPS["silu"].lower
+    monkeypatch.setitem(OPS, "silu", dataclasses.replace(OPS["silu"], lower=first_row_for_all))
     with pytest.raises(trtbuild.VerificationError, match="class_logits: RMS error"):
         build(max_batch=2, calibration=[shapes.scene(0)[0]], size=64)
 

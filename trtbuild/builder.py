@@ -9,7 +9,6 @@ from trtbuild.bundle import PLAN, SOURCE, Bundle, describe_file
 from trtbuild.compiler import Toolchain, resolve_toolchain
 from trtbuild.compiler.network import Network
 from trtbuild.compiler.plan import compile_network, graph_network
-from trtbuild.compiler.targets import EFFICIENT_NMS
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph
 from trtbuild.graph.storage import dump_graph
@@ -23,14 +22,12 @@ from trtbuild.quantization import caveats, rebuilt_manifest, resolve_budget
 from trtbuild.reference.record import NetworkRecord, read_network
 from trtbuild.source import ModelInput, Source, WeightsInput, is_rebuild, read_model
 from trtbuild.version import __version__
-from trtbuild_plugins.ops import OPERATORS
 
 if TYPE_CHECKING:
     from trtbuild.onnx_model.source import OnnxSource
     from trtbuild.vision.samples import Samples
 
 _log = logging.getLogger("trtbuild.build")
-_PLUGIN_NAMES = {"efficient_nms": EFFICIENT_NMS} | {name: name for name in OPERATORS}
 _RTX_NOTE = (
     "This plan loads only in TensorRT-RTX. For trtexec, Triton or DeepStream, build with flavor=tensorrt."
 )
@@ -100,7 +97,7 @@ def _samples(
 
 
 def _inputs(graph: Graph, source: Source) -> tuple[TensorInfo, ...]:
-    counts = {node.inputs[1].name for node in source.graph.nodes if node.op == "PoolingModuleNoProj"}
+    counts = {node.inputs[index].name for node in source.graph.nodes for index in node.kind.counts}
     return tuple(TensorInfo.of(name, x, 0 if name in counts else None) for name, x in graph.inputs.items())
 
 
@@ -157,7 +154,7 @@ def _build_graph(
         toolchain,
         plan,
         (SOURCE, dump_graph(source.graph)),
-        plugins=tuple(sorted({_PLUGIN_NAMES[node.op] for node in graph.nodes if node.op in _PLUGIN_NAMES})),
+        plugins=tuple(sorted({node.kind.plugin for node in graph.nodes if node.kind.plugin})),
         task=source.task,
         options=resolved,
         requested=source.requested,

@@ -13,9 +13,9 @@ from trtbuild.compiler import installed_flavors, toolkit
 from trtbuild.compiler.flavors import INSTALL_HINTS
 from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import Gpu, select_gpu
-from trtbuild.graph.storage import load_graph
 from trtbuild.manifest import Manifest
 from trtbuild.onnx_model import require_extra
+from trtbuild.ops import load_graph
 from trtbuild.passes.pipeline import for_cpu
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.tensors import Executor

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from trtbuild.errors import InputError, listed
-from trtbuild.graph.rules import MAX_TOP_K
+from trtbuild.graph.types import MAX_TOP_K
 from trtbuild.notation import Side, is_names_file, parse_grid, parse_names, parse_shapes, parse_size
 
 DEFAULT_MIN_AGREEMENT = 0.97

@@ -6,6 +6,7 @@ import numpy as np
 
 from trtbuild.compiler import Toolchain, compile_graph, resolve_toolchain
 from trtbuild.graph import Graph
+from trtbuild.ops import OPS
 from trtbuild.options import BuildOptions
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.reference import ReferenceExecutor
@@ -14,7 +15,7 @@ from trtbuild.runtime.reference import ReferenceExecutor
 def build_and_run() -> tuple[Toolchain, int, float | None]:
     """The toolchain, the plan's size, and the engine's largest error if a GPU could run it."""
     random = np.random.default_rng(0)
-    g = Graph()
+    g = Graph(OPS)
     x = g.input("x", "float32", (1, 8, 16, 16))
     g.outputs["y"] = g.op("silu", g.op("conv", x, g.constant(random.normal(0, 0.1, (8, 8, 3, 3)), "float32")))
     toolchain = resolve_toolchain(BuildOptions())

@@ -8,8 +8,9 @@ import numpy as np
 
 from trtbuild.bundle import source_name
 from trtbuild.errors import InputError
-from trtbuild.manifest import Letterbox, Manifest
+from trtbuild.manifest import Manifest
 from trtbuild.notation import parse_size
+from trtbuild.preparation import Letterbox
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.tensors import Executor, check_inputs
 from trtbuild.source import check_multiple

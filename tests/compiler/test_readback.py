@@ -12,7 +12,8 @@ from trtbuild import BuildOptions
 from trtbuild.compiler import resolve_toolchain, toolkit
 from trtbuild.onnx_model.parser import parsed_network
 from trtbuild.onnx_model.session import OnnxExecutor
-from trtbuild.reference.readback import ReadBack, UnknownLayerError, read_network
+from trtbuild.reference.readback import ReadBack
+from trtbuild.reference.record import UnknownLayerError, read_network
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2, 4, 7, 6)).astype(np.float32)

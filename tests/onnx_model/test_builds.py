@@ -12,7 +12,8 @@ from trtbuild import BuildOptions, InputError, VerificationError
 from trtbuild.onnx_model.options import APPLIED, REFUSED
 from trtbuild.onnx_model.parser import parsed_network
 from trtbuild.onnx_model.source import read_onnx
-from trtbuild.reference.readback import ReadBack, read_network
+from trtbuild.reference.readback import ReadBack
+from trtbuild.reference.record import read_network
 
 RANGE = {"size": "8x12", "min_size": 4, "max_size": "16x20", "max_batch": 3, "opt_batch": 2}
 NOT_DEFAULT = {

@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.networks import assert_outputs_close, run_reference
-from trtbuild.compiler.layers.plugins import efficient_nms_fields
 from trtbuild.graph import Graph
 from trtbuild.graph.core import Profile
+from trtbuild.ops import OPS
+from trtbuild.ops.detection import efficient_nms_fields
 from trtbuild.passes.detection import DETECTION_OUTPUTS, lower_detection, suppression_rounds
 from trtbuild.passes.precision import to_half
 
@@ -23,7 +24,7 @@ BINS = 16
 
 def head(counts, classes, batches=(1, 1), **options):
     """A graph of one `detect` node, for `counts` = (fewest, most) anchors."""
-    g = Graph()
+    g = Graph(OPS)
     corners = list(zip((batches[0], batches[1], batches[1]), (counts[0], counts[1], counts[1]), strict=True))
     inputs = [
         g.input("boxes", "float32", Profile(*((b, n, 4 * BINS) for b, n in corners))),

@@ -12,8 +12,8 @@ from tests.support.graphs import check_everywhere, document, node, read
 from tests.support.kernels import on_gpu, run_operator
 from tests.support.networks import run_reference
 from trtbuild.gpu import gpus
-from trtbuild.graph.composites import plugin_operator
-from trtbuild.graph.convolutions import CONVOLUTIONS
+from trtbuild.ops.plugins.records import plugin_operator
+from trtbuild.ops.tensorflow import CONVOLUTIONS
 from trtbuild.passes.pipeline import for_tensorrt
 from trtbuild_plugins.ops import OPERATORS
 

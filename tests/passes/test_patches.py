@@ -14,9 +14,8 @@ from tests.support.networks import assert_outputs_close, read_back_model, run_re
 from tests.support.random_networks import random_network
 from trtbuild import builder
 from trtbuild.graph import Graph, prune, rewrite
-from trtbuild.graph.cost import multiply_adds
 from trtbuild.graph.liveness import layers_of, memory_profile
-from trtbuild.graph.storage import load_graph
+from trtbuild.ops import OPS, load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.passes.patches import choose_stage, compare, tile
 from trtbuild.passes.pipeline import describe_patches, for_cpu, for_tensorrt
@@ -169,7 +168,7 @@ def test_verification_sees_a_wrong_halo(monkeypatch):
 
 
 def test_liveness_of_a_residual_block():
-    g = Graph()
+    g = Graph(OPS)
     x, pixels = g.input("x", "float32", (1, 2, 4, 4)), 4 * 4 * 4
 
     def widen(x, channels):
@@ -215,7 +214,7 @@ def test_tiles_share_weights_and_scales(detector, run_network):
     rounded = [n for n in tiled.nodes if n.op == "quantized_conv"]
     assert len(rounded) > sum(n.op == "quantized_conv" for n in whole.nodes)
     assert {tiled.producer(n.inputs[0]).attrs.get("scale") for n in rounded} == {1 / 8}
-    assert sum(compare(stage).multiply_adds) == sum(map(multiply_adds, tiled.nodes))
+    assert sum(compare(stage).multiply_adds) == sum(node.multiply_adds for node in tiled.nodes)
     inputs = {"images": np.abs(noise(*whole.inputs["images"].shape)) / 3}
     (expected,), (found,) = (run_network(g, inputs) for g in map(only_taps, (whole, tiled)))
     for name, array in expected.items():

@@ -21,8 +21,8 @@ from trtbuild.compiler import targets
 from trtbuild.gpu import Gpu
 from trtbuild.graph import rewrite
 from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.reference.readback import ReadBack, read_network
-from trtbuild.reference.record import layers_of
+from trtbuild.reference.readback import ReadBack
+from trtbuild.reference.record import layers_of, read_network
 from trtbuild.vision import samples
 
 UNSEEN = shapes.scene(9)[0]

@@ -7,8 +7,8 @@ import torch
 from tests.support.networks import run_reference
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph
-from trtbuild.graph.cost import multiply_adds
-from trtbuild.graph.quantized import FORMATS
+from trtbuild.ops import OPS
+from trtbuild.ops.quantized import FORMATS
 from trtbuild.passes.filters import round_filters
 from trtbuild.passes.precision import to_half
 from trtbuild.passes.quantize import convolutions, quantizable, quantize, scale_groups
@@ -26,7 +26,7 @@ def conv(g, name, x, filters=16, kernel=1, groups=1):
 @pytest.fixture(scope="module")
 def graph():
     """A C2f block, and then one of each kind of convolution."""
-    g = Graph()
+    g = Graph(OPS)
     x = conv(g, "stem", g.input("images", "float32", (1, 3, 8, 8)))
     stages = g.split(conv(g, "split", x, 32), parts=2)
     stages.append(g.add(stages[1], conv(g, "second", conv(g, "first", stages[1], kernel=3), kernel=3)))
@@ -107,10 +107,10 @@ def test_scales_of_another_model_are_refused(graph):
 def test_multiply_adds_are_torchs_count():
     from torch.utils.flop_counter import FlopCounterMode
 
-    g = Graph()
+    g = Graph(OPS)
     x = conv(g, "grouped", g.input("x", "float32", (2, 8, 6, 5)), kernel=3, groups=2)
     x = g.op("deconv", x, g.constant(np.ones((16, 3, 2, 2)), "float32"), strides=(2, 2))
     g.outputs = {"y": g.op("matmul", x, g.constant(np.ones((10, 7)), "float32"))}
     with FlopCounterMode(display=False) as counter:
         run_reference(g, {"x": np.ones((2, 8, 6, 5), np.float32)})
-    assert 2 * sum(map(multiply_adds, g.nodes)) == counter.get_total_flops() > 0
+    assert 2 * sum(node.multiply_adds for node in g.nodes) == counter.get_total_flops() > 0

@@ -6,10 +6,11 @@ import numpy as np
 
 import trtbuild
 from trtbuild.compiler import compile_graph, open_network, resolve_toolchain, toolkit
-from trtbuild.graph.storage import load_graph
+from trtbuild.ops import load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.reference.readback import ReadBack, read_network
+from trtbuild.reference.readback import ReadBack
+from trtbuild.reference.record import read_network
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.reference import ReferenceExecutor
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trtbuild.graph import Graph
+from trtbuild.ops import OPS
 
 
 def random_network(seed, size, batch=1):
@@ -14,7 +15,7 @@ class _Grower:
     """No draw depends on the height or the width."""
 
     def __init__(self, seed):
-        self.random, self.g = np.random.default_rng(seed), Graph()
+        self.random, self.g = np.random.default_rng(seed), Graph(OPS)
         self.shrinks_left = 2
 
     def grow(self, shape):

@@ -12,7 +12,8 @@ from tests.support.graphs import check_everywhere, read
 from tests.support.networks import assert_outputs_close, run_reference
 from trtbuild.compiler import open_network, toolkit
 from trtbuild.errors import InputError
-from trtbuild.graph.storage import dump_graph, load_graph
+from trtbuild.graph.storage import dump_graph
+from trtbuild.ops import load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
 from trtbuild.passes.rows import rows_are_independent

@@ -13,10 +13,10 @@ from trtbuild.calibration.gradients import Tracer
 from trtbuild.calibration.scales import ScaleCosts, best_scale
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node
-from trtbuild.graph.cost import multiply_adds
-from trtbuild.manifest import Letterbox, Quantization
+from trtbuild.manifest import Quantization
 from trtbuild.passes.pipeline import for_cpu
 from trtbuild.passes.quantize import convolutions, quantizable, quantize, scale_groups
+from trtbuild.preparation import Letterbox
 from trtbuild.source import Source
 from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import Loader, spread
@@ -65,7 +65,8 @@ def calibrate(source: Source, recipe: Letterbox, images: Sequence[Loader], minim
     return Quantization(
         agreement=agreement(count) if judge.results else None,
         metric=judge.metric,
-        share=sum(multiply_adds(layers[name]) for name in scales) / sum(map(multiply_adds, graph.nodes)),
+        share=sum(layers[name].multiply_adds for name in scales)
+        / sum(node.multiply_adds for node in graph.nodes),
         sensitive_layers=tuple(worst_first[:count]),
         unsuited_layers=tuple(name for name in convolutions(graph) if name not in layers),
         size=recipe.size,
@@ -109,8 +110,8 @@ def _sensitivity(
 ) -> dict[str, float]:
     """Each layer's share of the harm that rounding does, over its share of the multiply-adds."""
     harm = {name: costs[name].at(scale) for name, scale in scales.items()}
-    average = sum(harm.values()) / sum(map(multiply_adds, layers.values()))
-    return {name: harm[name] / multiply_adds(node) / (average or 1) for name, node in layers.items()}
+    average = sum(harm.values()) / sum(node.multiply_adds for node in layers.values())
+    return {name: harm[name] / node.multiply_adds / (average or 1) for name, node in layers.items()}
 
 
 def _fewest(enough: Callable[[int], bool], least: int, most: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node
-from trtbuild.runtime.torch_ops import OPS
+from trtbuild.runtime.torch_ops import MEANINGS
 
 _EDGE_WEIGHT = 6  # an edge that moves by 1% of its box counts about as a score that moves by 0.02
 
@@ -44,7 +44,7 @@ class Tracer:
             inputs = [live[x] for x in node.inputs]
             if node in self._names:  # a view's gradient is from this reader alone
                 inputs[0] = read[self._names[node]] = inputs[0].view_as(inputs[0]).requires_grad_()
-            results = OPS[node.op](*inputs, **node.attrs)
+            results = MEANINGS[node.op](*inputs, **node.attrs)
             for y, result in zip(
                 node.outputs, results if isinstance(results, list) else [results], strict=True
             ):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trtbuild.calibration.gradients import Traced
-from trtbuild.graph.quantized import FORMATS
+from trtbuild.ops.quantized import FORMATS
 from trtbuild.passes.filters import as_scale
 
 _SCALES = as_scale(2 ** np.arange(-14, 9, 1 / 24))

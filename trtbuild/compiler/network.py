@@ -23,6 +23,10 @@ _DTYPES = {
 }
 
 
+def outputs_of(layer: Any) -> list[Tensor]:
+    return [layer.get_output(index) for index in range(layer.num_outputs)]
+
+
 class Network:
     def __init__(self, kit: Toolkit, errors: list[str]) -> None:
         self.kit, self.trt = kit, kit.trt
@@ -89,6 +93,17 @@ class Network:
 
     def elementwise(self, operation: str, a: Tensor, b: Tensor) -> Tensor:
         return self.add("elementwise", a, b, getattr(self.trt.ElementWiseOperation, operation))
+
+    def activation(self, kind: str, x: Tensor, **settings: float) -> Tensor:
+        return self.add("activation", x, getattr(self.trt.ActivationType, kind), **settings)
+
+    def shape_tensor(self, fixed: Sequence[int], factors: Sequence[tuple[int, Value, int]]) -> Tensor:
+        """`fixed`, with each factor's place multiplied by the size of a value's axis."""
+        sizes = [self.constant([size], "int64") for size in fixed]
+        for place, like, axis in factors:
+            side = self.add("slice", self.add("shape", self[like]), [axis], [1], [1])
+            sizes[place] = self.elementwise("PROD", sizes[place], side)
+        return self.add("concatenation", sizes, axis=0)
 
     def window(self, x: Value, start: Sequence[int], y: Value, steps: Sequence[int]) -> Any:
         """A slice layer from `x` to `y`, whose dynamic axes differ from `x`'s by a fixed amount."""

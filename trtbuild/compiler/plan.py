@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from trtbuild.compiler.caches import timing_cache
 from trtbuild.compiler.config import Profiles, configure
 from trtbuild.compiler.flavors import Toolkit, reasons
-from trtbuild.compiler.layers import LOWERINGS
 from trtbuild.compiler.network import Network
 from trtbuild.compiler.targets import Toolchain
 from trtbuild.errors import BuildError
@@ -22,7 +21,8 @@ def open_network(graph: Graph, kit: Toolkit) -> Iterator[Network]:
             net.tensors[x] = net.definition.add_input(name, net.dtype(x.dtype), x.shape)
         for node in graph.nodes:
             net.label = node.outputs[0].name
-            made = LOWERINGS[node.op](net, node)
+            assert node.kind.lower, f"a pass should have replaced {node.op}"
+            made = node.kind.lower(net, node, **node.all_attrs)
             net.tensors.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
         for name, y in graph.outputs.items():
             tensor = net[y]

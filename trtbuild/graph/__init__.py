@@ -1,8 +1,11 @@
 """The typed graph between readers, passes, the compiler and the reference executor."""
 
 from trtbuild.graph.builder import Graph
-from trtbuild.graph.core import Node, Shape, Value
-from trtbuild.graph.rewrite import prune, rewrite
-from trtbuild.graph.types import GraphError
+from trtbuild.graph.core import Node, Profile, Value
+from trtbuild.graph.op import Op, Trait
+from trtbuild.graph.rewrite import expand, prune, rewrite
+from trtbuild.graph.types import GraphError, Shape
 
-__all__ = ["Graph", "GraphError", "Node", "Shape", "Value", "prune", "rewrite"]
+__all__ = [
+    "Graph", "GraphError", "Node", "Op", "Profile", "Shape", "Trait", "Value", "expand", "prune", "rewrite",
+]  # fmt: skip

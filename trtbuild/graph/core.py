@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-import trtbuild.graph.detection
-import trtbuild.graph.sizing  # noqa: F401 (both register their rules)
-from trtbuild.graph.composites import FILTERED_OPS, STATIC_OPS
-from trtbuild.graph.types import RULES, GraphError, Shape, Type, require
-from trtbuild_plugins.ops.base import MAX_ELEMENTS, MAX_RANK, OperatorError
-
-__all__ = ["BaseGraph", "Node", "Profile", "Shape", "Value"]
+from trtbuild.graph.op import Op, Trait
+from trtbuild.graph.types import MAX_ELEMENTS, MAX_RANK, GraphError, Shape, Type, require
+from trtbuild.graph.window import Window
 
 
 class Profile(NamedTuple):
-    """A tensor's shape at the smallest, the tuned-for and the largest input.
+    """A tensor's shape at the smallest, the opt and the largest input.
 
     Shape rules run on all three, so dynamic shapes need no symbolic arithmetic.
     """
@@ -43,7 +39,12 @@ class Value:
     @property
     def shape(self) -> Shape:
         """The shape as TensorRT writes it: -1 where it varies."""
-        return tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*self.profile, strict=True))
+        low, opt, high = self.profile
+        return (
+            opt
+            if low == opt == high
+            else tuple(b if a == b == c else -1 for a, b, c in zip(*self.profile, strict=True))
+        )
 
     @property
     def array(self) -> NDArray[Any]:
@@ -62,17 +63,49 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    op: str
+    kind: Op = field(repr=False)
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     attrs: Mapping[str, Any]
+    """Those that were given. The signature of the op's rule has their types and defaults."""
     scope: str
+
+    @property
+    def op(self) -> str:
+        return self.kind.name
+
+    def has(self, traits: Trait) -> bool:
+        return self.kind.has(traits)
+
+    @property
+    def all_attrs(self) -> dict[str, Any]:
+        return {**(self.kind.rule.__kwdefaults__ or {}), **self.attrs}
+
+    @property
+    def axis(self) -> int:
+        return int(self.all_attrs["axis"])
+
+    @property
+    def window(self) -> Window | None:
+        return self.kind.window(self) if self.kind.window else None
+
+    @property
+    def multiply_adds(self) -> int:
+        """At the opt shape. Only convolutions and matrix products count."""
+        if not self.has(Trait.PRODUCT):
+            return 0
+        if (window := self.window) is None:
+            return math.prod(self.outputs[0].profile.opt) * self.inputs[0].profile.opt[-1]
+        # Each value that a convolution makes, or a deconvolution reads, meets one whole filter.
+        values = self.inputs[0] if window.scatters else self.outputs[0]
+        return math.prod(values.profile.opt) * math.prod(self.inputs[1].shape[1:])
 
 
 class BaseGraph:
     """Nodes in dependency order."""
 
-    def __init__(self) -> None:
+    def __init__(self, ops: Mapping[str, Op]) -> None:
+        self.ops = ops
         self.inputs: dict[str, Value] = {}
         self.nodes: list[Node] = []
         self.outputs: dict[str, Value] = {}
@@ -94,23 +127,29 @@ class BaseGraph:
         return Value(name, array.dtype.name, Profile.fixed(array.shape), array)
 
     def node(self, op: str, inputs: Sequence[Value], **attrs: Any) -> tuple[Value, ...]:
-        name = self._unique(f"{self.scope}/{op}")
+        kind = self.ops[op]
         try:
-            _check_operands(op, inputs, attrs)
-            corners = [
-                RULES[op](*(Type(x.profile[corner], x.dtype) for x in inputs), **attrs) for corner in range(3)
-            ]
-            for shape, _ in corners[2]:
+            _check_operands(kind, inputs, attrs)
+            corners = [tuple(Type(x.profile[corner], x.dtype) for x in inputs) for corner in range(3)]
+            results = {types: kind.rule(*types, **attrs) for types in dict.fromkeys(corners)}
+            for shape, _ in results[corners[2]]:
                 check_size(shape)
-        except (GraphError, OperatorError) as error:
+        except GraphError as error:
             raise GraphError(f"{self.scope or 'node'} ({op}): {error}") from None
-        outputs = tuple(
-            Value(f"{name}:{index}" if index else name, types[0].dtype, Profile(*(t.shape for t in types)))
-            for index, types in enumerate(zip(*corners, strict=True))
+        types = zip(*map(results.__getitem__, corners), strict=True)
+        return self._append(
+            kind, inputs, attrs, [(a.dtype, Profile(a.shape, b.shape, c.shape)) for a, b, c in types]
         )
-        self.nodes.append(Node(op, tuple(inputs), outputs, attrs, self.scope))
-        self._producers.update(dict.fromkeys(outputs, self.nodes[-1]))
-        return outputs
+
+    def copy_node(self, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Add another graph's node. Its rule runs again only if an operand is of another kind."""
+        for old, new in zip(node.inputs, inputs, strict=True):
+            if old.profile != new.profile or old.dtype != new.dtype or old.data is not new.data:
+                return self.node(node.op, inputs, **node.attrs)
+        return self._append(node.kind, inputs, node.attrs, [(y.dtype, y.profile) for y in node.outputs])
+
+    def copy_constant(self, x: Value) -> Value:
+        return Value(self._unique(x.name), x.dtype, x.profile, x.array)
 
     def op(self, op: str, /, *inputs: Value, **attrs: Any) -> Value:
         """Add a node that has one output."""
@@ -123,6 +162,15 @@ class BaseGraph:
     def constants(self) -> list[Value]:
         used = [x for node in self.nodes for x in node.inputs] + list(self.outputs.values())
         return [x for x in dict.fromkeys(used) if x.data is not None]
+
+    def _append(
+        self, kind: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: list[tuple[str, Profile]]
+    ) -> tuple[Value, ...]:
+        name = self._unique(f"{self.scope}/{kind.name}")
+        outputs = tuple(Value(f"{name}:{index}" if index else name, *own) for index, own in enumerate(types))
+        self.nodes.append(Node(kind, tuple(inputs), outputs, attrs, self.scope))
+        self._producers.update(dict.fromkeys(outputs, self.nodes[-1]))
+        return outputs
 
     def _unique(self, stem: str) -> str:
         name = stem
@@ -140,18 +188,9 @@ def check_size(shape: Shape) -> None:
     )
 
 
-def _check_operands(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> None:
-    """What a rule cannot see in shapes and dtypes alone."""
-    require(
-        op not in STATIC_OPS or all(x.is_static for x in inputs), "its addresses need inputs of fixed shape"
-    )
-    if op in FILTERED_OPS:
-        require(inputs[1].is_static, "its filter needs a fixed shape")
-        require(all(x.data is not None for x in inputs[2:]), "its bias cannot be computed")
-    require(op == "cast" or all(x.dtype != "uint8" for x in inputs), "cast uint8 to a float first")
-    if op == "batch_norm":
-        require(all(x.data is not None for x in inputs[1:]), "only its first input can be computed")
-        require((inputs[4].array >= 0).all(), f"the variance {inputs[4].name!r} has a negative value")
-    if op == "gather" and inputs[1].data is not None and 0 <= attrs["axis"] < inputs[0].rank:
-        size, indices = inputs[0].profile.min[attrs["axis"]], inputs[1].data
-        require(((indices >= 0) & (indices < size)).all(), f"an index is out of range for {size} entries")
+def _check_operands(kind: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> None:
+    if kind.has(Trait.STATIC):
+        require(all(x.is_static for x in inputs), "its addresses need inputs of fixed shape")
+    require(kind.name == "cast" or all(x.dtype != "uint8" for x in inputs), "cast uint8 to a float first")
+    if kind.check:
+        kind.check(inputs, attrs)

@@ -12,11 +12,8 @@ import numpy as np
 
 from trtbuild.graph.builder import Graph
 from trtbuild.graph.core import Node, Value
+from trtbuild.graph.op import Trait
 from trtbuild.graph.rewrite import prune
-from trtbuild.graph.rules import ACTIVATIONS, BROADCASTING
-
-POINTWISE = (*ACTIVATIONS, *BROADCASTING, "cast", "quantize")
-_VIEWS = ("reshape", "reshape_like", "unsqueeze")
 
 Step = list[Node]
 """A node, and the pointwise nodes fused into it. Only the last one's outputs are stored."""
@@ -59,7 +56,7 @@ def layers_of(graph: Graph) -> list[Layer]:
 
 def _is_pointwise(node: Node) -> bool:
     computed = [x for x in node.inputs if x.data is None]
-    return node.op in POINTWISE and [x.profile for x in computed] == [node.outputs[0].profile]
+    return node.has(Trait.ELEMENTWISE) and [x.profile for x in computed] == [node.outputs[0].profile]
 
 
 def _fused(graph: Graph) -> list[Step]:
@@ -95,7 +92,7 @@ def live_bytes(
     steps = [step for layer in layers for step in layer.steps]
     born, dies, viewed = dict[Value, int](), dict[Value, int](), dict[Value, Value]()
     for time, step in enumerate(steps):
-        if len(step) == 1 and step[0].op in _VIEWS:
+        if len(step) == 1 and step[0].has(Trait.VIEW):
             viewed[step[0].outputs[0]] = viewed.get(step[0].inputs[0], step[0].inputs[0])
         else:
             born.update(dict.fromkeys(step[-1].outputs, time))

@@ -14,17 +14,17 @@ def keep_input(g: Graph, old: Value) -> Value:
 
 
 def rewrite(graph: Graph, rule: NodeRule | None = None, input_rule: InputRule = keep_input) -> Graph:
-    """Copy `graph` node by node, inferring every shape again.
+    """Copy `graph` node by node. Shapes follow any change.
 
     `rule` gets the new graph, an old node, and that node's inputs in the new graph. It returns the values
     that replace the node's outputs, or `None` to keep the node.
     """
-    g = Graph()
+    g = Graph(graph.ops)
     moved = {old: input_rule(g, old) for old in graph.inputs.values()}
 
     def move(old: Value) -> Value:
         if old not in moved:
-            moved[old] = g.constant(old.data, name=old.name)
+            moved[old] = g.copy_constant(old)
         return moved[old]
 
     for node in graph.nodes:
@@ -32,11 +32,22 @@ def rewrite(graph: Graph, rule: NodeRule | None = None, input_rule: InputRule = 
         inputs = [move(x) for x in node.inputs]
         outputs = rule(g, node, inputs) if rule else None
         if outputs is None:
-            outputs = g.node(node.op, inputs, **node.attrs)
+            outputs = g.copy_node(node, inputs)
         moved.update(zip(node.outputs, outputs, strict=True))
     g.outputs = {name: move(x) for name, x in graph.outputs.items()}
     g.taps = {name: move(x) for name, x in graph.taps.items()}
     return g
+
+
+def expand(graph: Graph, chosen: Callable[[Node], object]) -> Graph:
+    """Write each chosen node in other ops, as its record says."""
+    if not any(map(chosen, graph.nodes)):
+        return graph
+
+    def rule(g: Graph, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        return node.kind.expand(g, node, inputs) if node.kind.expand and chosen(node) else None
+
+    return prune(rewrite(graph, rule))
 
 
 def prune(graph: Graph) -> Graph:

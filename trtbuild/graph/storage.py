@@ -1,6 +1,7 @@
 """A graph as one safetensors file: constants are its tensors, and the structure is JSON in its metadata."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import safetensors.numpy
@@ -8,6 +9,7 @@ import safetensors.numpy
 from trtbuild.errors import InputError
 from trtbuild.graph.builder import Graph
 from trtbuild.graph.core import Profile
+from trtbuild.graph.op import Op
 
 
 def dump_graph(graph: Graph) -> bytes:
@@ -30,16 +32,17 @@ def dump_graph(graph: Graph) -> bytes:
     return safetensors.numpy.save(tensors, metadata={"graph": json.dumps(structure)})
 
 
-def load_graph(content: bytes) -> Graph:
+def read_graph(content: bytes, ops: Mapping[str, Op]) -> Graph:
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return _assemble(json.loads(header["__metadata__"]["graph"]), safetensors.numpy.load(content))
+        return _assemble(
+            Graph(ops), json.loads(header["__metadata__"]["graph"]), safetensors.numpy.load(content)
+        )
     except (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
         raise InputError(f"The bundle's graph is damaged ({error!r}). Build it again.") from error
 
 
-def _assemble(structure: dict[str, Any], tensors: dict[str, Any]) -> Graph:
-    g = Graph()
+def _assemble(g: Graph, structure: dict[str, Any], tensors: dict[str, Any]) -> Graph:
     values = {name: g.constant(data, name=name) for name, data in tensors.items()}
     for entry in structure["inputs"]:
         values[entry["name"]] = g.input(entry["name"], entry["dtype"], Profile(*map(tuple, entry["profile"])))

@@ -1,7 +1,6 @@
-"""Tensor types, the registry of shape rules, and the checks that rules share."""
+"""Tensor types, and the checks that shape rules share."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from trtbuild.errors import InputError
 
@@ -9,6 +8,7 @@ Shape = tuple[int, ...]
 FLOATS = ("float32", "float16")
 INTEGERS = ("int32", "int64")
 DTYPES = (*FLOATS, *INTEGERS, "uint8", "bool")
+MAX_RANK, MAX_ELEMENTS, MAX_TOP_K = 8, 2**31 - 1, 3840  # TensorRT's limits
 
 
 class GraphError(InputError):
@@ -18,18 +18,6 @@ class GraphError(InputError):
 class Type(NamedTuple):
     shape: Shape
     dtype: str
-
-
-Rule = TypeVar("Rule", bound=Callable[..., list[Type]])
-RULES: dict[str, Callable[..., list[Type]]] = {}
-
-
-def rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def require(condition: object, problem: str) -> None:

@@ -118,7 +118,7 @@ def _add_op(g: Assembly, node: NodeEntry, inputs: list[Value], attrs: dict[str, 
     outputs = g.node(node.op, matched_integers(g, node.op, inputs), **attrs)
     if len(node.outputs) > len(outputs):
         raise GraphError(f"{node.label} ({node.op}): makes {len(outputs)} output(s), not {len(node.outputs)}")
-    if node.op == "PoolingModuleNoProj" and inputs[1].data is not None and inputs[1].data.min() < 0:
+    if any(inputs[i].data is not None and inputs[i].array.min() < 0 for i in g.ops[node.op].counts):
         raise GraphError(f"{node.label} ({node.op}): the count is negative")
     return outputs
 

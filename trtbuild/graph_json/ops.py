@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from trtbuild.graph.types import RULES
+from trtbuild.graph import Trait
 from trtbuild.graph_json.blocks import BLOCKS
 from trtbuild.graph_json.document import Document, NodeEntry
+from trtbuild.ops import OPS
 
-_INTERNAL = ("decode", "detect", "efficient_nms", "quantize", "quantized_conv")
-OFFERED = {op: rule for op, rule in RULES.items() if op not in _INTERNAL} | BLOCKS
+OFFERED = {name: op.rule for name, op in OPS.items() if not op.has(Trait.INTERNAL)} | BLOCKS
 _LARGEST_INTEGER = 2**31
 
 

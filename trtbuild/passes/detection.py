@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtbuild.graph import Graph, Node, Value, prune, rewrite
-from trtbuild.graph.rules import MAX_TOP_K
+from trtbuild.graph.types import MAX_TOP_K
 from trtbuild.passes.anchors import decode_boxes, decode_extra
 from trtbuild.passes.overlaps import both_ways, overlaps, turned_overlaps
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.graph.quantized import FORMATS, Format
+from trtbuild.ops.quantized import FORMATS, Format
 
 _HALF = np.finfo(np.float16)
 

@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.graph import Graph, Node, Value, prune, rewrite
-from trtbuild.graph.rules import ACTIVATIONS, BROADCASTING
+from trtbuild.graph import Graph, Node, Trait, Value, prune, rewrite
 
-_ELEMENTWISE = (*ACTIVATIONS, *BROADCASTING, "cast")
-_ALONG_AN_AXIS = ("concat", "slice", "softmax", "cumsum")
+_MOVABLE = Trait.ELEMENTWISE | Trait.AXIS | Trait.EDGES
 _TO_NHWC = (0, 2, 3, 1)
-_FOR_EACH_AXIS = ("pad", "crop")
 
 
 def cancel_transposes(graph: Graph) -> Graph:
@@ -31,12 +28,13 @@ def cancel_transposes(graph: Graph) -> Graph:
     def sink(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
         if node.op == "transpose":
             return [transposed(g, inputs[0], node.attrs["order"])]
+        if not node.has(_MOVABLE) or node.has(Trait.PINNED) or len(node.outputs) > 1:
+            return None
         computed = [g.producer(x) for x in inputs if x.data is None]
         orders = [tuple(n.attrs["order"]) if n and n.op == "transpose" else None for n in computed]
-        movable = node.op in (*_ELEMENTWISE, *_ALONG_AN_AXIS, *_FOR_EACH_AXIS) or node.attrs.get("keep")
         # Where operands disagree, only NCHW pulls the others its way: the next convolution wants it too.
         order = _TO_NHWC if _TO_NHWC in orders else orders[0] if len(set(orders)) == 1 else None
-        if order is None or not movable:
+        if order is None:
             return None
         if node.outputs[0].rank != len(order) or any(x.rank != len(order) and x.data is None for x in inputs):
             return None

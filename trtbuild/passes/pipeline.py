@@ -1,14 +1,12 @@
 """The passes, in order, for a set of resolved options."""
 
 from trtbuild.errors import InputError
-from trtbuild.graph import Graph
+from trtbuild.graph import Graph, Node, expand
 from trtbuild.manifest import Patches, Quantization
+from trtbuild.ops.plugins.records import has_kernel
 from trtbuild.options import BuildOptions
-from trtbuild.passes.convolutions import lower_convolutions
-from trtbuild.passes.decompose import decompose
 from trtbuild.passes.detection import add_nms, is_detector, lower_detection
 from trtbuild.passes.fold import fold_batch_norm, fold_constants
-from trtbuild.passes.geometry import lower_geometry
 from trtbuild.passes.inputs import accept_bytes
 from trtbuild.passes.layout import cancel_transposes
 from trtbuild.passes.patches import Stage, choose_stage, compare, tile
@@ -16,6 +14,11 @@ from trtbuild.passes.precision import to_half
 from trtbuild.passes.quantize import quantize
 
 _NMS_SETTINGS = {"conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label"}
+
+
+def _is_shorthand(node: Node) -> bool:
+    """BatchNorm waits until no transpose hides the convolution before it."""
+    return node.kind.lower is None and node.kind.expand is not None and node.op != "batch_norm"
 
 
 def as_truth(source: Graph, options: BuildOptions) -> Graph:
@@ -30,7 +33,7 @@ def for_cpu(source: Graph, options: BuildOptions, quantization: Quantization | N
 
     For INT8 and FP8 it rounds where the engine does, and so simulates it.
     """
-    graph = lower_geometry(lower_convolutions(as_truth(source, options)))
+    graph = expand(as_truth(source, options), _is_shorthand)
     graph = fold_batch_norm(cancel_transposes(graph))
     if options.input != "float32":
         graph = accept_bytes(graph, bgr=options.input == "uint8_bgr")
@@ -74,5 +77,6 @@ def for_tensorrt(source: Graph, options: BuildOptions, quantization: Quantizatio
     if stage := patched_stage(graph, options):
         graph = tile(stage).graph
     graph = lower_detection(graph, efficient=options.nms == "efficient")
-    graph = decompose(graph, keep_plugins=options.flavor == "tensorrt" and options.plugins != "off")
+    use_plugins = options.flavor == "tensorrt" and options.plugins != "off"
+    graph = expand(graph, lambda node: node.kind.plugin and not (use_plugins and has_kernel(node)))
     return fold_constants(cancel_transposes(fold_constants(graph)))

@@ -5,21 +5,10 @@ from typing import Any
 import numpy as np
 
 from trtbuild.errors import InputError, listed
-from trtbuild.graph import Graph, Node, Value, prune, rewrite
-from trtbuild.graph.rules import MOVEMENTS
+from trtbuild.graph import Graph, Node, Trait, Value, prune, rewrite
 from trtbuild.graph.types import FLOATS, INTEGERS
-from trtbuild_plugins.ops import OPERATORS
 
-# Inputs that stay in FP32, by op and position. Pixel coordinates lose their fractions in FP16.
-_EXACT_INPUTS = {"decode": (2,), "detect": (2,)} | {
-    name: kind.fp32_inputs for name, kind in OPERATORS.items()
-}
-SHAPE_ONLY_OPS = ("positions", "shape")
-_SIZED_BY_OTHERS = ("reshape_from", "resize")
-# These only move, choose or compare values, so rounding their operands first would gain nothing.
-_CHOOSING_OPS = (*MOVEMENTS, "where", "greater", "equal", "top_k", "reduce_max", "minimum", "maximum")
-# The ops that FP16 is for. A need for FP32 does not spread through them.
-_PRODUCTS = ("conv", "quantized_conv", "deconv", "matmul")
+_NEEDS_NO_ROUNDING = Trait.MOVES | Trait.CHOOSES
 _HALF = np.finfo(np.float16)
 
 
@@ -42,17 +31,17 @@ def to_half(graph: Graph) -> Graph:
         return halves[x]
 
     def convert(g: Graph, node: Node, inputs: list[Value]) -> tuple[Value, ...] | None:
-        if node.op in SHAPE_ONLY_OPS or from_inputs.isdisjoint(node.inputs):
+        if node.has(Trait.SHAPE_ONLY) or from_inputs.isdisjoint(node.inputs):
             return None
         from_inputs.update(node.outputs)
         if node.op == "cast":
             dtype = node.attrs["dtype"]
             narrowed = dtype == "float32" != inputs[0].dtype and node not in wide
             return (g.cast(inputs[0], "float16" if narrowed else dtype),)
-        if node in wide or (node.op in _CHOOSING_OPS and all(x.dtype != "float16" for x in inputs)):
+        if node in wide or (node.has(_NEEDS_NO_ROUNDING) and all(x.dtype != "float16" for x in inputs)):
             widened = [g.cast(x, old.dtype) for x, old in zip(inputs, node.inputs, strict=True)]
             return g.node(node.op, widened, **node.attrs)
-        exact = _EXACT_INPUTS.get(node.op, ())
+        exact = node.kind.fp32_inputs
         converted = [
             g.cast(x, "float32") if position in exact else halved(g, x) for position, x in enumerate(inputs)
         ]
@@ -70,15 +59,14 @@ def _wide_nodes(graph: Graph) -> set[Node]:
     """The nodes that stay in FP32: those on integers, on a running state, or on numbers that FP16 lacks."""
     nodes, values = _state_makers(graph), set[Value]()
     for node in graph.nodes:
-        exact = _EXACT_INPUTS.get(node.op, ())
+        exact = node.kind.fp32_inputs
         operands = [x for position, x in enumerate(node.inputs) if position not in exact]
-        operands = operands[:1] if node.op in _SIZED_BY_OTHERS else operands
+        operands = operands[:1] if node.has(Trait.SIZED_BY_OTHERS) else operands
         if _starts_wide(node, operands) or not values.isdisjoint(operands):
             nodes.add(node)
-            if node.op not in _PRODUCTS:
+            if not node.has(Trait.PRODUCT):  # a need for FP32 does not spread through these
                 values.update(y for y in node.outputs if y.dtype == "float32")
-        if node.op in OPERATORS:
-            values.update(node.outputs[index] for index in OPERATORS[node.op].fp32_outputs)
+        values.update(node.outputs[index] for index in node.kind.fp32_outputs)
     return nodes
 
 
@@ -86,10 +74,10 @@ def _state_makers(graph: Graph) -> set[Node]:
     """The nodes that lead to an input that must be exact."""
     nodes, needed = set(), set[Value]()
     for node in reversed(graph.nodes):
-        if node.op not in (*_PRODUCTS, *SHAPE_ONLY_OPS) and not needed.isdisjoint(node.outputs):
+        if not node.has(Trait.PRODUCT | Trait.SHAPE_ONLY) and not needed.isdisjoint(node.outputs):
             nodes.add(node)
             needed.update(x for x in node.inputs if x.dtype in FLOATS)
-        needed.update(node.inputs[position] for position in _EXACT_INPUTS.get(node.op, ()))
+        needed.update(node.inputs[position] for position in node.kind.fp32_inputs)
     return nodes
 
 
@@ -97,7 +85,7 @@ def _starts_wide(node: Node, operands: list[Value]) -> bool:
     if node.op == "positions" or (node.op == "cast" and operands[0].dtype in INTEGERS):
         return True  # FP16 holds integers only up to 2048
     constants = [x.data for x in operands if x.data is not None and x.dtype == "float32"]
-    return node.op not in _PRODUCTS and any(map(_spoilt_by_half, [*constants, node.attrs.get("value", 0)]))
+    return not node.has(Trait.PRODUCT) and any(map(_spoilt_by_half, [*constants, node.attrs.get("value", 0)]))
 
 
 def _spoilt_by_half(constant: Any) -> bool:

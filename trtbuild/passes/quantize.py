@@ -9,13 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from trtbuild.errors import InputError
-from trtbuild.graph import Graph, Node, Value, prune, rewrite
-from trtbuild.graph.rules import ACTIVATIONS
+from trtbuild.graph import Graph, Node, Trait, Value, prune, rewrite
 from trtbuild.passes.filters import round_filters
-from trtbuild.passes.precision import SHAPE_ONLY_OPS
 
-_COMMUTING = ("concat", "slice", "crop", "max_pool", "upsample", "reshape", "transpose")
-"""Rounding before these is the same as rounding after."""
 _FEWEST_CHANNELS = 8
 
 
@@ -41,7 +37,7 @@ def _last_layers(graph: Graph) -> set[Node]:
     """The convolutions from which an output or a tap is reached without passing another."""
     reached, last = {*graph.outputs.values(), *graph.taps.values()}, set()
     for node in reversed(graph.nodes):
-        if node.op not in SHAPE_ONLY_OPS and not reached.isdisjoint(node.outputs):
+        if not node.has(Trait.SHAPE_ONLY) and not reached.isdisjoint(node.outputs):
             if node.op == "conv":
                 last.add(node)
             else:
@@ -64,7 +60,7 @@ def _origins(graph: Graph, values: Iterable[Value]) -> set[Value]:
     """`values`, and every tensor that they hold copies from."""
     found = set(values)
     for node in reversed(graph.nodes):
-        if node.op in _COMMUTING and node.outputs[0] in found:
+        if node.has(Trait.COMMUTES) and node.outputs[0] in found:
             found.update(node.inputs)
     return found
 
@@ -119,4 +115,4 @@ def quantize(graph: Graph, format: str, scales: Mapping[str, float]) -> Graph:
 def _maker(graph: Graph, x: Value) -> Node | None:
     """The node that made `x`, looking through an activation."""
     node = graph.producer(x)
-    return graph.producer(node.inputs[0]) if node and node.op in ACTIVATIONS else node
+    return graph.producer(node.inputs[0]) if node and node.has(Trait.ACTIVATION) else node

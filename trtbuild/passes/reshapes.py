@@ -2,8 +2,7 @@
 
 import math
 
-from trtbuild.graph import GraphError, Node, Value
-from trtbuild.graph.core import Shape
+from trtbuild.graph import GraphError, Node, Shape, Value
 
 
 class Reshapes:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trtbuild.graph import Graph, GraphError, Node, Value, rewrite
-from trtbuild.graph.composites import STATIC_OPS
-from trtbuild.graph.convolutions import CONVOLUTIONS, Window
-from trtbuild.graph.core import Profile, Shape
+from trtbuild.graph import Graph, GraphError, Node, Profile, Shape, Trait, Value, rewrite
+from trtbuild.graph.window import Window
+from trtbuild.ops.tensorflow import CONVOLUTIONS, adjoint_shape
 from trtbuild.passes.reshapes import Reshapes
 
 _REDUCTIONS = {"avg_pool": "reduce_mean", "max_pool": "reduce_max"}
@@ -22,7 +21,7 @@ def resize(graph: Graph, profiles: Mapping[str, Profile]) -> Graph:
         if all(old.profile == new.profile for old, new in zip(node.inputs, inputs, strict=True)):
             return None
         attrs = dict(node.attrs)
-        if node.op in STATIC_OPS:
+        if node.has(Trait.STATIC):
             raise GraphError(f"{g.scope} ({node.op}): its addresses hold for one input shape only")
         if is_global_pool(node):
             columns = g.op(_REDUCTIONS[node.op], inputs[0], axis=3, keep=True)
@@ -34,11 +33,10 @@ def resize(graph: Graph, profiles: Mapping[str, Profile]) -> Graph:
         elif node.op == "PriorBox":
             stated = zip(("image_h", "image_w"), node.inputs[1].profile.opt[2:], strict=True)
             attrs |= {name: 0 for name, side in stated if attrs.get(name) == side}
-        elif node.op in CONVOLUTIONS:
-            window = Window.of(inputs[1].shape, attrs)
+        elif node.op in CONVOLUTIONS and (window := node.window):
             if attrs.get("input_sizes") is not None:
                 attrs["input_sizes"] = _input_sizes(node, inputs[0], window, convolved)
-            elif not node.op.endswith("BackpropInput"):
+            elif not window.scatters:
                 old, new = (window.to_nchw(x.profile.opt)[2:] for x in (node.inputs[0], inputs[0]))
                 convolved[old] = new
         return g.node(node.op, inputs, **attrs)
@@ -67,7 +65,7 @@ def _input_sizes(node: Node, x: Value, window: Window, convolved: Mapping[Shape,
     data, result = (window.to_nchw(v.profile.opt) for v in (node.inputs[0], node.outputs[0]))
     new_data = window.to_nchw(x.shape)
     if -1 in new_data[2:]:
-        usual = window.adjoint_shape(node.inputs[0].profile.opt, node.inputs[1].shape[2], None)
+        usual = adjoint_shape(window, node.inputs[0].profile.opt, node.inputs[1].shape[2], None)
         return None if usual == result else list(node.attrs["input_sizes"])
     sides = convolved.get(result[2:])
     if sides is None or window.output_size(sides) != new_data[2:]:

@@ -16,7 +16,8 @@ from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
 from trtbuild.graph import Graph, Shape
-from trtbuild.manifest import Letterbox, TensorInfo
+from trtbuild.manifest import TensorInfo
+from trtbuild.preparation import Letterbox
 from trtbuild.runtime.buffers import make_allocator
 from trtbuild.runtime.lane import Binding, Lane, buffer_size
 from trtbuild.runtime.pictures import DevicePicture, upright_view

@@ -14,7 +14,7 @@ from torch import Tensor
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node, Value
 from trtbuild.runtime.tensors import to_host
-from trtbuild.runtime.torch_ops import OPS, padded
+from trtbuild.runtime.torch_ops import MEANINGS, padded
 
 _ONEDNN_ACTIVATIONS = {"silu": "swish", "relu": "relu"}
 
@@ -72,7 +72,7 @@ def _tensor(array: Any) -> Tensor:
 
 
 def _step(node: Node) -> _Step:
-    return _Step(functools.partial(OPS[node.op], **node.attrs), node.inputs, node.outputs)
+    return _Step(functools.partial(MEANINGS[node.op], **node.attrs), node.inputs, node.outputs)
 
 
 def _fused_conv(

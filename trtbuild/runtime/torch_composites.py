@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtbuild.graph.composites import prior_sizes
-from trtbuild.graph.convolutions import ONES, Window
+from trtbuild.graph.window import Window
+from trtbuild.ops.geometry import prior_sizes
+from trtbuild.ops.tensorflow import ONES, adjoint_shape, window_of
 
 
 def _addresses(offset: int, strides: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -61,7 +62,7 @@ def _taps(
 def dilation2d(
     x: Tensor, filter: Tensor, *, padding: str, strides: Sequence[int] = ONES, rates: Sequence[int] = ONES
 ) -> Tensor:
-    window = Window.of((*filter.shape, 1), {"padding": padding, "strides": strides, "dilations": rates})
+    window = window_of((*filter.shape, 1), {"padding": padding, "strides": strides, "dilations": rates})
     y = torch.full((len(x), *window.output_size(x.shape[1:3]), x.shape[3]), torch.finfo(x.dtype).min)
     for tap, written, read in _taps(window, x.shape[1:3]):
         y[written] = torch.maximum(y[written], x[read] + filter[tap])
@@ -70,9 +71,9 @@ def dilation2d(
 
 def convolution(op: str, data: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     """One matrix product for each tap, in NHWC. The adjoint walks the same taps the other way."""
-    window, is_adjoint = Window.of(filter.shape, attrs), op.endswith("BackpropInput")
+    window, is_adjoint = window_of(filter.shape, attrs), op.endswith("BackpropInput")
     shape = (
-        window.adjoint_shape(data.shape, filter.shape[2], attrs.get("input_sizes"))
+        adjoint_shape(window, data.shape, filter.shape[2], attrs.get("input_sizes"))
         if is_adjoint
         else window.to_nchw(data.shape)
     )

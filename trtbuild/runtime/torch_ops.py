@@ -1,4 +1,4 @@
-"""What each op means, in torch. Signatures match the rules in `graph/rules/`."""
+"""What each op means, in torch. Signatures match the rules in `ops/`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,18 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trtbuild.graph.quantized import FORMATS
-from trtbuild.graph.rules import MATH, Pads, same_pads
-from trtbuild.graph.sizing import multiplied
+from trtbuild.graph.window import Pads, Window
+from trtbuild.ops.indexing import cropped
+from trtbuild.ops.quantized import FORMATS
+from trtbuild.ops.shaping import reshaped
+from trtbuild.ops.sizing import multiplied
 from trtbuild.runtime.torch_composites import COMPOSITES
 from trtbuild.runtime.torch_detection import decode, detect, efficient_nms
 from trtbuild.runtime.torch_sizing import resize
-
-
-def _resolved(
-    pads: Pads, x: Tensor, kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int] = (1, 1)
-) -> Sequence[int]:
-    return same_pads(x.shape[2:], kernel, strides, dilations) if pads == "same" else pads
 
 
 def padded(x: Tensor, pads: Sequence[int], value: float) -> tuple[Tensor, tuple[int, int]]:
@@ -39,7 +35,7 @@ def conv(
     dilations: Sequence[int] = (1, 1),
     groups: int = 1,
 ) -> Tensor:
-    x, padding = padded(x, _resolved(pads, x, weight.shape[2:], strides, dilations), 0)
+    x, padding = padded(x, Window(weight.shape[2:], strides, pads, dilations).pads_for(x.shape[2:]), 0)
     return torch.conv2d(x, weight, bias, tuple(strides), padding, tuple(dilations), groups)
 
 
@@ -68,7 +64,7 @@ def max_pool(
     pads: Pads = (0, 0, 0, 0),
     fixed: bool = False,
 ) -> Tensor:
-    pads = _resolved(pads, x, kernel, strides)
+    pads = Window(kernel, strides, pads).pads_for(x.shape[2:])
     if all(pads[i] == pads[2 + i] <= kernel[i] // 2 for i in range(2)):
         return torch.max_pool2d(x, tuple(kernel), tuple(strides), tuple(pads[:2]))
     x = functional.pad(x, (pads[1], pads[3], pads[0], pads[2]), value=-torch.inf)
@@ -83,7 +79,7 @@ def avg_pool(
     pads: Pads = (0, 0, 0, 0),
     fixed: bool = False,
 ) -> Tensor:
-    top, left, bottom, right = _resolved(pads, x, kernel, strides)
+    top, left, bottom, right = Window(kernel, strides, pads).pads_for(x.shape[2:])
     total, taps = (
         functional.avg_pool2d(functional.pad(y, (left, right, top, bottom)), tuple(kernel), tuple(strides))
         for y in (x, torch.ones_like(x[:1, :1]))
@@ -101,13 +97,7 @@ def deconv(
     groups: int = 1,
 ) -> Tensor:
     whole = torch.conv_transpose2d(x, weight, bias, stride=tuple(strides), groups=groups)
-    return crop(whole, before=(0, 0, *pads[:2]), after=(0, 0, *pads[2:]), steps=(1, 1, 1, 1))
-
-
-def crop(x: Tensor, *, before: Sequence[int], after: Sequence[int], steps: Sequence[int]) -> Tensor:
-    return x[
-        tuple(slice(a, n - b, step) for n, a, b, step in zip(x.shape, before, after, steps, strict=True))
-    ]
+    return functional.pad(whole, (-pads[1], -pads[3], -pads[0], -pads[2]))
 
 
 def upsample(x: Tensor, *, factors: Sequence[int]) -> Tensor:
@@ -119,12 +109,8 @@ def div(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
-def reshape(x: Tensor, *, shape: Sequence[int]) -> Tensor:
-    return x.reshape([x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)])
-
-
-def reshape_from(x: Tensor, *likes: Tensor, shape: Sequence[int], factors: Sequence[Sequence[int]]) -> Tensor:
-    return reshape(x, shape=multiplied(shape, factors, [like.shape for like in likes]))
+def reshape_from(x: Tensor, *likes: Tensor, shape: Sequence[int], factors: Sequence[Sequence[int]]) -> Any:
+    return reshaped(x, shape=multiplied(shape, factors, [like.shape for like in likes]))
 
 
 def slice_(x: Tensor, *, axis: int, start: int, size: int, step: int = 1) -> Tensor:
@@ -150,14 +136,14 @@ def top_k(x: Tensor, *, k: int, axis: int) -> list[Tensor]:
     return [part.narrow(axis, 0, k) for part in x.sort(dim=axis, descending=True, stable=True)]
 
 
-OPS: dict[str, Callable[..., Any]] = {
+MEANINGS: dict[str, Callable[..., Any]] = {
     "add": torch.add,
     "avg_pool": avg_pool,
     "batch_norm": batch_norm,
     "cast": lambda x, *, dtype: x,  # the executor gives every output its declared dtype
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "conv": conv,
-    "crop": crop,
+    "crop": cropped,
     "cumsum": lambda x, *, axis: x.cumsum(axis),
     "decode": decode,
     "deconv": deconv,
@@ -184,7 +170,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "relu": torch.relu,
     "relu6": functional.relu6,
     "require_size": lambda x, like, **_: x,
-    "reshape": reshape,
+    "reshape": reshaped,
     "reshape_from": reshape_from,
     "reshape_like": torch.Tensor.reshape_as,
     "resize": resize,
@@ -199,6 +185,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "unsqueeze": lambda x, *, axis: x.unsqueeze(axis),
     "upsample": upsample,
     "where": torch.where,
-    **{name: getattr(torch, name) for name in (*MATH, "tanh")},
+    **{
+        name: getattr(torch, name)
+        for name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin", "sqrt", "tanh")
+    },
     **COMPOSITES,
 }

@@ -1,11 +1,11 @@
-"""What the ops of `graph/sizing.py` mean, in torch."""
+"""What the ops of `ops/sizing.py` mean, in torch."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from trtbuild.graph.sizing import resized
+from trtbuild.ops.sizing import resized
 
 
 def resize(

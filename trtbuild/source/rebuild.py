@@ -1,8 +1,8 @@
 """A source from a bundle, with the options that it was given as the starting point."""
 
 from trtbuild.errors import InputError
-from trtbuild.graph.storage import load_graph
 from trtbuild.manifest import Manifest
+from trtbuild.ops import load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.source.resolve import Source, resolve_pictures, resolve_tensors
 

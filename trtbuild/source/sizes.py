@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from trtbuild.errors import InputError, listed
-from trtbuild.graph import Graph, GraphError, Node, Value
-from trtbuild.graph.convolutions import CONVOLUTIONS
+from trtbuild.graph import Graph, GraphError, Node, Trait, Value
 from trtbuild.graph.core import Profile, check_size
 from trtbuild.notation import Side
 from trtbuild.options import BuildOptions
@@ -15,7 +14,6 @@ Size = tuple[int, int]
 Axes = Mapping[str, Size]
 """Where each image input has its height and its width."""
 SIZE_OPTIONS = ("size", "min_size", "max_size")
-_NCHW_OPS = ("conv", "deconv", "max_pool", "avg_pool", "upsample", "resize", "PriorBox")
 _SEARCH_NODES, _SEARCH_PIXELS = 100_000, 256
 
 
@@ -62,9 +60,9 @@ def image_axes(graph: Graph) -> Axes:
 
 
 def _spatial_axes(node: Node) -> Size | None:
-    if node.op in (*CONVOLUTIONS, "Dilation2D"):
-        return (1, 2) if node.attrs.get("data_format", "NHWC") == "NHWC" else (2, 3)
-    return (2, 3) if node.op in _NCHW_OPS else None
+    if window := node.window:
+        return window.axes
+    return (2, 3) if node.has(Trait.NCHW) else None
 
 
 def _by_channels(x: Value) -> Size:

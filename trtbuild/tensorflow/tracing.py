@@ -5,17 +5,16 @@ literal. Where it has to, a `require_size` node makes another size an error inst
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trtbuild.errors import LimitError
 from trtbuild.files import MIB
-from trtbuild.graph import Graph, GraphError, Value
-from trtbuild.graph.rules import MOVEMENTS
+from trtbuild.graph import Graph, GraphError, Op, Trait, Value
 from trtbuild.graph.types import require
-from trtbuild.passes.fold import ON_CONSTANTS
+from trtbuild.ops import OPS
 
 Axis = tuple[Value, int]
 _MOST_TRACED = 64  # entries: shape arithmetic works on short vectors
@@ -42,34 +41,12 @@ class Size(NamedTuple):
         return self._replace(value=self.value * factor)
 
 
-def _crop(x: Any, *, before: Sequence[int], after: Sequence[int], steps: Sequence[int]) -> Any:
-    return x[tuple(map(slice, before, np.subtract(x.shape, after), steps))]
-
-
-_NUMPY: dict[str, Callable[..., Any]] = {
-    **ON_CONSTANTS,
-    **{op: getattr(np, op) for op in ("abs", "ceil", "cos", "exp", "floor", "log", "sin", "sqrt", "tanh")},
-    **{op: getattr(np, op) for op in ("equal", "greater", "logical_and", "matmul", "where")},
-    "crop": _crop,
-    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
-    "gather": lambda x, indices, *, axis: x.take(indices, axis),
-    "pow": np.power,
-    "reduce_max": lambda x, *, axis, keep: x.max(axis, keepdims=keep),
-    "reduce_mean": lambda x, *, axis, keep: x.mean(axis, keepdims=keep),
-    "reduce_sum": lambda x, *, axis, keep: x.sum(axis, keepdims=keep),
-    "relu": lambda x: np.maximum(x, 0),
-    "relu6": lambda x: x.clip(0, 6),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "slice": lambda x, *, axis, start, size, step: x.take(
-        start + step * np.arange(size, dtype=np.int32), axis
-    ),
-}
 _LARGEST_FOLDED_PRODUCT = 1 << 32  # multiply-adds
 
 
 class Tracer(Graph):
     def __init__(self, byte_limit: int) -> None:
-        super().__init__()
+        super().__init__(OPS)
         self._byte_limit, self._bytes = byte_limit, 0
         self._traced: dict[Value, list[Size]] = {}
         self._relied_on: dict[Axis, None] = {}
@@ -87,16 +64,16 @@ class Tracer(Graph):
         y, count = outputs[0], math.prod(outputs[0].shape)
         if op == "shape":
             self._traced[y] = [Size.of(inputs[0], axis) for axis in range(inputs[0].rank)]
-        if op not in _NUMPY or not all(map(self.is_known, inputs)):
+        if (compute := OPS[op].compute) is None or not all(map(self.is_known, inputs)):
             return outputs
         if op == "matmul" and count * inputs[0].shape[-1] > _LARGEST_FOLDED_PRODUCT:
             return outputs
         if all(x.data is not None for x in inputs):
             self.reserve(count * np.dtype(y.dtype).itemsize)
             del self._producers[y], self.nodes[-1]
-            return (self.constant(_NUMPY[op](*(x.data for x in inputs), **attrs), y.dtype, self.scope),)
+            return (self.constant(compute(*(x.data for x in inputs), **attrs), y.dtype, self.scope),)
         if all(math.prod(x.shape) <= _MOST_TRACED for x in (*inputs, y)):
-            self._traced[y] = self._trace(op, inputs, attrs, y)
+            self._traced[y] = self._trace(OPS[op], inputs, attrs, y)
         return outputs
 
     def is_known(self, x: Value) -> bool:
@@ -169,21 +146,23 @@ class Tracer(Graph):
             return self.reshape(x, *shape)
         return self.op("reshape_from", x, *likes, shape=shape, factors=factors)
 
-    def _trace(self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], y: Value) -> list[Size]:
+    def _trace(self, kind: Op, inputs: Sequence[Value], attrs: dict[str, Any], y: Value) -> list[Size]:
+        op, compute = kind.name, kind.compute
+        assert compute
         operands = [self.sizes(x) for x in inputs]
         numbers = [
             np.array([size.value for size in sizes], x.dtype).reshape(x.shape)
             for x, sizes in zip(inputs, operands, strict=True)
         ]
-        values = np.asarray(_NUMPY[op](*numbers, **attrs), y.dtype).ravel().tolist()
+        values = np.asarray(compute(*numbers, **attrs), y.dtype).ravel().tolist()
         pool = [size for sizes in operands for size in sizes]
         starts = np.cumsum([0, *map(len, operands)])
         places = [np.arange(*starts[i : i + 2]).reshape(x.shape) for i, x in enumerate(inputs)]
         if op == "gather" and inputs[1].data is not None:
-            return [pool[place] for place in np.ravel(_NUMPY[op](places[0], numbers[1], **attrs))]
-        if op in MOVEMENTS and op not in ("gather", "pad"):
-            return [pool[place] for place in np.ravel(_NUMPY[op](*places, **attrs))]
-        if op == "matmul" or op.startswith("reduce") or op in MOVEMENTS:
+            return [pool[place] for place in np.ravel(compute(places[0], numbers[1], **attrs))]
+        if kind.has(Trait.MOVES) and op not in ("gather", "pad"):
+            return [pool[place] for place in np.ravel(compute(*places, **attrs))]
+        if not kind.has(Trait.ELEMENTWISE):
             return [_combined(op, value, pool) for value in values]
         return [
             _combined(op, value, [pool[place] for place in sources])

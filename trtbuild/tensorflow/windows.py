@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from trtbuild.graph import Value
-from trtbuild.graph.convolutions import ONES, Window, spatial
 from trtbuild.graph.types import require
+from trtbuild.ops.tensorflow import ONES, adjoint_shape, spatial, window_of
 from trtbuild.tensorflow.graphdef import NodeDef
 from trtbuild.tensorflow.ops import converts
 from trtbuild.tensorflow.shaping import readable
@@ -51,8 +51,8 @@ def adjoint(g: Tracer, node: NodeDef, input_sizes: Value, filter: Value, x: Valu
         for axis in axes:
             y = g.op("require_size", y, sources[0], axis=axis)
         return y
-    window = Window.of(filter.shape, attrs)
-    if window.adjoint_shape(x.shape, filter.shape[2], None) == window.to_nchw(y.shape):
+    window = window_of(filter.shape, attrs)
+    if adjoint_shape(window, x.shape, filter.shape[2], None) == window.to_nchw(y.shape):
         return g.op(node.op, x, filter, **attrs)
     if sources:
         g.rely_on(axis for side in sides for axis in side.axes)
@@ -69,7 +69,7 @@ def dilation(g: Tracer, node: NodeDef, x: Value, filter: Value) -> Value:
 def pool(g: Tracer, node: NodeDef, x: Value) -> Value:
     kernel = spatial("ksize", node.integers("ksize"), node.data_format)
     require(min(kernel) >= 1, "ksize must be at least 1")
-    window = Window.of((*kernel, 1, 1), _window_attrs(node))
+    window = window_of((*kernel, 1, 1), _window_attrs(node))
     op = "max_pool" if node.op == "MaxPool" else "avg_pool"
     geometry = {"kernel": kernel, "strides": window.strides, "pads": window.pads}
     return _in_nchw(g, x, node.data_format, lambda planes: g.op(op, planes, **geometry))
@@ -170,7 +170,7 @@ def dilated_convolution(
     attrs["dilations"] = (1, *block)
     margins = [n for pair in zip(before, after, strict=True) for n in pair]
     explicit = attrs | {"padding": "EXPLICIT", "explicit_paddings": margins}
-    same, window = attrs | {"padding": "SAME"}, Window.of(filter.shape, explicit)
-    if tuple(Window.of(filter.shape, same).pads_for(window.to_nchw(x.shape)[2:])) == window.pads:
+    same, window = attrs | {"padding": "SAME"}, window_of(filter.shape, explicit)
+    if tuple(window_of(filter.shape, same).pads_for(window.to_nchw(x.shape)[2:])) == window.pads:
         return g.op(node.op, x, filter, **same)
     return g.op(node.op, x, filter, **(explicit if any(margins) else attrs))

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.compiler import Toolchain
-from trtbuild.graph.detection import Extra
 from trtbuild.manifest import Check
+from trtbuild.ops.detection import Extra
 from trtbuild.options import BuildOptions
 from trtbuild.verify.tolerances import TOLERANCES
 from trtbuild.vision.boxes import gaussian_iou, pairwise_iou

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from trtbuild.graph import Graph, Value
-from trtbuild.graph.core import Shape
-from trtbuild.graph.rules import MOVEMENTS
+from trtbuild.graph import Graph, Shape, Trait, Value
 from trtbuild.graph.types import FLOATS, INTEGERS
 from trtbuild.manifest import TensorInfo
 from trtbuild.verify.compare import Outputs
@@ -58,7 +56,7 @@ def index_limits(graph: Graph) -> dict[str, int]:
     limits: dict[Value, int] = {}
     for node in reversed(graph.nodes):
         found = []
-        if node.op in (*MOVEMENTS, "cast") and node.outputs[0] in limits:
+        if (node.has(Trait.MOVES) or node.op == "cast") and node.outputs[0] in limits:
             sources = node.inputs[:1] if node.op == "gather" else node.inputs
             found = [(x, limits[node.outputs[0]]) for x in sources]
         if node.op == "gather":

@@ -13,11 +13,11 @@ import torch
 
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, GraphError, prune, rewrite
-from trtbuild.manifest import Letterbox
 from trtbuild.options import BuildOptions
 from trtbuild.passes.detection import logit
-from trtbuild.passes.inputs import as_one_image
-from trtbuild.runtime.torch_ops import OPS
+from trtbuild.passes.inputs import as_one_image, rebatch
+from trtbuild.preparation import Letterbox
+from trtbuild.runtime.torch_ops import MEANINGS
 from trtbuild.source.sizes import at_sizes
 from trtbuild.vision.decode import Picture
 from trtbuild.vision.samples import synthetic_images, variants
@@ -50,7 +50,7 @@ def _lured(graph: Graph, image: Picture, target: float) -> Picture:
     for _ in range(_MOST_STEPS):
         live = constants | {graph.inputs["images"]: pixels.requires_grad_()}
         for node in graph.nodes:
-            made = OPS[node.op](*(live[x] for x in node.inputs), **node.attrs)
+            made = MEANINGS[node.op](*(live[x] for x in node.inputs), **node.attrs)
             live.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
         best = live[graph.outputs["logits"]].amax(2)
         shortfall = (target - best.topk(min(_ANCHORS, best.shape[1])).values).relu().sum()

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.graph import Graph
-from trtbuild.manifest import Check, Letterbox, Manifest
+from trtbuild.manifest import Check, Manifest
 from trtbuild.options import BuildOptions
 from trtbuild.passes.detection import logit
 from trtbuild.passes.pipeline import as_truth, for_cpu
+from trtbuild.preparation import Letterbox
 from trtbuild.runtime.reference import ReferenceExecutor
 from trtbuild.verify.compare import Comparison, Outputs, Run, row_of, with_limits
 from trtbuild.verify.lures import probe_images

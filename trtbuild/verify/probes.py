@@ -8,10 +8,11 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from trtbuild.graph.detection import Extra
-from trtbuild.manifest import Check, Letterbox, Manifest
+from trtbuild.manifest import Check, Manifest
+from trtbuild.ops.detection import Extra
 from trtbuild.options import BuildOptions
 from trtbuild.passes.detection import DETECTION_OUTPUTS
+from trtbuild.preparation import Letterbox
 from trtbuild.verify.compare import Comparison, Kept, Outputs, Run, row_of, with_limits, worst_of
 from trtbuild.verify.tolerances import TOLERANCES, Tolerance
 from trtbuild.vision.decode import Picture

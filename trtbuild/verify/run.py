@@ -11,7 +11,8 @@ from trtbuild.compiler import Toolchain, compile_graph
 from trtbuild.errors import VerificationError, listed
 from trtbuild.graph import Graph
 from trtbuild.manifest import Check, Manifest, Verification
-from trtbuild.reference.readback import EvaluationError, NetworkRecord, ReadBack, UnknownLayerError
+from trtbuild.reference.readback import EvaluationError, ReadBack
+from trtbuild.reference.record import NetworkRecord, UnknownLayerError
 from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.verify.compare import Run, arithmetic_of, describe_failure, failures
 from trtbuild.verify.probes import Probe, compare_probes, dump_probes

@@ -7,6 +7,7 @@ import numpy as np
 
 from trtbuild.errors import InputError, listed
 from trtbuild.graph import Graph, Value
+from trtbuild.ops import OPS
 from trtbuild.readers.module import Module
 
 _FP16_MAX = float(np.finfo(np.float16).max)
@@ -17,7 +18,7 @@ _MOST_LISTED = 100
 
 class Assembly(Graph):
     def __init__(self, *, half: bool) -> None:
-        super().__init__()
+        super().__init__(OPS)
         self.problems: list[str] = []
         self._half = half
         self._used_keys: set[str] = set()

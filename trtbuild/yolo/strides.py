@@ -1,13 +1,10 @@
 """How far a detector shrinks its image."""
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from trtbuild.graph import Graph, Node, Value
-from trtbuild.graph.convolutions import CONVOLUTIONS, ONES, spatial
-from trtbuild.graph.rules import ARITHMETIC
+from trtbuild.graph import Graph, Node, Trait, Value
 
 
 class _Scale(NamedTuple):
@@ -34,19 +31,12 @@ def _multiple(graph: Graph, side: int) -> int:
 
 def _maps(node: Node, operands: list[Value]) -> list[Value]:
     """An operand that is broadcast, such as a squeeze-excite gate, says nothing about the result's cells."""
-    if node.op not in (*ARITHMETIC, "where"):
+    if not node.has(Trait.ELEMENTWISE):
         return operands
     return [x for x in operands if x.profile.opt == node.outputs[0].profile.opt] or operands
 
 
 def _step(node: Node, side: int) -> Fraction:
-    attrs = node.attrs
-    steps: Sequence[int] = attrs.get("factors") or attrs.get("strides") or (1, 1)
-    if node.op in (*CONVOLUTIONS, "Dilation2D"):
-        steps = spatial("strides", attrs.get("strides", ONES), attrs.get("data_format", "NHWC"))
-    elif node.op == "crop" and len(attrs["steps"]) == 4:
-        steps = attrs["steps"][2:]
-    elif node.op not in ("conv", "deconv", "max_pool", "avg_pool", "upsample"):
-        return Fraction(1)
-    grows = node.op in ("deconv", "upsample") or node.op.endswith("BackpropInput")
-    return Fraction(1, steps[side]) if grows else Fraction(steps[side])
+    if window := node.window:
+        return Fraction(window.strides[side]) ** (-1 if window.scatters else 1)
+    return Fraction(node.attrs["steps"][2 + side] if len(node.attrs.get("steps", ())) == 4 else 1)

@@ -9,9 +9,9 @@ import typer
 
 from trtbuild import Bundle, InputError
 from trtbuild.bundle import is_bundle, stored_files
-from trtbuild.graph.storage import load_graph
 from trtbuild.manifest import Manifest
 from trtbuild.onnx_model import is_onnx
+from trtbuild.ops import load_graph
 from trtbuild.options import BuildOptions
 from trtbuild.source import read_model
 from trtbuild_api.cli.layers import Analysis, analyse, patch_rows, table, total_rows

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from trtbuild.graph import Graph
-from trtbuild.graph.cost import multiply_adds
 from trtbuild.graph.liveness import layers_of, memory_profile, tensor_bytes
 from trtbuild.manifest import Patches, Quantization
 from trtbuild.options import BuildOptions
@@ -46,7 +45,7 @@ def analyse(source: Graph, options: BuildOptions, quantization: Quantization | N
             name=layer.name,
             op=layer.lead.op,
             shape=layer.output.profile.opt,
-            multiply_adds=multiply_adds(layer.lead),
+            multiply_adds=layer.lead.multiply_adds,
             live_bytes=live,
         )
         for number, (layer, live) in enumerate(zip(layers, memory_profile(graph, layers), strict=True), 1)

@@ -12,8 +12,8 @@ import numpy as np
 
 from trtbuild import Model, Result
 from trtbuild.errors import LimitError
-from trtbuild.manifest import Letterbox
 from trtbuild.model import stages_of
+from trtbuild.preparation import Letterbox
 from trtbuild.runtime.engine import LANES
 from trtbuild.runtime.pictures import JpegDecoder
 from trtbuild.stages import Stages

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node
-from trtbuild.graph.cost import multiply_adds
 from trtbuild.graph.liveness import Layer, layers_of, memory_profile
 from trtbuild.passes.patches.reach import Geometry, geometry, input_axes
 from trtbuild.passes.patches.stage import Stage
@@ -69,7 +68,7 @@ def _obstacle(layers: Sequence[Layer], tileable: int) -> str:
 
 def _best(graph: Graph, layers: Sequence[Layer], stages: Iterable[Stage]) -> Stage:
     """The least peak memory times multiply-adds, so that each added percent of work saves one of memory."""
-    whole, total = memory_profile(graph, layers), sum(map(multiply_adds, graph.nodes)) or 1
+    whole, total = memory_profile(graph, layers), sum(node.multiply_adds for node in graph.nodes) or 1
     scores: dict[Stage, float] = {}
     for stage in stages:
         extra = stage.extra_multiply_adds() / total

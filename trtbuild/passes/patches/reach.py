@@ -3,17 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trtbuild.graph import Graph, Node, Value
-from trtbuild.graph.liveness import POINTWISE
-from trtbuild.graph.rules import same_pads
+from trtbuild.graph import Graph, Node, Trait, Value
 
 Span = tuple[int, int]
 """From the first pixel to just after the last."""
 Axes = tuple[int, int]
 """Where a tensor has its height and its width."""
-
-WINDOWS = ("conv", "quantized_conv", "max_pool", "avg_pool", "Dilation2D")
-SCATTERS = ("deconv", "upsample")
 
 
 class Reach(NamedTuple):
@@ -76,8 +71,8 @@ def input_axes(graph: Graph) -> dict[Value, Axes]:
     """NCHW or NHWC, as the first window that reads each input sees it."""
     axes: dict[Value, Axes] = {}
     for node in reversed(graph.nodes):
-        if node.op in (*WINDOWS, *SCATTERS):
-            axes[node.inputs[0]] = _window_axes(node)
+        if window := node.window:
+            axes[node.inputs[0]] = window.axes
         elif found := axes.get(node.outputs[0]):
             order = node.attrs["order"] if node.op == "transpose" else range(4)
             axes.update({x: (order[found[0]], order[found[1]]) for x in node.inputs if x.rank == 4})
@@ -90,16 +85,12 @@ def geometry(node: Node, axes: Mapping[Value, Axes]) -> Geometry | None:
     if len({axes[x] for x in maps.values()}) != 1 or node.outputs[0].rank != 4:
         return None
     own, (x, *_), y = axes[next(iter(maps.values()))], node.inputs, node.outputs[0]
-    if node.op in POINTWISE or (node.op in ("concat", "softmax") and node.attrs["axis"] not in own):
+    if node.has(Trait.ELEMENTWISE) or (node.op in ("concat", "softmax") and node.axis not in own):
         return Geometry(own, {index: _aligned(operand, y, own) for index, operand in enumerate(node.inputs)})
     if list(maps) != [0] or (reaches := _reaches(node, own)) is None:
         return None
     order = node.attrs["order"] if node.op == "transpose" else range(x.rank)
     return Geometry((order.index(own[0]), order.index(own[1])), {0: Read(own, reaches)})
-
-
-def _window_axes(node: Node) -> Axes:
-    return (1, 2) if node.op == "Dilation2D" else (2, 3)
 
 
 def _aligned(x: Value, y: Value, axes: Axes) -> Read:
@@ -112,8 +103,9 @@ def _aligned(x: Value, y: Value, axes: Axes) -> Read:
 def _reaches(node: Node, axes: Axes) -> tuple[Reach, ...] | None:
     op, attrs = node.op, node.attrs
     size = [node.inputs[0].shape[axis] for axis in axes]
-    if op in (*WINDOWS, *SCATTERS):
-        return _window(node, size) if axes == _window_axes(node) else None
+    if window := node.window:
+        settings = zip(size, window.spans, window.strides, window.pads_for(size), strict=False)
+        return tuple(Reach(*own, window.scatters) for own in settings) if axes == window.axes else None
     if op == "pad":
         return tuple(Reach(size[i], pad=attrs["before"][axes[i]]) for i in range(2))
     if op == "crop":
@@ -125,25 +117,5 @@ def _reaches(node: Node, axes: Axes) -> tuple[Reach, ...] | None:
         return tuple(
             Reach(size[i], *picked) if axes[i] == attrs["axis"] else Reach(size[i]) for i in range(2)
         )
-    along_channels = op.startswith("reduce_") and attrs["axis"] not in axes
+    along_channels = node.has(Trait.REDUCES) and node.axis not in axes
     return tuple(map(Reach, size)) if op in ("slice", "transpose") or along_channels else None
-
-
-def _window(node: Node, size: list[int]) -> tuple[Reach, ...]:
-    attrs = node.attrs
-    strides, pads = attrs.get("strides", (1, 1)), attrs.get("pads", (0, 0, 0, 0))
-    dilations = attrs.get("dilations", (1, 1))
-    if node.op == "upsample":
-        kernel = strides = attrs["factors"]
-    elif node.op == "Dilation2D":
-        kernel = node.inputs[1].shape[:2]
-        strides, dilations = (attrs.get(name, (1, 1, 1, 1))[1:3] for name in ("strides", "rates"))
-        pads = "same" if attrs["padding"] == "SAME" else pads
-    else:
-        kernel = attrs.get("kernel") or node.inputs[1].shape[2:]
-    if pads == "same":
-        pads = same_pads(size, kernel, strides, dilations)
-    return tuple(
-        Reach(size[i], (kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i], node.op in SCATTERS)
-        for i in range(2)
-    )

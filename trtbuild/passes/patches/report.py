@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trtbuild.graph.cost import multiply_adds
 from trtbuild.graph.liveness import layers_of, memory_profile
 from trtbuild.manifest import Patches
 from trtbuild.passes.patches.stage import Stage
@@ -27,7 +26,7 @@ def compare(stage: Stage) -> Comparison:
     for layer, live in zip(layers, memory_profile(graph, layers), strict=True):
         index = numbers[layer.lead] - 1
         held[index] = max(held[index], live)
-        work[index] += multiply_adds(layer.lead)
+        work[index] += layer.lead.multiply_adds
     summary = Patches(
         grid=stage.grid,
         layers=len(stage.layers),
@@ -35,7 +34,7 @@ def compare(stage: Stage) -> Comparison:
         peak_bytes=max(held),
         whole_peak_bytes=max(memory_profile(stage.graph, whole)),
         multiply_adds=sum(work),
-        whole_multiply_adds=sum(multiply_adds(layer.lead) for layer in whole),
+        whole_multiply_adds=sum(layer.lead.multiply_adds for layer in whole),
     )
     return Comparison(summary, held, work)
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from trtbuild.graph import Graph, Node, Value
-from trtbuild.graph.cost import multiply_adds
 from trtbuild.graph.liveness import Layer, live_bytes, tensor_bytes
-from trtbuild.passes.patches.reach import SCATTERS, Geometry, Span
+from trtbuild.passes.patches.reach import Geometry, Span
 
 Band = dict[Value, Span]
 """For one row or one column of tiles, each tensor's pixels along that axis."""
@@ -66,8 +65,9 @@ class Stage:
         """What the halos cost. An estimate for choosing the cut, as `peak_bytes` is: it makes no graph."""
         extra = 0.0
         for node in self.nodes:
-            if whole := multiply_adds(node):
-                x = node.inputs[0] if node.op in SCATTERS and node.inputs[0] in self.axes else node.outputs[0]
+            if whole := node.multiply_adds:
+                scatters = node.window and node.window.scatters
+                x = node.inputs[0] if scatters and node.inputs[0] in self.axes else node.outputs[0]
                 extra += whole * (sum(self._parts(x, 0)) * sum(self._parts(x, 1)) - 1)
         return extra
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from trtbuild.graph import Graph, Node, Value
+from trtbuild.graph import Graph, Node, Trait, Value
 from trtbuild.graph.rewrite import keep_input
-from trtbuild.passes.patches.reach import SCATTERS, WINDOWS, Axes, Reach, Span
+from trtbuild.passes.patches.reach import Axes, Reach, Span
 from trtbuild.passes.patches.stage import Band, Stage
 
 
@@ -28,7 +28,7 @@ def tile(stage: Stage) -> Tiled:
 
 class _Tiler:
     def __init__(self, stage: Stage) -> None:
-        self.stage, self.g = stage, Graph()
+        self.stage, self.g = stage, Graph(stage.graph.ops)
         self.whole = {x: keep_input(self.g, x) for x in stage.graph.inputs.values()}
         self.numbers: dict[Node, int] = {}
 
@@ -51,7 +51,7 @@ class _Tiler:
     def _copy(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self.g.scope = node.scope
-            made = self.g.node(node.op, [self._moved(x) for x in node.inputs], **node.attrs)
+            made = self.g.copy_node(node, [self._moved(x) for x in node.inputs])
             self.whole.update(zip(node.outputs, made, strict=True))
 
     def _tile(self, row: int, column: int) -> dict[Value, Value]:
@@ -120,7 +120,7 @@ class _Tiler:
 
     def _moved(self, x: Value) -> Value:
         if x not in self.whole:
-            self.whole[x] = self.g.constant(x.array, name=x.name)
+            self.whole[x] = self.g.copy_constant(x)
         return self.whole[x]
 
     def _credit(self, number: int) -> None:
@@ -138,11 +138,11 @@ def _apply(g: Graph, node: Node, operands: list[Value], axes: Axes, pads: tuple[
         if any(pads):
             operands[0] = g.op("pad", x, before=placed(pads[:2]), after=placed(pads[2:]), value=-math.inf)
         attrs["padding"] = "VALID"
-    elif op in WINDOWS:
-        attrs["pads"] = pads
-    elif op in SCATTERS:
+    elif (window := node.window) and window.scatters:
         attrs.pop("pads", None)
-    elif op in ("pad", "crop"):
+    elif window:
+        attrs["pads"] = pads
+    elif node.has(Trait.EDGES):
         attrs |= {"before": placed(pads[:2], attrs["before"]), "after": placed(pads[2:], attrs["after"])}
     elif op == "slice" and attrs["axis"] in axes:
         attrs |= {"start": 0, "size": (x.shape[attrs["axis"]] - 1) // attrs.get("step", 1) + 1}

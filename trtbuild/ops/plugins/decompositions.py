@@ -3,44 +3,33 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from trtbuild.graph import Graph, GraphError, Node, Value, prune, rewrite
-from trtbuild.graph.composites import plugin_operator
-from trtbuild.graph.rules import same_pads
-from trtbuild.graph.types import FLOATS
-from trtbuild.passes.strided import raster, read_strided
+from trtbuild.graph import Graph, GraphError, Value
+from trtbuild.graph.window import Window
+from trtbuild.ops.plugins.strided import raster, read_strided
 from trtbuild_plugins import ops
 
 
-def decompose(graph: Graph, *, keep_plugins: bool) -> Graph:
-    def lower(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
-        if node.op not in ops.OPERATORS:
-            return None
-        has_kernel = inputs[0].dtype in FLOATS and all(
-            0 not in x.profile.min for x in (*inputs, *node.outputs)
-        )
-        if keep_plugins and has_kernel:
-            return None
-        match operator := plugin_operator(node.op, node.attrs):
-            case ops.TensorAsStrided():
-                return [read_strided(g, inputs[0], operator.storage_offset, operator.sizes, operator.strides)]
-            case ops.Raster():
-                return [raster(g, inputs, operator)]
-            case ops.PoolingModuleNoProj():
-                return _running_mean(g, *inputs)
-            case ops.Dilation2D():
-                return [_dilation(g, inputs[0], inputs[1], operator)]
-            case ops.SimpleUpsample():
-                x, bias = inputs
-                return [g.reshape(g.add(g.op("unsqueeze", x, axis=1), bias), -1, bias.shape[1])]
-            case ops.Stack():
-                axis = operator.position(inputs[0].rank)
-                return [g.concat([g.op("unsqueeze", x, axis=axis) for x in inputs], axis)]
-        raise NotImplementedError(f"{node.op} has no decomposition")
-
-    return prune(rewrite(graph, lower))
+def decomposed(g: Graph, operator: ops.Operator, inputs: list[Value]) -> list[Value]:
+    match operator:
+        case ops.TensorAsStrided():
+            return [read_strided(g, inputs[0], operator.storage_offset, operator.sizes, operator.strides)]
+        case ops.Raster():
+            return [raster(g, inputs, operator)]
+        case ops.PoolingModuleNoProj():
+            return _running_mean(g, *inputs)
+        case ops.Dilation2D():
+            return [_dilation(g, inputs[0], inputs[1], operator)]
+        case ops.SimpleUpsample():
+            x, bias = inputs
+            return [g.reshape(g.add(g.op("unsqueeze", x, axis=1), bias), -1, bias.shape[1])]
+        case ops.Stack():
+            axis = operator.position(inputs[0].rank)
+            return [g.concat([g.op("unsqueeze", x, axis=axis) for x in inputs], axis)]
+    raise NotImplementedError(f"{operator} has no decomposition")
 
 
 def _running_mean(g: Graph, x: Value, count: Value, mean: Value) -> list[Value]:
@@ -58,7 +47,7 @@ def _dilation(g: Graph, x: Value, taps: Value, operator: ops.Dilation2D) -> Valu
     if not taps.is_static:
         raise GraphError(f"{g.scope} (Dilation2D): without its plugin, the filter needs a fixed shape")
     if operator.same_padding:
-        pads = same_pads(x.profile.max[1:3], kernel, strides, rates)
+        pads = Window(kernel, strides, "same", rates).pads_for(x.profile.max[1:3])
         if follows_size := [i for i in range(2) if x.shape[1 + i] == -1 and strides[i] > 1]:
             x, pads = _pad_same_dynamically(g, x, operator, kernel, follows_size, pads)
         x = g.op("pad", x, before=(0, *pads[:2], 0), after=(0, *pads[2:], 0), value=-math.inf)
@@ -80,8 +69,8 @@ def _pad_same_dynamically(
     operator: ops.Dilation2D,
     kernel: tuple[int, ...],
     axes: list[int],
-    pads: tuple[int, ...],
-) -> tuple[Value, tuple[int, ...]]:
+    pads: Sequence[int],
+) -> tuple[Value, Sequence[int]]:
     """With a stride, SAME's leading pad follows the size: pad by the most, and gather from the right start."""
     remaining = list(pads)
     for i in axes:

@@ -1,8 +1,14 @@
-"""Rules for a detection head and its NMS."""
+"""A detection head and its NMS. `passes/detection.py` writes the first two in plain layers."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from trtbuild.graph.types import Type, require, rule
+import numpy as np
+
+from trtbuild.compiler.network import Network, Tensor, outputs_of
+from trtbuild.compiler.targets import EFFICIENT_NMS
+from trtbuild.graph import Node, Op, Trait
+from trtbuild.graph.op import always
+from trtbuild.graph.types import Type, require
 
 Extra = Literal["mask_coefficients", "keypoints", "angles"]
 """What a head gives for each anchor beside its box and scores: [B,N,M], [B,N,P,2 or 3] or [B,N]."""
@@ -18,7 +24,6 @@ def _detections(batch: int, max_det: int) -> list[Type]:
     ]
 
 
-@rule("decode")
 def decode(
     box_logits: Type,
     class_logits: Type,
@@ -44,7 +49,6 @@ def decode(
     ]
 
 
-@rule("detect")
 def detect(
     box_logits: Type,
     class_logits: Type,
@@ -65,9 +69,42 @@ def detect(
     return [*_detections(batch, max_det), *(Type((batch, max_det, *x.shape[2:]), x.dtype) for x in extras)]
 
 
-@rule("efficient_nms")
 def efficient_nms(
     boxes: Type, scores: Type, *, conf: float, iou: float, max_det: int, agnostic: bool
 ) -> list[Type]:
     """NVIDIA's EfficientNMS_TRT plugin. Unlike `detect`, both thresholds include equality."""
     return _detections(boxes.shape[0], max_det)
+
+
+def efficient_nms_fields(node: Node) -> dict[str, Any]:
+    thresholds = {"score_threshold": node.attrs["conf"], "iou_threshold": node.attrs["iou"]}
+    switches = {
+        "max_output_boxes": node.attrs["max_det"],
+        "background_class": -1,
+        "score_activation": 0,
+        "box_coding": 0,
+        "class_agnostic": node.attrs["agnostic"],  # always: the creator remembers its last value
+    }
+    return {name: np.array([value], np.float32) for name, value in thresholds.items()} | {
+        name: np.array([value], np.int32) for name, value in switches.items()
+    }
+
+
+def _lower_efficient_nms(net: Network, node: Node, **_: object) -> list[Tensor]:
+    trt = net.trt
+    fields = [
+        trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
+        for name, array in net.keep(efficient_nms_fields(node)).items()
+    ]
+    plugin = net.kit.plugin_creator(EFFICIENT_NMS).create_plugin(
+        EFFICIENT_NMS, trt.PluginFieldCollection(fields)
+    )
+    return outputs_of(net.layer("plugin_v2", [net[x] for x in node.inputs], net.keep(plugin)))
+
+
+RECORDS = (
+    # The anchors are pixel coordinates, which lose their fractions in FP16.
+    Op("decode", decode, None, always, Trait.INTERNAL, fp32_inputs=(2,)),
+    Op("detect", detect, None, always, Trait.INTERNAL, fp32_inputs=(2,)),
+    Op("efficient_nms", efficient_nms, _lower_efficient_nms, always, Trait.INTERNAL, plugin=EFFICIENT_NMS),
+)

@@ -8,6 +8,7 @@ from trtbuild.compiler import compile_graph, resolve_toolchain
 from trtbuild.errors import BuildError
 from trtbuild.graph import Graph
 from trtbuild.graph.core import Profile
+from trtbuild.ops import OPS
 from trtbuild.options import BuildOptions
 
 PROFILE = Profile((1, 4, 6, 7), (2, 4, 8, 9), (3, 4, 11, 12))
@@ -70,7 +71,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_network_matches_reference(name, run_network):
-    g = Graph()
+    g = Graph(OPS)
     y = g.outputs["y"] = CASES[name](g, g.input("x", "float32", PROFILE))
     inputs = [{"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)} for shape in PROFILE]
     uses_tf32 = run_network is run_engine and ("conv" in name or name == "matmul")
@@ -82,7 +83,7 @@ def test_network_matches_reference(name, run_network):
 
 
 def test_a_refusal_carries_tensorrts_reason_and_the_node():
-    g = Graph()
+    g = Graph(OPS)
     g.scope = "model.7"
     g.outputs["y"] = g.node("top_k", [g.input("x", "float32", (1, 5000))], k=1, axis=1)[0]
     g.nodes[0].attrs["k"] = 4000  # past our own check

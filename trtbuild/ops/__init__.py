@@ -1,0 +1,26 @@
+"""The table of ops. Each family's module has its shape rules and lowerings side by side, then its records."""
+
+from trtbuild.graph import Graph, Op
+from trtbuild.graph.storage import read_graph
+from trtbuild.ops import (
+    arithmetic,
+    detection,
+    elementwise,
+    geometry,
+    indexing,
+    quantized,
+    shaping,
+    sizing,
+    tensorflow,
+    windows,
+)  # fmt: skip
+from trtbuild.ops.plugins import records as plugins
+
+_FAMILIES = (
+    elementwise, arithmetic, shaping, indexing, sizing, windows, quantized, detection, tensorflow, geometry, plugins,
+)  # fmt: skip
+OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}
+
+
+def load_graph(content: bytes) -> Graph:
+    return read_graph(content, OPS)

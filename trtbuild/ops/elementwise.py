@@ -1,0 +1,131 @@
+"""Ops that work element by element."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtbuild.compiler.network import Network, Tensor
+from trtbuild.graph import Node, Op, Trait
+from trtbuild.graph.op import always, never
+from trtbuild.graph.types import (
+    DTYPES,
+    FLOATS,
+    Type,
+    broadcast,
+    float_dtype,
+    number_dtype,
+    require,
+    same_dtype,
+)
+from trtbuild.ops import rows
+
+
+def _same_floats(x: Type) -> list[Type]:
+    return [Type(x.shape, float_dtype(x))]
+
+
+def activation(
+    name: str,
+    layers: Callable[..., Tensor],
+    compute: Callable[..., Any] | None = None,
+    rule: Callable[..., list[Type]] = _same_floats,
+) -> Op:
+    """`layers(net, x, **attributes)` makes the result. Only an op with attributes needs its own `rule`."""
+
+    def lower(net: Network, node: Node, **attrs: Any) -> Tensor:
+        return layers(net, net[node.inputs[0]], **attrs)
+
+    return Op(name, rule, lower, always, Trait.ELEMENTWISE | Trait.ACTIVATION, compute=compute)
+
+
+def _unary(name: str) -> Op:
+    def layers(net: Network, x: Tensor) -> Tensor:
+        return net.add("unary", x, getattr(net.trt.UnaryOperation, name.upper()))
+
+    return activation(name, layers, getattr(np, name, None))
+
+
+def arithmetic(a: Type, b: Type) -> list[Type]:
+    """On integers, `div` rounds towards zero."""
+    return [Type(broadcast(a.shape, b.shape), number_dtype(a, b))]
+
+
+def power(a: Type, b: Type) -> list[Type]:
+    return [Type(broadcast(a.shape, b.shape), float_dtype(a, b))]
+
+
+def compare(a: Type, b: Type) -> list[Type]:
+    return [Type(arithmetic(a, b)[0].shape, "bool")]
+
+
+def logical_and(a: Type, b: Type) -> list[Type]:
+    require(same_dtype(a, b) == "bool", f"needs bool, not {a.dtype}")
+    return [Type(broadcast(a.shape, b.shape), "bool")]
+
+
+def _binary(
+    name: str,
+    operation: str,
+    rule: Callable[..., list[Type]],
+    compute: Callable[..., Any],
+    traits: Trait = Trait.NONE,
+    folds: Callable[[Node], bool] = never,
+) -> Op:
+    def lower(net: Network, node: Node) -> Tensor:
+        return net.elementwise(operation, *net.aligned(*node.inputs))
+
+    return Op(name, rule, lower, rows.aligned, Trait.ELEMENTWISE | traits, compute=compute, folds=folds)
+
+
+def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def where(condition: Type, chosen: Type, other: Type) -> list[Type]:
+    require(condition.dtype == "bool", f"the condition is {condition.dtype}, not bool")
+    return [Type(broadcast(condition.shape, chosen.shape, other.shape), same_dtype(chosen, other))]
+
+
+def _lower_where(net: Network, node: Node) -> Tensor:
+    return net.add("select", *net.aligned(*node.inputs))
+
+
+def cast(x: Type, *, dtype: str) -> list[Type]:
+    require(dtype in DTYPES, f"dtype {dtype!r} is not one of {', '.join(DTYPES)}")
+    return [Type(x.shape, dtype)]
+
+
+def _lower_cast(net: Network, node: Node, *, dtype: str) -> Tensor:
+    return net.add("cast", net[node.inputs[0]], net.dtype(dtype))
+
+
+RECORDS = (
+    *map(_unary, ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")),
+    activation("relu", lambda net, x: net.activation("RELU", x), lambda x: np.maximum(x, 0)),
+    activation("relu6", lambda net, x: net.activation("CLIP", x, alpha=0, beta=6), lambda x: x.clip(0, 6)),
+    activation("sigmoid", lambda net, x: net.activation("SIGMOID", x), lambda x: 1 / (1 + np.exp(-x))),
+    activation("silu", lambda net, x: net.elementwise("PROD", x, net.activation("SIGMOID", x))),
+    activation("tanh", lambda net, x: net.activation("TANH", x), np.tanh),
+    _binary("add", "SUM", arithmetic, np.add, folds=always),
+    _binary("sub", "SUB", arithmetic, np.subtract, folds=always),
+    _binary("mul", "PROD", arithmetic, np.multiply, folds=always),
+    _binary("div", "DIV", arithmetic, _divide, folds=lambda node: node.inputs[0].dtype in FLOATS),
+    _binary("pow", "POW", power, np.power),
+    _binary("minimum", "MIN", arithmetic, np.minimum, Trait.CHOOSES, folds=always),
+    _binary("maximum", "MAX", arithmetic, np.maximum, Trait.CHOOSES, folds=always),
+    _binary("greater", "GREATER", compare, np.greater, Trait.CHOOSES),
+    _binary("equal", "EQUAL", compare, np.equal, Trait.CHOOSES),
+    _binary("logical_and", "AND", logical_and, np.logical_and),
+    Op("where", where, _lower_where, rows.aligned, Trait.ELEMENTWISE | Trait.CHOOSES, compute=np.where),
+    Op(
+        "cast",
+        cast,
+        _lower_cast,
+        always,
+        Trait.ELEMENTWISE,
+        compute=lambda x, *, dtype: x.astype(dtype),
+        folds=always,
+    ),
+)

@@ -1,0 +1,1 @@
+"""The one adapter from graph ops to `trtbuild_plugins`."""
