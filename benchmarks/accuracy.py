@@ -7,13 +7,13 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import data, weights
-from trtbuild.evaluation.dataset import Subject
-from trtbuild.evaluation.formats import read_dataset
-from trtbuild.evaluation.scoring import Predict, score
 from trtbuild.gpu import gpus
 from trtbuild.ops import load_graph
 from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.runtime.reference import ReferenceExecutor
+from trtbuild.quality.evaluation.dataset import Subject
+from trtbuild.quality.evaluation.formats import read_dataset
+from trtbuild.quality.evaluation.scoring import Predict, score
+from trtbuild.reference.executor import ReferenceExecutor
 from trtbuild.vision.decode import Picture
 
 CONF, IOU = 0.001, 0.7  # with one class for each anchor, which is all that Ultralytics' `predict` offers

@@ -9,10 +9,10 @@ import time
 import numpy as np
 
 import trtbuild
-from trtbuild.onnx_model.parser import parsed_network
-from trtbuild.onnx_model.source import read_onnx
-from trtbuild.reference.readback import ReadBack
-from trtbuild.reference.record import read_network
+from trtbuild.frontends.onnx.parser import parsed_network
+from trtbuild.frontends.onnx.source import read_onnx
+from trtbuild.reference.network.readback import ReadBack
+from trtbuild.reference.network.record import read_network
 
 
 def main(path: str, *settings: str) -> None:

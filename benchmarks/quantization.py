@@ -12,10 +12,10 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, data, photos, weights
-from trtbuild.evaluation.coco import Scores, box_map
-from trtbuild.evaluation.dataset import Subject
-from trtbuild.evaluation.formats import read_dataset
-from trtbuild.evaluation.scoring import score
+from trtbuild.quality.evaluation.coco import Scores, box_map
+from trtbuild.quality.evaluation.dataset import Subject
+from trtbuild.quality.evaluation.formats import read_dataset
+from trtbuild.quality.evaluation.scoring import score
 from trtbuild.vision.boxes import pairwise_iou
 
 _CALIBRATION_IMAGES = 32

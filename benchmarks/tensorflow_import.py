@@ -9,12 +9,12 @@ import numpy as np
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from benchmarks.common import Ratio
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import open_network, toolkit
+from trtbuild.frontends.read import read_model
 from trtbuild.graph.storage import dump_graph
 from trtbuild.ops import load_graph
-from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.source import read_model
 
 OPTIONS = BuildOptions(precision="fp16", flavor="rtx")
 ROUNDS = 3

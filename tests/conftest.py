@@ -7,15 +7,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import trtbuild
-from benchmarks.services import AWS_SETTINGS, S3, Postgres, Valkey, program
 from tests.support import shapes
 from tests.support.kernels import on_gpu
 from tests.support.networks import run_engine
+from tests.support.services import AWS_SETTINGS, S3, Postgres, Valkey, program
 from trtbuild.gpu import gpus
 
 pytest_plugins = ["tests.simulated.fixtures"]
 DATA = Path(os.environ.get("TRTBUILD_TEST_DATA") or Path(__file__).parents[2] / "shared/data").resolve()
-SLOWEST_FIRST = ("tests/test_real_", "tests/api/", "tests/readers/", "")
+SLOWEST_FIRST = ("tests/test_real_", "tests/api/", "tests/frontends/checkpoints/", "")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

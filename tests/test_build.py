@@ -15,7 +15,7 @@ from trtbuild.builder import prepare
 from trtbuild.compiler import targets
 from trtbuild.gpu import Gpu
 from trtbuild.model import check_loadable
-from trtbuild.reference.record import layers_of
+from trtbuild.reference.network.record import layers_of
 
 
 def build(**options):

@@ -11,9 +11,9 @@ from trtbuild.version import __version__
 
 if TYPE_CHECKING:
     from trtbuild.builder import build
-    from trtbuild.bundle import Bundle
+    from trtbuild.bundle.files import Bundle
+    from trtbuild.bundle.options import BuildOptions
     from trtbuild.model import Model, load
-    from trtbuild.options import BuildOptions
     from trtbuild.vision.results import Result
 
 __all__ = [
@@ -34,8 +34,8 @@ __all__ = [
 # Imported on first use, so that a build does not wait for OpenCV.
 _HOMES = {
     "build": "builder",
-    "Bundle": "bundle",
-    "BuildOptions": "options",
+    "Bundle": "bundle.files",
+    "BuildOptions": "bundle.options",
     "load": "model",
     "Model": "model",
     "Result": "vision.results",

@@ -5,26 +5,27 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trtbuild.bundle import PLAN, SOURCE, Bundle, describe_file
+from trtbuild.bundle.files import PLAN, SOURCE, Bundle, describe_file
+from trtbuild.bundle.manifest import ONNX_SOURCE, Manifest, Quantization, TensorInfo, Verification
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import Toolchain, resolve_toolchain
 from trtbuild.compiler.network import Network
 from trtbuild.compiler.plan import compile_network, graph_network
 from trtbuild.errors import InputError
+from trtbuild.frontends.onnx import is_onnx, require_extra
+from trtbuild.frontends.read import ModelInput, WeightsInput, is_rebuild, read_model
+from trtbuild.frontends.resolve import Source
 from trtbuild.graph import Graph
 from trtbuild.graph.storage import dump_graph
-from trtbuild.manifest import ONNX_SOURCE, Manifest, Quantization, TensorInfo, Verification
-from trtbuild.onnx_model import is_onnx, require_extra
-from trtbuild.options import BuildOptions
 from trtbuild.passes.patches import patch_notes
 from trtbuild.passes.pipeline import check_patches, describe_patches, for_tensorrt
 from trtbuild.passes.rows import rows_are_independent
-from trtbuild.quantization import caveats, rebuilt_manifest, resolve_budget
-from trtbuild.reference.record import NetworkRecord, read_network
-from trtbuild.source import ModelInput, Source, WeightsInput, is_rebuild, read_model
+from trtbuild.quantize.request import caveats, rebuilt_manifest, resolve_budget
+from trtbuild.reference.network.record import NetworkRecord, read_network
 from trtbuild.version import __version__
 
 if TYPE_CHECKING:
-    from trtbuild.onnx_model.source import OnnxSource
+    from trtbuild.frontends.onnx.source import OnnxSource
     from trtbuild.vision.samples import Samples
 
 _log = logging.getLogger("trtbuild.build")
@@ -53,7 +54,7 @@ def prepare(
     given = BuildOptions.parse(options, partial=is_rebuild(model))
     if is_onnx(model):
         require_extra()
-        from trtbuild.onnx_model.source import read_onnx
+        from trtbuild.frontends.onnx.source import read_onnx
 
         parsed, toolchain = read_onnx(model, given, weights)
         return Prepared(
@@ -87,7 +88,7 @@ def _samples(
         )
     if calibration is None and (tensors is not None or not options.verify):
         return None
-    from trtbuild.verify.given import fit_samples  # imports OpenCV
+    from trtbuild.quality.verification.given import fit_samples  # imports OpenCV
     from trtbuild.vision.samples import read_samples
 
     samples = read_samples(
@@ -139,7 +140,7 @@ def _build_graph(
 ) -> Bundle:
     resolved = source.options
     if resolved.min_agreement is not None and quantization is None and samples and source.letterbox:
-        from trtbuild.calibration import calibrate  # imports torch
+        from trtbuild.quantize.budget import calibrate
 
         quantization = calibrate(source, source.letterbox, samples.loaders, resolved.min_agreement)
 
@@ -172,7 +173,7 @@ def _build_graph(
     if not resolved.verify:
         return bundle
     _log.info("Verifying against the %s reference", "quantised" if quantization else "FP32")
-    from trtbuild.verify.graphs import verify_graph  # imports torch
+    from trtbuild.quality.verification.graphs import verify_graph  # imports torch
 
     return verify_graph(bundle, source, graph, toolchain, network, taps, samples)
 
@@ -180,8 +181,8 @@ def _build_graph(
 def _build_onnx(
     source: "OnnxSource", toolchain: Toolchain, samples: "Samples | None", notes: tuple[str, ...]
 ) -> Bundle:
-    from trtbuild.onnx_model.parser import parsed_network
-    from trtbuild.onnx_model.rows import rows_are_independent
+    from trtbuild.frontends.onnx.parser import parsed_network
+    from trtbuild.frontends.onnx.rows import rows_are_independent
 
     outputs = source.outputs  # first, because it names a shape that the model cannot take
     with parsed_network(source.rewritten, toolchain) as net:
@@ -207,7 +208,7 @@ def _build_onnx(
     if not source.options.verify:
         return bundle
     _log.info("Verifying against ONNX Runtime")
-    from trtbuild.verify.onnx_models import verify_onnx  # imports torch
+    from trtbuild.quality.verification.onnx_models import verify_onnx  # imports torch
 
     return verify_onnx(bundle, source, toolchain, network, samples)
 

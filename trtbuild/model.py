@@ -8,19 +8,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.bundle import Bundle
+from trtbuild.bundle.files import Bundle
+from trtbuild.bundle.manifest import Manifest
 from trtbuild.compiler import installed_flavors, toolkit
 from trtbuild.compiler.flavors import INSTALL_HINTS
 from trtbuild.errors import DeviceError, InputError
+from trtbuild.frontends.onnx import require_extra
 from trtbuild.gpu import Gpu, select_gpu
-from trtbuild.manifest import Manifest
-from trtbuild.onnx_model import require_extra
 from trtbuild.ops import load_graph
 from trtbuild.passes.pipeline import for_cpu
+from trtbuild.quality.verification.selfcheck import check_engine
 from trtbuild.runtime.engine import EngineExecutor
+from trtbuild.runtime.pipeline import Stages, served_batches
 from trtbuild.runtime.tensors import Executor
-from trtbuild.stages import Stages, served_batches
-from trtbuild.verify.selfcheck import check_engine
 from trtbuild.vision.decode import ImageInput, read_image
 from trtbuild.vision.letterbox import Placed, place
 from trtbuild.vision.results import Result
@@ -95,11 +95,11 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
     manifest = bundle.manifest
     if gpu is None and manifest.is_onnx:
         require_extra()
-        from trtbuild.onnx_model.session import OnnxExecutor
+        from trtbuild.frontends.onnx.session import OnnxExecutor
 
         return Model(manifest, OnnxExecutor.for_bundle(bundle))
     if gpu is None:
-        from trtbuild.runtime.reference import ReferenceExecutor  # imports torch
+        from trtbuild.reference.executor import ReferenceExecutor  # imports torch
 
         graph = for_cpu(load_graph(bundle.source), manifest.options, manifest.quantization)
         return Model(manifest, ReferenceExecutor(graph, fuse=True))

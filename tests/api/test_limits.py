@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks.load import post
 from tests.support import shapes
 from tests.support.graphs import document, node
+from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 
 IMAGE = shapes.encode(shapes.scene(0)[0], "JPEG")

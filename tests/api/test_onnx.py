@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import trtbuild
-from tests.onnx_model.models import CNN, draw, model
+from tests.frontends.onnx.models import CNN, draw, model
 from tests.support.server import Server, assert_problem, cli
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.onnx_model.models import CNN, model
+from tests.frontends.onnx.models import CNN, model
 from tests.support import shapes
 from tests.support.server import Server, paused
 

@@ -11,10 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 
 import trtbuild
 from benchmarks.kills import kills
-from benchmarks.load import post
 from benchmarks.soak import soak
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
+from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 from trtbuild_api.problems import problem_for
 from trtbuild_api.serving.clients import WhileConnected

@@ -14,11 +14,11 @@ from typer.testing import CliRunner
 import trtbuild
 from tests.support import shapes
 from trtbuild import InputError
-from trtbuild.bundle import describe_file, read_manifest
+from trtbuild.bundle.files import describe_file, read_manifest
+from trtbuild.bundle.manifest import TensorInfo
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.frontends.rebuild import inherit
 from trtbuild.graph.types import DTYPES
-from trtbuild.manifest import TensorInfo
-from trtbuild.options import BuildOptions
-from trtbuild.source.rebuild import inherit
 from trtbuild_api.cli import app
 from trtbuild_api.triton import repository
 

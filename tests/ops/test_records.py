@@ -8,7 +8,7 @@ import pytest
 from trtbuild.graph import Trait
 from trtbuild.graph.op import never
 from trtbuild.ops import OPS
-from trtbuild.runtime.torch_ops import MEANINGS
+from trtbuild.reference.meanings.primitives import MEANINGS
 
 REPLACED_BY_A_PASS = {"decode", "detect"}
 # A result that describes the batch, or reads across it, has no row for each request.

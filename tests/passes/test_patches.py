@@ -13,15 +13,15 @@ from tests.support.graphs import check_everywhere, document, node, read
 from tests.support.networks import assert_outputs_close, read_back_model, run_reference
 from tests.support.random_networks import random_network
 from trtbuild import builder
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.frontends.read import read_model
 from trtbuild.graph import Graph, prune, rewrite
 from trtbuild.graph.liveness import layers_of, memory_profile
 from trtbuild.ops import OPS, load_graph
-from trtbuild.options import BuildOptions
 from trtbuild.passes.patches import choose_stage, compare, tile
 from trtbuild.passes.pipeline import describe_patches, for_cpu, for_tensorrt
 from trtbuild.passes.precision import to_half
-from trtbuild.passes.quantize import quantizable, quantize
-from trtbuild.source import read_model
+from trtbuild.quantize.placement import quantizable, quantize
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {"w": RANDOM.normal(scale=0.2, size=(3, 3, 3, 3)).astype("f"), "b": np.float32([1, 2, 3])}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.kernel_cases import as_strided, cases, running_mean
+from tests.support.kernel_cases import as_strided, cases, running_mean
 from tests.support.kernels import run_operator
 from trtbuild_plugins import cuda
 from trtbuild_plugins.launch import Launch, divisor

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import safetensors.numpy
 
-from tests.onnx_model import models as onnx_models
+from tests.frontends.onnx import models as onnx_models
 from tests.support import shapes
 from tests.support.graphdefs import Frozen, weights
 

@@ -7,8 +7,8 @@ from PIL import Image
 from tests.support import shapes
 from tests.support.kernels import run_steps
 from tests.vision.test_decode import PICTURE, STORED
+from trtbuild.bundle.preparation import Letterbox
 from trtbuild.gpu import call, gpus
-from trtbuild.preparation import Letterbox
 from trtbuild.runtime.engine import preprocessing
 from trtbuild.runtime.pictures import JpegDecoder, upright_view
 from trtbuild.vision.decode import MAX_PIXELS, read_image

@@ -3,10 +3,10 @@
 import numpy as np
 
 from tests.support.networks import assert_outputs_close, run_engine, run_reference
-from trtbuild.options import BuildOptions
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.frontends.read import read_model
 from trtbuild.passes.pipeline import for_cpu, for_tensorrt
-from trtbuild.runtime.reference import ReferenceExecutor
-from trtbuild.source import read_model
+from trtbuild.reference.executor import ReferenceExecutor
 
 
 def node(op, inputs, outputs="y", **attrs):

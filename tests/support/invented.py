@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tests.support import shapes
-from trtbuild.preparation import Letterbox
+from trtbuild.bundle.preparation import Letterbox
 from trtbuild.vision.letterbox import letterbox
 
 SIZE = (128, 192)

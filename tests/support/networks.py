@@ -5,14 +5,14 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 import trtbuild
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import compile_graph, open_network, resolve_toolchain, toolkit
 from trtbuild.ops import load_graph
-from trtbuild.options import BuildOptions
 from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.reference.readback import ReadBack
-from trtbuild.reference.record import read_network
+from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.reference.network.readback import ReadBack
+from trtbuild.reference.network.record import read_network
 from trtbuild.runtime.engine import EngineExecutor
-from trtbuild.runtime.reference import ReferenceExecutor
 
 
 def run_read_back(graph, *input_sets):

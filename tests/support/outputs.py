@@ -3,7 +3,7 @@
 import numpy as np
 
 import trtbuild
-from trtbuild.preparation import Letterbox
+from trtbuild.bundle.preparation import Letterbox
 
 SIZE = (64, 96)
 PICTURE = np.full((100, 300, 3), 40, np.uint8)

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.services import tethered
 from tests.support import shapes
+from tests.support.services import tethered
 
 COMMAND = [sys.executable, "-m", "trtbuild_api"]
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.support.kernels import run_steps
-from trtbuild.preparation import Letterbox
+from trtbuild.bundle.preparation import Letterbox
 from trtbuild.runtime.engine import preprocessing
 from trtbuild.runtime.pictures import upright_view
 from trtbuild.vision.letterbox import letterbox, place

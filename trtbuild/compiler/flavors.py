@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import trtbuild_plugins
+from trtbuild.bundle.options import Flavor
 from trtbuild.errors import BuildError
-from trtbuild.options import Flavor
 
 _MODULES: dict[Flavor, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 INSTALL_HINTS = {

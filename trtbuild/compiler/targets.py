@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass, replace
 
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler.flavors import INSTALL_HINTS, Toolkit, installed_flavors, toolkit
 from trtbuild.errors import InputError
 from trtbuild.gpu import Gpu, check_driver, gpus
-from trtbuild.options import BuildOptions
 
 EFFICIENT_NMS = "EfficientNMS_TRT"
 _FIRST_WITH_FP8 = 89

@@ -1,17 +1,17 @@
 """The passes, in order, for a set of resolved options."""
 
+from trtbuild.bundle.manifest import Patches, Quantization
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node, expand
-from trtbuild.manifest import Patches, Quantization
 from trtbuild.ops.plugins.records import has_kernel
-from trtbuild.options import BuildOptions
 from trtbuild.passes.detection import add_nms, is_detector, lower_detection
 from trtbuild.passes.fold import fold_batch_norm, fold_constants
 from trtbuild.passes.inputs import accept_bytes
 from trtbuild.passes.layout import cancel_transposes
 from trtbuild.passes.patches import Stage, choose_stage, compare, tile
 from trtbuild.passes.precision import to_half
-from trtbuild.passes.quantize import quantize
+from trtbuild.quantize.placement import quantize
 
 _NMS_SETTINGS = {"conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label"}
 

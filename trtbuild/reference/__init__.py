@@ -1,1 +1,1 @@
-"""What a TensorRT network means, read from its own layers and evaluated on the CPU."""
+"""The truth that builds are checked against, on the CPU: torch meanings, the network read back, ONNX Runtime."""

@@ -10,14 +10,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.bundle.manifest import TensorInfo
+from trtbuild.bundle.preparation import Letterbox
 from trtbuild.compiler import Toolchain
 from trtbuild.compiler.caches import ContextFactory
 from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
 from trtbuild.graph import Graph, Shape
-from trtbuild.manifest import TensorInfo
-from trtbuild.preparation import Letterbox
 from trtbuild.runtime.buffers import make_allocator
 from trtbuild.runtime.lane import Binding, Lane, buffer_size
 from trtbuild.runtime.pictures import DevicePicture, upright_view

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.compiler.caches import ContextFactory
 from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import driver
 from trtbuild.graph import Shape
-from trtbuild.manifest import TensorInfo
 from trtbuild.runtime.buffers import Allocator, DeviceBlock
 from trtbuild.runtime.stream import Stream
 from trtbuild.runtime.tensors import cuda_interface, to_host

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.errors import InputError, listed
-from trtbuild.manifest import TensorInfo
 
 
 class Executor(Protocol):

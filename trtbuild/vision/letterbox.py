@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trtbuild.preparation import Letterbox
+from trtbuild.bundle.preparation import Letterbox
 from trtbuild.vision.decode import FirstFrame, Picture
 
 _WIDEST_RADIUS = 3  # Lanczos

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.bundle.manifest import Manifest
 from trtbuild.errors import InputError
-from trtbuild.manifest import Manifest
 from trtbuild.vision.decode import ImageInput, Picture, read_image
 from trtbuild.vision.draw import Sketch, tint
 from trtbuild.vision.letterbox import Placement

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import typer
 
 from trtbuild import TrtbuildError
-from trtbuild.options import Flavor
+from trtbuild.bundle.options import Flavor
 from trtbuild_api.cli.output import say
 
 
@@ -118,7 +118,7 @@ def _torch() -> Iterator[Finding]:
 
 
 def _tiny_build() -> Iterator[Finding]:
-    from trtbuild.selftest import build_and_run
+    from trtbuild.quality.selftest import build_and_run
 
     toolchain, size, error = build_and_run()
     yield Finding(

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 import trtbuild
-from trtbuild.manifest import Manifest
+from trtbuild.bundle.manifest import Manifest
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 
 if TYPE_CHECKING:
-    from trtbuild.evaluation.dataset import Subject
+    from trtbuild.quality.evaluation.dataset import Subject
 
 Item = TypeVar("Item")
 _EVALUATION_CONF = 0.001
@@ -45,14 +45,14 @@ def evaluate(
     device: Device = "auto",
 ) -> None:
     """Measure accuracy on labelled pictures: mAP, or top-1 and top-5 for a classifier."""
-    from trtbuild.evaluation.formats import read_dataset
-    from trtbuild.evaluation.scoring import score
+    from trtbuild.quality.evaluation.formats import read_dataset
+    from trtbuild.quality.evaluation.scoring import score
 
     opened = trtbuild.Bundle.open(bundle)
     manifest = opened.manifest
     subject = _subject(manifest, bundle)
     if plot:
-        from trtbuild.evaluation.plot import check_plot_path, save_plot  # imports matplotlib
+        from trtbuild.quality.evaluation.plot import check_plot_path, save_plot  # imports matplotlib
 
         if subject.task == "classify":
             raise trtbuild.InputError(
@@ -100,7 +100,7 @@ def evaluate(
 
 
 def _subject(manifest: Manifest, bundle: Path) -> "Subject":
-    from trtbuild.evaluation.dataset import Subject
+    from trtbuild.quality.evaluation.dataset import Subject
 
     if manifest.letterbox is None:
         raise trtbuild.InputError(

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from trtbuild import Bundle, InputError
-from trtbuild.bundle import is_bundle, stored_files
-from trtbuild.manifest import Manifest
-from trtbuild.onnx_model import is_onnx
+from trtbuild.bundle.files import is_bundle, stored_files
+from trtbuild.bundle.manifest import Manifest
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.frontends.onnx import is_onnx
+from trtbuild.frontends.read import read_model
 from trtbuild.ops import load_graph
-from trtbuild.options import BuildOptions
-from trtbuild.source import read_model
 from trtbuild_api.cli.layers import Analysis, analyse, patch_rows, table, total_rows
 from trtbuild_api.cli.output import AsJson, say
 
@@ -36,7 +36,7 @@ def inspect(
 ) -> None:
     """Check a bundle's hashes and show what it is, then each layer's shape, multiply-adds and memory."""
     if plot:
-        from trtbuild.evaluation.plot import check_plot_path  # imports matplotlib
+        from trtbuild.quality.evaluation.plot import check_plot_path  # imports matplotlib
 
         check_plot_path(plot)
     if not model.exists():

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
+from trtbuild.bundle.manifest import Patches, Quantization
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.graph import Graph
 from trtbuild.graph.liveness import layers_of, memory_profile, tensor_bytes
-from trtbuild.manifest import Patches, Quantization
-from trtbuild.options import BuildOptions
 from trtbuild.passes.patches import compare, patch_notes
 from trtbuild.passes.pipeline import check_patches, in_precision, patched_stage
 from trtbuild_api.cli.output import plain

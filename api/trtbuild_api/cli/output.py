@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trtbuild.options import BuildOptions
+from trtbuild.bundle.options import BuildOptions
 
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder or zip.")]
 Device = Annotated[str, typer.Option(envvar="TRTBUILD_DEVICE", help="auto, cuda, cuda:N or cpu.")]

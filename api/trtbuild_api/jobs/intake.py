@@ -10,10 +10,10 @@ from typing import Any
 from starlette.datastructures import UploadFile
 
 from trtbuild import __version__
-from trtbuild.bundle import is_bundle
+from trtbuild.bundle.files import is_bundle
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import installed_flavors
-from trtbuild.onnx_model import is_onnx, is_onnx_file
-from trtbuild.options import BuildOptions
+from trtbuild.frontends.onnx import is_onnx, is_onnx_file
 from trtbuild_api.jobs.attempt import UNCHECKED
 from trtbuild_api.jobs.folder import JobFolder, safe_filename
 from trtbuild_api.jobs.offers import choose_offer, local_offer, local_offers

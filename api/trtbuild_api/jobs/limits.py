@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trtbuild.files import MIB, open_archive, read_bytes
+from trtbuild.frontends.graph_json import is_graph_json, read_document
+from trtbuild.frontends.onnx import is_onnx_file, require_extra
+from trtbuild.frontends.resolve import Source
 from trtbuild.graph import Shape
-from trtbuild.graph_json import is_graph_json, read_document
-from trtbuild.onnx_model import is_onnx_file, require_extra
-from trtbuild.source import Source
 from trtbuild_api.settings import Limits
 
 if TYPE_CHECKING:
-    from trtbuild.onnx_model.source import OnnxSource
+    from trtbuild.frontends.onnx.source import OnnxSource
 
 
 def check_uploads(limits: Limits, model: Path, uploads: list[Path]) -> None:
@@ -29,8 +29,8 @@ def check_uploads(limits: Limits, model: Path, uploads: list[Path]) -> None:
         limits.check("max_graph_nodes", len(read_document(model).nodes), "The graph has {} nodes")
     elif is_onnx_file(model):
         require_extra()
-        from trtbuild.onnx_model.files import load_model
-        from trtbuild.onnx_model.nodes import all_nodes
+        from trtbuild.frontends.onnx.files import load_model
+        from trtbuild.frontends.onnx.nodes import all_nodes
 
         nodes = all_nodes(load_model(read_bytes(model)).graph)  # this refuses external data, unread
         limits.check("max_graph_nodes", len(nodes), "The graph has {} nodes")

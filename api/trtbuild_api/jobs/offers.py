@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import installed_flavors, resolve_toolchain, toolkit
 from trtbuild.compiler.targets import rtx_targets
 from trtbuild.errors import InputError
 from trtbuild.gpu import gpus
-from trtbuild.options import BuildOptions
 from trtbuild_api.problems import UnavailableError
 from trtbuild_api.schemas import Offer
 

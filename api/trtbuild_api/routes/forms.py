@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from fastapi import Request
 from starlette.datastructures import UploadFile
 
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError
-from trtbuild.options import BuildOptions
 from trtbuild_api.routes.common import FILE
 from trtbuild_api.store.ids import check_name
 

@@ -10,8 +10,8 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import UploadFile
 
 from trtbuild import Result
+from trtbuild.bundle.manifest import Manifest
 from trtbuild.errors import InputError
-from trtbuild.manifest import Manifest
 from trtbuild.vision.decode import decode_image
 from trtbuild.vision.draw import encode_jpeg
 from trtbuild.vision.results import gives_results, labels_of

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
+from trtbuild.bundle.manifest import Manifest, TensorInfo
 from trtbuild.errors import InputError, LimitError
 from trtbuild.files import MIB
-from trtbuild.manifest import Manifest, TensorInfo
 
 HEADER_LENGTH = "inference-header-content-length"
 DATATYPES = {

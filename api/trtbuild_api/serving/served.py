@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from trtbuild import Model, Result
+from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import LimitError
 from trtbuild.model import stages_of
-from trtbuild.preparation import Letterbox
 from trtbuild.runtime.engine import LANES
 from trtbuild.runtime.pictures import JpegDecoder
-from trtbuild.stages import Stages
+from trtbuild.runtime.pipeline import Stages
 from trtbuild.vision.decode import decode_image
 from trtbuild.vision.letterbox import Placed, place
 from trtbuild_api import observe

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from trtbuild.bundle import Bundle, source_files
+from trtbuild.bundle.files import Bundle, source_files
 from trtbuild.errors import InputError
 from trtbuild_api.problems import NotFoundError, StoreError
 from trtbuild_api.store.files import engine_key

@@ -5,8 +5,8 @@ import re
 
 from google.protobuf.text_encoding import CEscape
 
+from trtbuild.bundle.manifest import Manifest, TensorInfo
 from trtbuild.errors import InputError
-from trtbuild.manifest import Manifest, TensorInfo
 from trtbuild_api.serving.oip import DATATYPES
 
 CONFIG, LABELS = "config.pbtxt", "labels.txt"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from filelock import FileLock
 from pydantic import ValidationError
 
-from trtbuild.bundle import Bundle, source_name
+from trtbuild.bundle.files import Bundle, source_name
+from trtbuild.bundle.manifest import Manifest
 from trtbuild.errors import InputError
 from trtbuild.files import read_bytes, write_file, write_folder
-from trtbuild.manifest import Manifest
 from trtbuild_api.triton.config import (
     CONFIG,
     LABELS,

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from trtbuild.bundle.manifest import Patches
 from trtbuild.graph.liveness import layers_of, memory_profile
-from trtbuild.manifest import Patches
 from trtbuild.passes.patches.stage import Stage
 from trtbuild.passes.patches.tiles import tile
 

@@ -1,0 +1,1 @@
+"""Blocks, heads and topologies, by family."""

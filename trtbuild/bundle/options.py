@@ -1,0 +1,163 @@
+"""Build options: one model behind Python keywords, command-line flags and HTTP form fields."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from trtbuild.bundle.notation import Side, is_names_file, parse_grid, parse_names, parse_shapes, parse_size
+from trtbuild.errors import InputError, listed
+from trtbuild.graph.types import MAX_TOP_K
+
+DEFAULT_MIN_AGREEMENT = 0.97
+_PARTIAL = "partial"
+
+
+class NamesFile(tuple[str]):
+    """A path in place of the names. Only a local build reads it: parsing options never touches the disk."""
+
+
+def _names_or_file(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return NamesFile([os.fsdecode(given).strip()]) if is_names_file(given) else validate(given)
+
+
+Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
+Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
+Shapes = Annotated[dict[str, tuple[Side, ...]], BeforeValidator(parse_shapes)]
+Grid = Annotated[tuple[int, int], BeforeValidator(parse_grid)]
+Flavor = Literal["tensorrt", "rtx"]
+
+
+class BuildOptions(BaseModel):
+    """What to build. `None` stands for a default that depends on the model or on another option."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    precision: Literal["fp32", "fp16", "int8", "fp8"] = Field(
+        "fp16", description="Precision of the convolutions. int8 and fp8 need calibration images."
+    )
+    min_agreement: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description=f"int8 and fp8: leave layers in FP16 until results agree this well with FP32's. "
+        f"Default: {DEFAULT_MIN_AGREEMENT}.",
+    )
+    size: Size | None = Field(
+        None, description="640, or height x width as 384x640. Default: the checkpoint's."
+    )
+    min_size: Size | None = Field(None, description="Smallest size of a dynamic engine. Default: size.")
+    max_size: Size | None = Field(None, description="Largest size of a dynamic engine. Default: size.")
+    max_batch: int = Field(1, ge=1, le=4096, description="Above 1, the batch is dynamic from 1.")
+    opt_batch: int | None = Field(None, ge=1, description="The batch to tune for. Default: max_batch.")
+    conf: float = Field(0.25, ge=0, lt=1, description="Keep detections that score above this.")
+    iou: float = Field(0.7, ge=0, le=1, description="Suppress a box that overlaps a better one above this.")
+    max_det: int = Field(300, ge=1, le=MAX_TOP_K, description="Most detections for one image.")
+    max_candidates: int | None = Field(
+        None, ge=1, le=MAX_TOP_K, description="How many boxes NMS considers. Default: by conf."
+    )
+    names: Annotated[Names, WrapValidator(_names_or_file)] | None = Field(
+        None,
+        description="Class names, split by commas or lines, or a local file of them. Default: the checkpoint's.",
+    )
+    family: str | None = Field(None, description="Architecture of a bare state dict. Default: inferred.")
+    head: Literal["auto", "one2one", "one2many"] = Field(
+        "auto", description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it."
+    )
+    agnostic: bool = Field(False, description="Suppress across classes.")
+    multi_label: bool = Field(False, description="Allow several classes for one anchor.")
+    nms: Literal["auto", "efficient", "native", "none"] = Field(
+        "auto", description="EfficientNMS_TRT, plain layers, or raw boxes and scores."
+    )
+    plugins: Literal["auto", "off"] = Field("auto", description="off: the plan needs no plugin.")
+    input: Literal["float32", "uint8", "uint8_bgr"] = Field(
+        "float32", description="float32 is RGB NCHW in [0, 1]; the uint8 forms are NHWC."
+    )
+    inputs: Names | None = Field(
+        None, description="TensorFlow: the input nodes, split by commas. Default: found."
+    )
+    outputs: Names | None = Field(
+        None, description="TensorFlow: the output nodes, split by commas. Default: found."
+    )
+    shapes: Shapes | None = Field(
+        None, description="Input shapes by name, as x:1x224x224x3,y:1x10. An axis may be a range, as 1..8."
+    )
+    patches: Grid | None = Field(
+        None, description="Run the first stage tile by tile, as rows x columns: 2x2."
+    )
+    patch_layers: int | None = Field(
+        None, ge=1, description="How many layers that stage has. Default: by the memory profile."
+    )
+    flavor: Literal["auto", "tensorrt", "rtx"] = Field("auto", description="Which TensorRT builds the plan.")
+    target: str = Field("auto", description="auto, current, portable, or a GPU generation such as sm89.")
+    verify: bool = Field(True, description="Compare with the FP32 reference, and fail if they disagree.")
+
+    @model_validator(mode="after")
+    def _check_together(self, info: ValidationInfo) -> Self:
+        whole = info.context != _PARTIAL
+        if whole and self.opt_batch is not None and self.opt_batch > self.max_batch:
+            raise ValueError(f"opt_batch {self.opt_batch} is above max_batch {self.max_batch}")
+        if whole and self.patch_layers and not self.patches:
+            raise ValueError("patch_layers needs patches, such as patches=2x2")
+        if self.nms == "efficient" and self.plugins == "off":
+            raise ValueError("nms=efficient is a plugin, which plugins=off forbids: use nms=native")
+        if "," in self.target:
+            raise ValueError("a bundle has one target. Build once for each, or ask the service for several")
+        if not re.fullmatch(r"auto|current|portable|sm[0-9]{2,3}", self.target):
+            raise ValueError(f"target {self.target!r} is not auto, current, portable or a name like sm89")
+        return self
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], *, partial: bool = False) -> Self:
+        """Validate `values`, reporting every fault in one `InputError`. `None` means not given.
+
+        `partial` is for a rebuild, where the option that another one needs may come from the bundle.
+        """
+        given = {
+            name: value for name, value in values.items() if value is not None or name not in cls.model_fields
+        }
+        try:
+            return cls.model_validate(given, context=_PARTIAL if partial else None)
+        except ValidationError as error:
+            raise InputError(listed("Invalid build options", map(_describe, error.errors()))) from None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision in ("int8", "fp8")
+
+    def given(self) -> dict[str, Any]:
+        """Only the options that the caller set, as data that means the same on any machine."""
+        if isinstance(self.names, NamesFile):
+            raise InputError(
+                f"names: {self.names[0]!r:.80} is a file's name, and no file is read here. Send its content, as "
+                "in curl -F 'names=<classes.txt'. For a class with that name, send a JSON list."
+            )
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+def _describe(fault: Mapping[str, Any]) -> str:
+    name = str(fault["loc"][0]) if fault["loc"] else ""
+    if fault["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(name, BuildOptions.model_fields, n=1)
+        hint = (
+            f"did you mean {close[0]}?"
+            if close
+            else f"the options are {', '.join(BuildOptions.model_fields)}"
+        )
+        return f"{name!r} is not an option; {hint}"
+    if fault["type"] == "value_error":
+        return f"{name}: {fault['ctx']['error']}".removeprefix(": ")
+    return f"{name}: {fault['msg']}, not {fault['input']!r:.80}"

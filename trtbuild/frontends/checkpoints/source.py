@@ -1,0 +1,67 @@
+"""A source from a checkpoint or a state dict."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trtbuild.architectures.yolo import Yolo, assemble
+from trtbuild.architectures.yolo.topologies import LINEAR_SPPF, has_linear_twin
+from trtbuild.bundle.notation import parse_names, parse_size
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.errors import InputError
+from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint
+from trtbuild.frontends.resolve import Source, refuse, resolve_pictures
+from trtbuild.passes.detection import is_detector
+
+_DEFAULT_SIZE, _CLASSIFIER_SIZE = (640, 640), (224, 224)
+_MASK_COEFFICIENTS = 32
+
+
+def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> Source:
+    refuse(options, ["inputs", "outputs"], "only for TensorFlow graphs. A checkpoint has its own.")
+    checkpoint = read_checkpoint(weights)
+    yolo = assemble(
+        checkpoint.root,
+        family=options.family,
+        head=options.head,
+        half=options.precision != "fp32",
+        transforms=checkpoint.transforms,
+    )
+    assumptions = _assumptions(yolo, options)
+    size, names = _DEFAULT_SIZE if is_detector(yolo.graph) else yolo.transform.size or _CLASSIFIER_SIZE, None
+    with suppress(InputError):  # metadata is a convenience: the options can replace it
+        size = parse_size(checkpoint.size)
+    with suppress(InputError):
+        names = parse_names(checkpoint.names)
+    # Ultralytics records the size as typed, and trains at the next multiple of the stride.
+    size = (size[0] + -size[0] % yolo.stride, size[1] + -size[1] % yolo.stride)
+    defaults = {"size": size, "names": names, "family": yolo.family}
+    source = resolve_pictures(yolo.graph, yolo.stride, options, defaults, tuple(assumptions))
+    return source.scaled_as(yolo.transform.scaling)
+
+
+def _assumptions(yolo: Yolo, options: BuildOptions) -> Iterator[str]:
+    if not yolo.family:
+        return
+    yield (
+        "A bare state dict has no topology. Strides, shortcuts, activations and BatchNorm's epsilon are "
+        f"those of {yolo.family}, {'as asked' if options.family else 'inferred from the keys'}."
+    )
+    if not is_detector(yolo.graph):
+        yield (
+            "It has no transforms either. Images are prepared as Ultralytics does by default: the centre of "
+            "the image, with no mean or deviation. If training differed, use the full checkpoint."
+        )
+    if has_linear_twin(yolo.family):
+        yield (
+            "Some 8.4 releases of Ultralytics train without SPPF's first activation, and the keys do not "
+            f"show it. For their weights, set family={yolo.family}{LINEAR_SPPF}, or use the full checkpoint."
+        )
+    if (points := yolo.graph.outputs.get("keypoints")) and points.shape[2] * points.shape[3] % 6 == 0:
+        yield f"The keypoints are taken as {points.shape[2]} with a score each, not as more with none."
+    if points and points.shape[2] * points.shape[3] == _MASK_COEFFICIENTS:
+        yield (
+            "The head is taken as 16 keypoints. A segmentation head has the same keys, apart from proto: "
+            "if this is one, those are missing."
+        )

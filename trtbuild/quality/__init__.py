@@ -1,0 +1,1 @@
+"""Is an engine right? Verification, and scores on labelled images."""

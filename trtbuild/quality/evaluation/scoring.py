@@ -1,0 +1,142 @@
+"""Run a model over a dataset, and score what it finds."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trtbuild.errors import InputError
+from trtbuild.quality.evaluation.coco import Overlap, Scores, average_precision
+from trtbuild.quality.evaluation.dataset import Dataset, Example, Subject, some
+from trtbuild.quality.evaluation.objects import NOTHING, found_objects, missed_objects, true_objects
+from trtbuild.vision.decode import Picture, read_image
+from trtbuild.vision.results import Result
+
+Predict = Callable[[list[Picture]], Sequence[Result]]
+_BEYOND_BOXES: dict[str, tuple[str, Overlap]] = {
+    "segment": ("mask", "segm"),
+    "pose": ("keypoint", "keypoints"),
+    "obb": ("rotated_box", "rotated"),
+}
+
+
+@dataclass
+class Report:
+    names: Sequence[str]
+    images: int = 0
+    scores: dict[str, Scores] = field(default_factory=dict)
+    """By what was compared: `box`, and then `mask`, `keypoint` or `rotated_box`."""
+    ranks: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """For a classifier, by true label: the place that it got in each of its pictures, from 1 to infinity."""
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """Why each picture that could not be scored was not."""
+
+    def metrics(self) -> dict[str, Any]:
+        """Each metric's overall figures, with its `classes`."""
+        if self.ranks:
+            overall = _accuracy([rank for ranks in self.ranks.values() for rank in ranks])
+            classes = [self._named(label) | _accuracy(ranks) for label, ranks in sorted(self.ranks.items())]
+            return {"accuracy": overall | {"classes": classes}}
+        return {kind: self._precision(scores) for kind, scores in self.scores.items()}
+
+    def _precision(self, scores: Scores) -> dict[str, Any]:
+        classes = [
+            self._named(label) | {"objects": x.objects, "map50_95": x.ap50_95, "map50": x.ap50}
+            for label, x in scores.classes.items()
+        ]
+        return {
+            "objects": scores.objects,
+            "map50_95": scores.map50_95,
+            "map50": scores.map50,
+            "classes": classes,
+        }
+
+    def _named(self, label: int) -> dict[str, Any]:
+        return {"label": label, "name": self.names[label]}
+
+
+def _accuracy(ranks: list[float]) -> dict[str, Any]:
+    return {"images": len(ranks)} | {f"top{k}": sum(rank <= k for rank in ranks) / len(ranks) for k in (1, 5)}
+
+
+def score(
+    predict: Predict,
+    dataset: Dataset,
+    subject: Subject,
+    *,
+    batch: int = 1,
+    track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
+) -> Report:
+    """`track` wraps the examples, for a progress bar. No picture or bitmap outlives its batch."""
+    report = Report(dataset.names, notes=list(dataset.notes))
+    kind, overlap = _comparison(dataset, subject, report)
+    truth, found, unscored, partial = [], [], set(map(id, dataset.examples)), []
+    for example, result in _results(predict, track(dataset.examples), batch, report):
+        if result.probabilities is not None:
+            label = example.annotations[0].label
+            ranking = np.argsort(-result.probabilities, stable=True).tolist()
+            report.ranks[label].append(ranking.index(label) + 1 if label < len(ranking) else math.inf)
+        else:
+            try:
+                truth.append(true_objects(example, result.height, result.width, overlap))
+            except InputError as error:
+                report.skipped.append(str(error))
+                continue
+            found.append(found_objects(result, overlap))
+        unscored.remove(id(example))
+        partial += [example.picture.name] if result.notes else []
+        report.images += 1
+    if not report.images:
+        raise InputError(f"No picture could be scored. {report.skipped[0]}")
+    if partial:
+        report.notes.append(f"Only the first frame or page is scored in {some(partial, 3)}.")
+    missed = [*dataset.orphans, *(x for x in dataset.examples if id(x) in unscored)] if dataset.strict else []
+    for example in missed:
+        if subject.task == "classify":
+            report.ranks[example.annotations[0].label].append(math.inf)
+        else:
+            truth.append(missed_objects(example, overlap))
+            found.append(NOTHING)
+    if truth:
+        comparisons: dict[str, Overlap] = {"box": "bbox", kind: overlap}
+        report.scores = {name: average_precision(truth, found, by) for name, by in comparisons.items()}
+    return report
+
+
+def _comparison(dataset: Dataset, subject: Subject, report: Report) -> tuple[str, Overlap]:
+    """The task's own metric, if the labels allow it."""
+    if subject.task not in _BEYOND_BOXES:
+        return "box", "bbox"
+    objects = [x for example in dataset.examples for x in example.annotations if not x.crowd]
+    objects = [x for x in objects if x.label < len(subject.names)]
+    outlined = [bool(x.mask or x.polygons) for x in objects]
+    if subject.task == "pose":
+        if any(x.keypoints is not None and x.keypoints[:, 2].any() for x in objects):
+            return _BEYOND_BOXES["pose"]
+        lack = "No label has keypoints"
+    elif all(outlined) or (subject.task == "obb" and any(outlined)):  # a plain box is one turned by 0
+        return _BEYOND_BOXES[subject.task]
+    else:
+        lack = f"{outlined.count(False)} of the {len(objects)} labels have no outline"
+    report.notes.append(f"{lack}, so only upright boxes are scored.")
+    return "box", "bbox"
+
+
+def _results(
+    predict: Predict, examples: Iterable[Example], batch: int, report: Report
+) -> Iterator[tuple[Example, Result]]:
+    def readable() -> Iterator[tuple[Example, Picture]]:
+        for example in examples:
+            try:
+                yield example, read_image(example.picture)
+            except InputError as error:
+                report.skipped.append(str(error))
+
+    waiting = readable()
+    while chunk := list(itertools.islice(waiting, batch)):
+        yield from zip((x for x, _ in chunk), predict([picture for _, picture in chunk]), strict=True)

@@ -1,0 +1,91 @@
+"""Before a plan first serves on a kind of GPU, it must give the answers that its bundle keeps."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from trtbuild.bundle.files import PLAN, SELF_CHECK, Bundle
+from trtbuild.compiler import Toolchain, toolkit
+from trtbuild.errors import DeviceError, InputError, listed
+from trtbuild.files import cache_dir, write_file
+from trtbuild.gpu import Gpu, call
+from trtbuild.quality.verification.compare import arithmetic_of, describe_failure, failures
+from trtbuild.quality.verification.probes import compare_probes, load_probes
+from trtbuild.runtime.tensors import Executor
+from trtbuild.version import __version__
+
+SETTING = "TRTBUILD_SELF_CHECK"
+_PASSED, _MOST_FAULTS = "passed", 12
+_log = logging.getLogger("trtbuild.selfcheck")
+
+
+def check_engine(
+    bundle: Bundle, gpu: Gpu, open_engine: Callable[[], Executor], batches: Iterable[int]
+) -> None:
+    """Raise `DeviceError` if the engine is wrong. It is opened only if the outcome is not remembered."""
+    if (mode := os.environ.get(SETTING) or "on") not in ("on", "warn", "off"):
+        raise InputError(f"{SETTING} is {mode!r}. Use on, warn or off.")
+    manifest, stored = bundle.manifest, bundle._others.get(SELF_CHECK)
+    if mode == "off" or stored is None:
+        why = (
+            f"{SETTING} is off"
+            if mode == "off"
+            else "its bundle keeps no answers. A verified rebuild adds them"
+        )
+        _log.info("The engine is not checked on the %s: %s.", gpu.name, why)
+        return
+    arithmetic = arithmetic_of(manifest.options, Toolchain(toolkit(manifest.flavor), manifest.targets, gpu))
+    memory = _memory(bundle, gpu, arithmetic)
+    if not (outcome := _recall(memory)):
+        with closing(open_engine()) as engine:
+            faults = _faults(bundle, engine, arithmetic, batches)
+        heading = (
+            f"The engine failed its self-check on the {gpu.name}: its answers differ from the reference's"
+        )
+        outcome = listed(heading, faults[:_MOST_FAULTS]) if faults else _PASSED
+        with suppress(OSError):  # then it is checked again next time
+            write_file(memory, outcome.encode())
+    if outcome == _PASSED:
+        _log.info("The engine has passed its self-check on the %s.", gpu.name)
+    elif mode == "warn":
+        _log.warning("%s\nIt is served anyway, because %s is warn.", outcome, SETTING)
+    else:
+        raise DeviceError(
+            f"{outcome}\nRebuild it on this GPU, with precision=fp32 or another TensorRT version if need be. "
+            f"To serve it anyway, set {SETTING}=warn. To check again, delete {memory.parent.name}/{memory.name} "
+            "in the cache folder."
+        )
+
+
+def _faults(bundle: Bundle, engine: Executor, arithmetic: str, batches: Iterable[int]) -> list[str]:
+    manifest, probes = bundle.manifest, load_probes(bundle._others[SELF_CHECK])
+    # Where rows affect each other, each probe is a whole batch.
+    sizes = sorted(set(batches)) if manifest.batchable or manifest.letterbox else []
+    runs = [([probe], 0) for probe in probes] + [(probes, rows) for rows in sizes if rows > 1]
+    faults = []
+    for used, rows in runs:
+        checks = compare_probes(used, engine.infer, manifest, arithmetic, manifest.verification.checks, rows)
+        shapes = (used[0].shapes[name] for name in manifest.batched_inputs if name in used[0].shapes)
+        batch = rows or next((shape[0] for shape in shapes), 1)
+        faults += [f"at batch {batch}, {describe_failure(check)}" for check in failures(checks)]
+    return list(dict.fromkeys(faults))
+
+
+def _memory(bundle: Bundle, gpu: Gpu, arithmetic: str) -> Path:
+    """A new driver may compile the plan differently, and a new release may judge it differently."""
+    manifest = bundle.manifest
+    facts = manifest.files[PLAN], manifest.self_check, gpu.name, gpu.target, call("cuDriverGetVersion")
+    return (
+        cache_dir()
+        / "selfcheck"
+        / hashlib.sha256(repr((*facts, arithmetic, __version__)).encode()).hexdigest()[:32]
+    )
+
+
+def _recall(memory: Path) -> str:
+    with suppress(OSError):
+        return memory.read_text("utf-8", "replace")
+    return ""

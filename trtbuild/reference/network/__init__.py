@@ -1,0 +1,1 @@
+"""TensorRT's own network, read back and evaluated with torch."""
