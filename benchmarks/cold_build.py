@@ -43,7 +43,7 @@ def measure(rounds: int = ROUNDS) -> Iterator[Ratio]:
         commands = [(*ours, "--no-verify"), ours, ("benchmarks.onnx_route", weights(), f"{folder}/plan")]
         turns = [[parent.submit(cost, *x).result() for x in commands] for _ in range(rounds + 1)][1:]
     unverified, verified, peer = np.median(turns, axis=0).tolist()
-    yield Ratio("time, unverified", "s", unverified[0], peer[0], at_most=0.5)
+    yield Ratio("time, unverified", "s", unverified[0], peer[0], at_most=0.35)
     yield Ratio("peak memory, unverified", "MB", unverified[1], peer[1], at_most=0.5)
     yield Ratio("time, verified (the default)", "s", verified[0], peer[0])
     yield Ratio("peak memory, verified", "MB", verified[1], peer[1])

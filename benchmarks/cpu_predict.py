@@ -52,4 +52,4 @@ def measure(rounds: int = 5, images: int = 32) -> Iterator[Ratio]:
         for threads in (1, 2):
             turns = [functools.partial(turn, side, threads) for side in ("ours", "peer")]
             ours, peer = medians_in_turn(*turns, rounds=rounds)
-            yield Ratio(f"an image, {threads} thread(s) each", "ms", ours, peer, at_most=1)
+            yield Ratio(f"an image, {threads} thread(s) each", "ms", ours, peer, at_most=0.8)

@@ -10,12 +10,12 @@ from sqlalchemy.exc import OperationalError
 from starlette.requests import ClientDisconnect, Request
 
 import trtbuild
-from benchmarks.kills import kills
-from benchmarks.soak import soak
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
+from tests.support.kills import kills
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
+from tests.support.soak import soak
 from trtbuild_api.problems import problem_for
 from trtbuild_api.serving.clients import WhileConnected
 from trtbuild_api.store.database import open_database
