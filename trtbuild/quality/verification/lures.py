@@ -17,7 +17,7 @@ from trtbuild.errors import InputError
 from trtbuild.frontends.sizes import at_sizes
 from trtbuild.graph import Graph, GraphError, prune, rewrite
 from trtbuild.passes.detection import logit
-from trtbuild.passes.inputs import as_one_image, rebatch
+from trtbuild.passes.inputs import as_one_image
 from trtbuild.reference.meanings.primitives import MEANINGS
 from trtbuild.vision.decode import Picture
 from trtbuild.vision.samples import synthetic_images, variants
