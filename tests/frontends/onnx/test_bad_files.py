@@ -10,7 +10,7 @@ import trtbuild
 from tests.frontends.onnx.models import CNN, model
 from trtbuild import InputError
 from trtbuild.frontends.onnx import is_onnx
-from trtbuild.frontends.onnx.files import load_model
+from trtbuild.reference.onnx.files import load_model
 
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
 

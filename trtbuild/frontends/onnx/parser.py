@@ -10,8 +10,8 @@ from trtbuild.compiler.flavors import reasons
 from trtbuild.compiler.network import Network
 from trtbuild.compiler.plan import empty_network
 from trtbuild.errors import InputError, listed
-from trtbuild.frontends.onnx.files import STANDARD_DOMAINS
-from trtbuild.frontends.onnx.nodes import all_nodes, label
+from trtbuild.reference.onnx.files import STANDARD_DOMAINS
+from trtbuild.reference.onnx.nodes import all_nodes, label
 
 _MOST_FAULTS = 20
 

@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError
-from trtbuild.frontends.onnx.nodes import (
+from trtbuild.reference.onnx.nodes import (
     all_graphs,
     all_nodes,
     attribute,

@@ -6,9 +6,9 @@ import onnx
 
 from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.errors import InputError
-from trtbuild.frontends.onnx.nodes import attribute, constants, reads, subgraphs
-from trtbuild.frontends.onnx.session import OnnxExecutor
 from trtbuild.graph import Shape
+from trtbuild.reference.onnx.nodes import attribute, constants, reads, subgraphs
+from trtbuild.reference.onnx.session import OnnxExecutor
 
 Constants = Mapping[str, onnx.TensorProto]
 

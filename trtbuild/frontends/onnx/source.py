@@ -15,16 +15,16 @@ from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import Toolchain, resolve_toolchain
 from trtbuild.errors import InputError, listed
 from trtbuild.frontends.onnx import is_onnx_file
-from trtbuild.frontends.onnx.files import STANDARD_DOMAINS, brief, load_model, self_contained
-from trtbuild.frontends.onnx.nodes import all_nodes, constants, label, sized_by_data
 from trtbuild.frontends.onnx.options import refuse_inapplicable
 from trtbuild.frontends.onnx.parser import check_ops, plugins_used
 from trtbuild.frontends.onnx.precision import own_precision, resolve_precision, to_half
 from trtbuild.frontends.onnx.profile import dtype_of, resolve_inputs
-from trtbuild.frontends.onnx.session import OnnxExecutor
-from trtbuild.frontends.onnx.shapes import Inferred, infer, with_input_shapes
 from trtbuild.frontends.rebuild import inherit
 from trtbuild.graph import Shape
+from trtbuild.reference.onnx.files import STANDARD_DOMAINS, brief, load_model, self_contained
+from trtbuild.reference.onnx.nodes import all_nodes, constants, label, sized_by_data
+from trtbuild.reference.onnx.session import OnnxExecutor
+from trtbuild.reference.onnx.shapes import Inferred, infer, with_input_shapes
 
 _NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
 Shapes = tuple[Shape, ...]

@@ -6,14 +6,14 @@ from onnx import TensorProto
 
 from trtbuild.bundle.files import Bundle
 from trtbuild.compiler import Toolchain
-from trtbuild.frontends.onnx.nodes import downstream, from_input_values
 from trtbuild.frontends.onnx.precision import with_rounding
-from trtbuild.frontends.onnx.session import OnnxExecutor
 from trtbuild.frontends.onnx.source import OnnxSource
 from trtbuild.quality.verification.compare import Run
 from trtbuild.quality.verification.run import Subject, verify
 from trtbuild.quality.verification.tensors import TensorExaminer
 from trtbuild.reference.network.record import NetworkRecord
+from trtbuild.reference.onnx.nodes import downstream, from_input_values
+from trtbuild.reference.onnx.session import OnnxExecutor
 from trtbuild.vision.samples import Samples
 
 _CHOICES = (

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from trtbuild.bundle.files import Bundle
 from trtbuild.errors import InputError
-from trtbuild.frontends.onnx.division import with_safe_division
-from trtbuild.frontends.onnx.files import brief, load_model
-from trtbuild.frontends.onnx.shapes import does_not_hold, with_input_shapes
 from trtbuild.graph import Shape
+from trtbuild.reference.onnx.division import with_safe_division
+from trtbuild.reference.onnx.files import brief, load_model
+from trtbuild.reference.onnx.shapes import does_not_hold, with_input_shapes
 from trtbuild.runtime.tensors import to_host
 
 _FATAL_ONLY = 4  # its errors reach us as exceptions

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from trtbuild.frontends.onnx.nodes import all_graphs, all_nodes, subgraphs
+from trtbuild.reference.onnx.nodes import all_graphs, all_nodes, subgraphs
 
 _DIVISIONS = ("Div", "Mod")
 _TRAPPING = (TensorProto.INT32, TensorProto.INT64)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx
 
 from trtbuild.errors import InputError
-from trtbuild.frontends.onnx.nodes import all_graphs
 from trtbuild.graph import Shape
+from trtbuild.reference.onnx.nodes import all_graphs
 
 
 class Inferred(NamedTuple):

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from trtbuild.errors import InputError, LimitError
 from trtbuild.files import read_bytes
-from trtbuild.frontends.onnx.nodes import sort_nodes
+from trtbuild.reference.onnx.nodes import sort_nodes
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
