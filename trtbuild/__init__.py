@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trtbuild.bundle.files import Bundle
     from trtbuild.bundle.options import BuildOptions
     from trtbuild.model import Model, load
-    from trtbuild.vision.results import Result
+    from trtbuild.tasks.results import Result
 
 __all__ = [
     "BuildError",
@@ -38,7 +38,7 @@ _HOMES = {
     "BuildOptions": "bundle.options",
     "load": "model",
     "Model": "model",
-    "Result": "vision.results",
+    "Result": "tasks.results",
 }
 
 

@@ -6,24 +6,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trtbuild.bundle.files import Bundle
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.compiler import installed_flavors, toolkit
 from trtbuild.compiler.flavors import INSTALL_HINTS
 from trtbuild.errors import DeviceError, InputError
-from trtbuild.frontends.onnx import require_extra
 from trtbuild.gpu import Gpu, select_gpu
-from trtbuild.ops import load_graph
-from trtbuild.passes.pipeline import for_cpu
 from trtbuild.quality.verification.selfcheck import check_engine
+from trtbuild.reference.stored import cpu_executor
 from trtbuild.runtime.engine import EngineExecutor
-from trtbuild.runtime.pipeline import Stages, served_batches
-from trtbuild.runtime.tensors import Executor
-from trtbuild.vision.decode import ImageInput, read_image
-from trtbuild.vision.letterbox import Placed, place
-from trtbuild.vision.results import Result
+from trtbuild.runtime.pipeline import Pipeline, pipeline_for, served_batches
+from trtbuild.runtime.tensors import Executor, Outputs, TensorLike
+from trtbuild.tasks.results import Result
+from trtbuild.vision.decode import ImageInput
 
 _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
 
@@ -35,30 +31,20 @@ class Model:
         self.manifest = manifest
         self.device = executor.device
         """`cuda:N` is the TensorRT engine, and `cpu` the reference executor, or ONNX Runtime for ONNX."""
-        self._executor, self._stages = executor, Stages(manifest, executor)
+        self._executor, self._pipeline = executor, pipeline_for(manifest, executor)
         self._closed = False
 
     def predict(self, images: ImageInput | Iterable[ImageInput], *, size: Any = None) -> list[Result]:
         """One result for each image: a path, a file's bytes or an RGB array. `size` is for dynamic engines."""
-        stages = self._open_stages()
-        recipe = stages.recipe(size)
         single = isinstance(images, str | bytes | os.PathLike) or (
             isinstance(images, np.ndarray) and images.ndim < 4
         )
         sources: Any = [images] if single or not isinstance(images, Iterable) else images
-        results: list[Result] = []
-        pending: list[Placed] = []
-        for index, image in enumerate(sources):
-            pending.append(place(read_image(image, f"Image {index}"), recipe))
-            if len(pending) == self.manifest.options.max_batch:
-                results += stages.run(pending, recipe)
-                pending = []
-        return results + (stages.run(pending, recipe) if pending else [])
+        return self._open_pipeline().predict(sources, size)
 
-    def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
         """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`."""
-        self._open_stages().check(inputs)
-        return self._executor.infer(inputs)
+        return self._open_pipeline().infer(inputs)
 
     def close(self) -> None:
         """Free the GPU's memory."""
@@ -71,15 +57,10 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_stages(self) -> Stages:
+    def _open_pipeline(self) -> Pipeline:
         if self._closed:
             raise InputError("The model is closed. Load it again.")
-        return self._stages
-
-
-def stages_of(model: Model) -> Stages:
-    """For the service and the command line. It is a function so that `Model` shows only public names."""
-    return model._open_stages()
+        return self._pipeline
 
 
 def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffers: str = "auto") -> Model:
@@ -92,17 +73,13 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
     gpu = select_gpu(device)
     if not isinstance(bundle, Bundle):
         bundle = Bundle.open(bundle)
-    manifest = bundle.manifest
-    if gpu is None and manifest.is_onnx:
-        require_extra()
-        from trtbuild.frontends.onnx.session import OnnxExecutor
+    return Model(bundle.manifest, open_executor(bundle, gpu, buffers))
 
-        return Model(manifest, OnnxExecutor.for_bundle(bundle))
+
+def open_executor(bundle: Bundle, gpu: Gpu | None, buffers: str = "auto") -> Executor:
     if gpu is None:
-        from trtbuild.reference.executor import ReferenceExecutor  # imports torch
-
-        graph = for_cpu(load_graph(bundle.source), manifest.options, manifest.quantization)
-        return Model(manifest, ReferenceExecutor(graph, fuse=True))
+        return cpu_executor(bundle)
+    manifest = bundle.manifest
     check_loadable(manifest, gpu)
     kit = toolkit(manifest.flavor)
     open_engine = functools.partial(
@@ -110,7 +87,7 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
     )
     options = manifest.options
     check_engine(bundle, gpu, open_engine, [*served_batches(options.max_batch), options.opt_batch or 1])
-    return Model(manifest, open_engine())
+    return open_engine()
 
 
 def check_loadable(manifest: Manifest, gpu: Gpu) -> None:

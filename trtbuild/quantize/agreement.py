@@ -12,7 +12,7 @@ from trtbuild.graph import Graph
 from trtbuild.passes.pipeline import as_truth
 from trtbuild.quality.evaluation.coco import box_map
 from trtbuild.reference.executor import ReferenceExecutor
-from trtbuild.vision.results import unpadded
+from trtbuild.tasks import task_of
 
 # Fixed, so that agreement means the same whatever `conf` the engine is built with. As in any mAP, the
 # model that is scored keeps weaker detections, and a box that slips just under 0.25 is not a lost one.
@@ -22,24 +22,23 @@ _NMS = {"nms": "native", "max_det": 300, "max_candidates": 3840}
 
 class Judge:
     def __init__(self, source: Source, held_out: Callable[[], Iterable[NDArray[Any]]]) -> None:
-        self._held_out, self._classifies = held_out, source.task == "classify"
+        self._held_out, self._task = held_out, task_of(source.graph.outputs)
         self._nms = _NMS | source.options.model_dump(include={"iou", "agnostic"})
-        self.metric = "top-1" if self._classifies else "mAP50-95"
+        self.metric = "mAP50-95" if self._task.has_boxes else "top-1"
         # From the source itself, so that a fault in any pass shows as disagreement too.
-        self._truth = self._results(source.graph, TRUE_CONF, fuse=False)
-        self.results = len(self._truth) if self._classifies else sum(len(boxes) for boxes, *_ in self._truth)
+        self._truth = self._answers(source.graph, TRUE_CONF, fuse=False)
+        self.results = sum(len(labels) for *_, labels in self._truth)
         """How many detections or classifications agreement rests on."""
 
     def agreement(self, graph: Graph) -> float:
         """`graph` has no NMS."""
-        found = self._results(graph, _FOUND_CONF, fuse=True)
-        if self._classifies:
-            return fmean(ours == theirs for ours, theirs in zip(found, self._truth, strict=True))
-        return box_map([(boxes, labels) for boxes, _, labels in self._truth], found).map50_95
+        found = self._answers(graph, _FOUND_CONF, fuse=True)
+        if self._task.has_boxes:
+            return box_map([(boxes, labels) for boxes, _, labels in self._truth], found).map50_95
+        return fmean(ours == theirs for ours, theirs in zip(found, self._truth, strict=True))
 
-    def _results(self, graph: Graph, conf: float, *, fuse: bool) -> list[Any]:
+    def _answers(self, graph: Graph, conf: float, *, fuse: bool) -> list[Any]:
         executor = ReferenceExecutor(
             as_truth(graph, BuildOptions.parse(self._nms | {"conf": conf})), fuse=fuse
         )
-        outputs = (executor.infer({"images": images}) for images in self._held_out())
-        return [int(y["probabilities"].argmax()) if self._classifies else unpadded(y, 0) for y in outputs]
+        return [self._task.answer(executor.infer({"images": images})) for images in self._held_out()]

@@ -14,8 +14,7 @@ from torch import Tensor
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node
 from trtbuild.reference.meanings.primitives import MEANINGS
-
-_EDGE_WEIGHT = 6  # an edge that moves by 1% of its box counts about as a score that moves by 0.02
+from trtbuild.tasks import task_of
 
 
 class Traced(NamedTuple):
@@ -58,14 +57,6 @@ class Tracer:
 
     def _probe(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """A sum of the results with random signs. Its expected squared change is their total squared change."""
-        if "probabilities" in outputs:
-            results = [outputs["class_logits"].log_softmax(1) * outputs["probabilities"].detach().sqrt()]
-        else:
-            boxes, scores = outputs["bboxes"], outputs["scores"].detach()
-            sizes = (boxes[..., 2:] - boxes[..., :2]).detach().abs().clamp(min=1).repeat(1, 1, 2)
-            results = [  # the roots make this a divergence, in which weak detections count too
-                outputs["class_logits"] * (scores * (1 - scores)).sqrt(),
-                boxes / sizes * _EDGE_WEIGHT * scores.amax(2, keepdim=True).sqrt(),
-            ]
+        results = task_of(outputs).sensitive(outputs)
         signs = (torch.randint(2, y.shape, generator=self._random) * 2 - 1 for y in results)
         return torch.stack([(y * sign).sum() for y, sign in zip(results, signs, strict=True)]).sum()

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.bundle.preparation import Letterbox
@@ -21,15 +20,14 @@ from trtbuild.graph import Graph, Shape
 from trtbuild.runtime.buffers import make_allocator
 from trtbuild.runtime.lane import Binding, Lane, buffer_size
 from trtbuild.runtime.pictures import DevicePicture, upright_view
-from trtbuild.runtime.tensors import is_torch
+from trtbuild.runtime.tensors import Outputs, TensorLike, is_torch
 from trtbuild.vision.decode import Picture
-from trtbuild.vision.letterbox import Placement
+from trtbuild.vision.placement import Placement
 from trtbuild_plugins.cuda import CudaError, Program
 from trtbuild_plugins.launch import Step
 from trtbuild_plugins.letterbox import letterbox_steps
 
 LANES = 2
-Outputs = dict[str, NDArray[Any]]
 
 
 def preprocessing(views: Sequence[tuple[int, int, int, int, int]], recipe: Letterbox) -> list[Step]:
@@ -80,7 +78,7 @@ class EngineExecutor:
         )
         return cls(plan, toolchain.kit, toolchain.gpu, inputs, outputs)
 
-    def infer(self, inputs: Mapping[str, Any]) -> Outputs:
+    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
         tensors = {name: x.detach().contiguous() if is_torch(x) else x for name, x in inputs.items()}
 
         def upload(binding: Binding) -> None:

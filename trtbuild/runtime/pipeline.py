@@ -1,7 +1,7 @@
-"""The steps of a prediction, one by one. `Model` runs them in a row, and the service on separate threads."""
+"""Prepare, run and select: in the caller's thread for `Model`, or in shared batches for the service."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,43 +12,51 @@ from trtbuild.bundle.notation import parse_size
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import InputError
 from trtbuild.frontends.sizes import check_multiple
-from trtbuild.runtime.engine import EngineExecutor
-from trtbuild.runtime.tensors import Executor, check_inputs
+from trtbuild.graph import Shape
+from trtbuild.runtime.batcher import Batcher
+from trtbuild.runtime.engine import LANES, EngineExecutor
+from trtbuild.runtime.pictures import JpegDecoder
+from trtbuild.runtime.tensors import Executor, Outputs, TensorLike, check_inputs
+from trtbuild.tasks import gives_results, result_of
+from trtbuild.tasks.results import Result
+from trtbuild.vision.decode import ImageInput, decode_image, read_image
 from trtbuild.vision.letterbox import Placed, input_batch, place
-from trtbuild.vision.results import Result, gives_results, result_of
+
+# A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
+_MOST_GPU_PIXELS = 25_000_000
+Work = tuple[Hashable, Any, int]
+"""The kind, payload and rows of a `Job` for a pipeline's batcher."""
 
 
-class Stages:
+class Pipeline:
+    """For an executor that takes its inputs on the host."""
+
+    lanes = 1
+    """How many batches can run at once."""
+
     def __init__(self, manifest: Manifest, executor: Executor) -> None:
         self.manifest, self.executor, self.device = manifest, executor, executor.device
+        self.most_rows = manifest.options.max_batch if manifest.batchable else 1
 
     @property
     def memory_bytes(self) -> int:
-        if isinstance(self.executor, EngineExecutor):
-            return self.executor.memory_bytes
         return 2 * self.manifest.files[source_name(self.manifest)].bytes  # the weights, and a packed copy
 
-    def compiled_batch(self, rows: int) -> int:
-        """`rows`, rounded up to a batch size that `warm_up` prepares."""
-        return rows if self.device == "cpu" else next((n for n in self._compiled_batches if n >= rows), rows)
+    def predict(self, images: Iterable[ImageInput], size: Any = None) -> list[Result]:
+        recipe = self.recipe(size)
+        placed = (place(read_image(image, f"Image {index}"), recipe) for index, image in enumerate(images))
+        results: list[Result] = []
+        while batch := list(itertools.islice(placed, self.manifest.options.max_batch)):
+            results += self._run_images(batch, recipe, len(batch))
+        return results
 
-    def warm_up(self) -> None:
-        if isinstance(self.executor, EngineExecutor):
-            batches = [(n,) for n in self._compiled_batches] if self.manifest.batchable else [()]
-            self.executor.warm_up(
-                [tuple(rows + x.opt_shape[len(rows) :] for x in self.manifest.inputs) for rows in batches]
-            )
-        if gives_results(self.manifest):
-            recipe = self.recipe(None)
-            self.run([place(np.zeros((1, 1, 3), np.uint8), recipe)], recipe)
+    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+        self._check(inputs)
+        return self.executor.infer(inputs)
 
-    def check(self, inputs: Mapping[str, Any]) -> None:
-        check_inputs(inputs, self.manifest.inputs)
-        if recipe := self.manifest.letterbox:
-            _, first, second, third = np.shape(inputs["images"])
-            check_multiple(
-                "images", (second, third) if recipe.layout == "NCHW" else (first, second), recipe.stride
-            )
+    def time_engine(self, shapes: Sequence[Shape], runs: int) -> list[float]:
+        """Seconds for each run of the bare engine. Only a GPU runs one."""
+        return []
 
     def recipe(self, size: Any) -> Letterbox:
         """How to prepare pictures for an input of `size`, or of the tuned size."""
@@ -65,19 +73,102 @@ class Stages:
         check_multiple("size", size, recipe.stride)
         return recipe.model_copy(update={"size": size})
 
-    def run(self, placed: Sequence[Placed], recipe: Letterbox, batch: int = 0) -> list[Result]:
-        """`batch` rounds the batch up, for a GPU that has only some sizes compiled."""
-        if isinstance(self.executor, EngineExecutor):
-            # A cropped picture already has the input's size, so the kernel only converts it.
-            pictures = [pixels for pixels, _ in placed]
-            outputs = self.executor.infer_pictures(pictures, recipe, batch or len(placed))
-        else:
-            outputs = self.executor.infer({"images": input_batch(placed, recipe)})
+    def start_batching(self) -> Batcher:
+        """Warm up, and start the threads that run `Work`. Close the batcher before the executor."""
+        if gives_results(self.manifest):
+            recipe = self.recipe(None)
+            self._run_images([place(np.zeros((1, 1, 3), np.uint8), recipe)], recipe, 1)
+        return Batcher([self._run_batch] * self.lanes, self.most_rows)
+
+    def prepare_image(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Work:
+        """From an image's file. It needs no batch, so any thread can do it. The job's answer is a `Result`."""
+        return recipe, place(decode_image(content, label, max_pixels), recipe), 1
+
+    def prepare_tensors(self, tensors: Outputs) -> Work:
+        """The job's answer is the outputs by name."""
+        self._check(tensors)
+        rows = {x.shape[:1] for x in tensors.values()}
+        if not self.manifest.batchable or len(rows) > 1:
+            return object(), tensors, self.most_rows
+        return tuple(tensors[info.name].shape[1:] for info in self.manifest.inputs), tensors, rows.pop()[0]
+
+    def _check(self, inputs: Mapping[str, TensorLike]) -> None:
+        check_inputs(inputs, self.manifest.inputs)
+        if recipe := self.manifest.letterbox:
+            _, first, second, third = np.shape(inputs["images"])
+            check_multiple(
+                "images", (second, third) if recipe.layout == "NCHW" else (first, second), recipe.stride
+            )
+
+    def _run_batch(self, kind: Hashable, payloads: list[Any]) -> list[Any]:
+        if isinstance(kind, Letterbox):
+            return self._run_images(payloads, kind, self._compiled_batch(len(payloads)))
+        return self._run_joined(payloads) if isinstance(kind, tuple) else [self.executor.infer(payloads[0])]
+
+    def _run_joined(self, requests: list[Outputs]) -> list[Outputs]:
+        ends = list(itertools.accumulate(len(next(iter(tensors.values()))) for tensors in requests))
+        spare = self._compiled_batch(ends[-1]) - ends[-1]
+        if len(requests) == 1 and not spare:
+            return [self.executor.infer(requests[0])]
+        joined = {}
+        for name, first in requests[0].items():
+            joined[name] = np.concatenate([*(tensors[name] for tensors in requests), *[first[:1]] * spare])
+        outputs = self.executor.infer(joined)
+        return [{name: y[a:b] for name, y in outputs.items()} for a, b in itertools.pairwise([0, *ends])]
+
+    def _run_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> list[Result]:
+        outputs = self._infer_images(placed, recipe, batch)
         return [result_of(outputs, i, at, self.manifest, self.device) for i, (_, at) in enumerate(placed)]
 
-    @functools.cached_property
-    def _compiled_batches(self) -> list[int]:
-        return served_batches(self.manifest.options.max_batch) if self.manifest.batchable else [1]
+    def _infer_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> Outputs:
+        return self.executor.infer({"images": input_batch(placed, recipe)})
+
+    def _compiled_batch(self, rows: int) -> int:
+        """`rows`, rounded up to a batch size that `start_batching` has prepared."""
+        return rows
+
+
+class GpuPipeline(Pipeline):
+    """Images are padded on the GPU, and shared batches come in a few sizes."""
+
+    lanes = LANES
+    executor: EngineExecutor
+
+    def __init__(self, manifest: Manifest, executor: Executor, jpeg: JpegDecoder | None = None) -> None:
+        super().__init__(manifest, executor)
+        self._jpeg, self._batches = jpeg, served_batches(self.most_rows)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.executor.memory_bytes
+
+    def time_engine(self, shapes: Sequence[Shape], runs: int) -> list[float]:
+        return [self.executor.time_engine(shapes, 10) for _ in range(runs)]
+
+    def start_batching(self) -> Batcher:
+        batches = [(n,) for n in self._batches] if self.manifest.batchable else [()]
+        self.executor.warm_up(
+            [tuple(rows + x.opt_shape[len(rows) :] for x in self.manifest.inputs) for rows in batches]
+        )
+        return super().start_batching()
+
+    def prepare_image(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Work:
+        decoder = self._jpeg if recipe.fit == "pad" else None  # only the CPU can crop
+        if decoder and (on_gpu := decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))):
+            return recipe, place(on_gpu, recipe), 1
+        return super().prepare_image(content, label, recipe, max_pixels)
+
+    def _infer_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> Outputs:
+        # A cropped image already has the input's size, so the kernel only converts it.
+        return self.executor.infer_pictures([pixels for pixels, _ in placed], recipe, batch)
+
+    def _compiled_batch(self, rows: int) -> int:
+        return next((n for n in self._batches if n >= rows), rows)
+
+
+def pipeline_for(manifest: Manifest, executor: Executor, jpeg: JpegDecoder | None = None) -> Pipeline:
+    on_gpu = executor.device.startswith("cuda")
+    return GpuPipeline(manifest, executor, jpeg) if on_gpu else Pipeline(manifest, executor)
 
 
 def served_batches(most: int) -> list[int]:

@@ -92,9 +92,8 @@ class Sketch:
         for point in shown.values():
             self._pen.circle(point, 1.5 * self._thickness, "white", "black", self._thickness // 2)
 
-    def legend(self, captions: Sequence[str], labels: Sequence[int]) -> None:
-        for row, (caption, label) in enumerate(zip(captions, labels, strict=True)):
-            self._caption(0, row * self._line_height, caption, label)
+    def legend(self, row: int, caption: str, label: int) -> None:
+        self._caption(0, row * self._line_height, caption, label)
 
     def _caption(self, left: float, top: float, caption: str, label: int) -> None:
         text = " ".join(caption.split())[-80:]

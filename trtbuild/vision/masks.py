@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.vision.letterbox import Placement
+from trtbuild.vision.placement import Placement
 
 Switches = NDArray[np.int64]
 """Ascending indices into the pixels, column by column as COCO counts them. Each pair is a run's start and end."""

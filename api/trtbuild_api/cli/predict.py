@@ -10,6 +10,8 @@ import typer
 
 import trtbuild
 from trtbuild.files import write_file
+from trtbuild.tasks import task_for
+from trtbuild.tasks.task import Task
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 
 
@@ -48,7 +50,7 @@ def predict(
             if as_json:
                 records.append({"image": str(path), **result.to_dict()})
             else:
-                _print(path, result)
+                _print(path, result, task_for(manifest))
             if save:
                 write_file(_unused_path(save, path.stem, taken), encode_jpeg(result.draw(picture)))
     if as_json:
@@ -57,12 +59,10 @@ def predict(
         raise typer.Exit(1)
 
 
-def _print(path: Path, result: "trtbuild.Result") -> None:
-    from trtbuild.vision.results import TOP_CLASSES
-
+def _print(path: Path, result: "trtbuild.Result", task: Task) -> None:
     rows = [f"  {name:<16} {score:.3f}" for name, score in zip(result.names, result.scores, strict=True)]
-    if result.probabilities is not None:
-        for line in [f"{path}: {result.names[0]}", *rows[:TOP_CLASSES]]:
+    if task.ranks_classes:
+        for line in [f"{path}: {result.names[0]}", *rows[: task.shown_rows]]:
             say(one_line(line))
         return
     say(f"{one_line(path)}: {len(result)} detection(s)")

@@ -9,12 +9,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import UploadFile
 
-from trtbuild import Result
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.errors import InputError
-from trtbuild.vision.decode import decode_image
-from trtbuild.vision.draw import encode_jpeg
-from trtbuild.vision.results import gives_results, labels_of
+from trtbuild import InputError, Result
+from trtbuild.facade import Manifest, decode_image, encode_jpeg, gives_results, labels_of
 from trtbuild_api import observe
 from trtbuild_api.routes.common import FILE, returns
 from trtbuild_api.schemas import Prediction

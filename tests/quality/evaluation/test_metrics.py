@@ -14,8 +14,8 @@ from trtbuild.quality.evaluation.dataset import Subject
 from trtbuild.quality.evaluation.formats import read_dataset
 from trtbuild.quality.evaluation.polygons import convex_overlap
 from trtbuild.quality.evaluation.scoring import score
-from trtbuild.vision.letterbox import Placement
 from trtbuild.vision.masks import Masks
+from trtbuild.vision.placement import Placement
 
 HEIGHT, WIDTH = 200, 400
 BLANK = shapes.encode(np.zeros((HEIGHT, WIDTH, 3), np.uint8))

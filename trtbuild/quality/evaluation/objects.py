@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from trtbuild.errors import InputError
 from trtbuild.quality.evaluation.coco import Objects, Overlap, Rle
 from trtbuild.quality.evaluation.dataset import Annotation, Example
-from trtbuild.vision.results import Result
+from trtbuild.tasks.results import Result
 
 _BODY_SHARE_OF_BOX = 0.53  # the usual stand-in for a person's area, where there is no mask
 _ANY_SIDE = 64

@@ -13,8 +13,8 @@ from trtbuild.errors import InputError
 from trtbuild.quality.evaluation.coco import Overlap, Scores, average_precision
 from trtbuild.quality.evaluation.dataset import Dataset, Example, Subject, some
 from trtbuild.quality.evaluation.objects import NOTHING, found_objects, missed_objects, true_objects
+from trtbuild.tasks.results import Result
 from trtbuild.vision.decode import Picture, read_image
-from trtbuild.vision.results import Result
 
 Predict = Callable[[list[Picture]], Sequence[Result]]
 _BEYOND_BOXES: dict[str, tuple[str, Overlap]] = {

@@ -24,7 +24,8 @@ from trtbuild.quality.verification.compare import (
 )
 from trtbuild.quality.verification.tolerances import TOLERANCES, Tolerance
 from trtbuild.vision.decode import Picture
-from trtbuild.vision.letterbox import Placed, Placement, input_batch
+from trtbuild.vision.letterbox import Placed, input_batch
+from trtbuild.vision.placement import Placement
 
 Array = NDArray[Any]
 PERIOD = 8191

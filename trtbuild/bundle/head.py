@@ -1,0 +1,38 @@
+"""How a detector's head is decoded, as a bundle's manifest records it."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from trtbuild.graph import Graph
+
+
+class Head(BaseModel):
+    """What a head gives for each anchor. The defaults describe one that the model has decoded itself."""
+
+    model_config = ConfigDict(frozen=True)
+
+    boxes: Literal["corners", "distances"] = "corners"
+    """In pixels, with the extra decoded too; or from the anchor to each side, in strides."""
+    bins: int = 0
+    """Of each distance. With several, it is the mean of their distribution."""
+    logits: bool = False
+    """Otherwise the classes' scores are probabilities."""
+    extra: str | None = None
+    """The output that each box has beside its score and label."""
+    extra_shape: tuple[int, ...] = ()
+    direct: bool = False
+    """The extra is in strides or radians as it stands. See the `decode` op."""
+    end_to_end: bool = False
+    """It gives one box for each object, and so needs no NMS."""
+
+    @classmethod
+    def of(cls, source: Graph) -> Self | None:
+        """`None` for a graph that finds no boxes."""
+        if (decode := next((node for node in source.nodes if node.op == "decode"), None)) is None:
+            return None
+        boxes, _, _, *extras = decode.inputs
+        shape = extras[0].shape[2:] if extras else ()
+        return cls(
+            boxes="distances", bins=boxes.shape[2] // 4, logits=True, extra_shape=shape, **decode.attrs
+        )

@@ -1,0 +1,39 @@
+"""The table of tasks. It imports no torch, OpenCV, Pillow or COCO tools, because every build and load reads it."""
+
+from collections.abc import Container
+
+from trtbuild.bundle.manifest import Manifest
+from trtbuild.tasks.classify import Classify
+from trtbuild.tasks.detect import Detect
+from trtbuild.tasks.obb import Obb
+from trtbuild.tasks.pose import Pose
+from trtbuild.tasks.results import Result
+from trtbuild.tasks.segment import Segment
+from trtbuild.tasks.task import Outputs, Task
+from trtbuild.tasks.tensors import Tensors
+from trtbuild.vision.placement import Placement
+
+TASKS: dict[str, Task] = {
+    task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify())
+}
+_FIRST_FRAME = "The file has several frames or pages, and only the first was used."
+
+
+def task_of(outputs: Container[str]) -> Task:
+    """Of a model that takes images, by its outputs' names: the last in the table that has all that it needs."""
+    return next(task for task in reversed(TASKS.values()) if all(name in outputs for name in task.outputs))
+
+
+def task_for(manifest: Manifest) -> Task:
+    """A later release's task still gives its tensors."""
+    return TASKS.get(manifest.task, TASKS[Tensors.name])
+
+
+def gives_results(manifest: Manifest) -> bool:
+    return task_for(manifest).gives_results(manifest)
+
+
+def result_of(outputs: Outputs, index: int, at: Placement, manifest: Manifest, device: str = "cpu") -> Result:
+    about = {"class_names": manifest.names, "width": at.width, "height": at.height, "device": device}
+    notes = (_FIRST_FRAME,) if at.first_frame else ()
+    return task_for(manifest).result(outputs, index, at, notes=notes, **about)

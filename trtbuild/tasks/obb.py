@@ -1,0 +1,31 @@
+"""Rotated boxes: an angle for each box."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trtbuild.tasks.detect import Detect
+from trtbuild.tasks.results import Result
+from trtbuild.tasks.task import Array, Columns, Outputs, caption, rounded
+from trtbuild.vision.boxes import gaussian_iou
+from trtbuild.vision.placement import Placement
+
+if TYPE_CHECKING:
+    from trtbuild.vision.draw import Sketch
+
+
+class Obb(Detect):
+    name, extra, field, quick_rows = "obb", "angles", "angles", 30
+
+    def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
+        return {"boxes": at.restore(own["bboxes"], clip=False), "angles": own["angles"]}
+
+    def columns(self, result: Result) -> Columns:
+        turns = {"angle": rounded(result.angles, 5), "corners": rounded(result.corners, 3)}
+        return super().columns(result) | turns
+
+    def draw_row(self, result: Result, row: int, sketch: "Sketch") -> None:
+        sketch.turned_box(np.asarray(result.corners)[row], *caption(result, row))
+
+    def overlaps(self, these: Outputs, those: Outputs) -> Array:
+        return gaussian_iou(these["bboxes"], these["angles"], those["bboxes"], those["angles"])

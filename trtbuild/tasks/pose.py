@@ -1,0 +1,32 @@
+"""Keypoints for each box."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trtbuild.tasks.detect import Detect
+from trtbuild.tasks.results import Result
+from trtbuild.tasks.task import Array, Columns, Outputs, rounded
+from trtbuild.vision.placement import Placement
+
+if TYPE_CHECKING:
+    from trtbuild.vision.draw import Sketch
+
+
+class Pose(Detect):
+    name, extra, field, quick_rows = "pose", "keypoints", "keypoints", 10
+
+    def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
+        points = own["keypoints"]
+        restored = np.concatenate([at.restore(points[..., :2]), points[..., 2:]], axis=2)
+        return super().placed(own, at) | {"keypoints": restored}
+
+    def columns(self, result: Result) -> Columns:
+        return super().columns(result) | {"keypoints": rounded(result.keypoints, 3)}
+
+    def draw_row(self, result: Result, row: int, sketch: "Sketch") -> None:
+        sketch.pose(np.asarray(result.keypoints)[row])
+        super().draw_row(result, row, sketch)
+
+    def extra_size(self, box: Array, extra: Array) -> Any:
+        return np.hypot(*(box[2:] - box[:2]))

@@ -1,0 +1,131 @@
+"""What a model found in one picture."""
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtbuild.errors import InputError
+
+if TYPE_CHECKING:
+    from trtbuild.tasks.task import Task
+    from trtbuild.vision.decode import ImageInput, Picture
+    from trtbuild.vision.masks import Masks
+
+_CORNER_SIGNS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)], np.float32)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """Detections, or a classifier's classes, best first. What belongs to another task is `None`."""
+
+    boxes: NDArray[np.float32]
+    """[n, 4]: x1, y1, x2, y2 in the upright picture's own pixels, before any turn. A classifier has no rows."""
+    scores: NDArray[np.float32]
+    labels: NDArray[np.int32]
+    class_names: Sequence[str] = field(repr=False)
+    """The model's names, by label."""
+    width: int
+    height: int
+    device: str
+    """What ran it: `cuda:N` is the TensorRT engine, and `cpu` the reference executor."""
+    keypoints: NDArray[np.float32] | None = None
+    """[n, P, 2 or 3]: x, y, and the probability that the point is visible."""
+    angles: NDArray[np.float32] | None = None
+    """[n]: radians by which each box is turned about its centre, clockwise in the picture."""
+    probabilities: NDArray[np.float32] | None = None
+    """[C], by label. `filter` leaves it whole."""
+    notes: tuple[str, ...] = ()
+    """What was left out of the image, such as an animation's other frames."""
+    _masks: "Masks | None" = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    @property
+    def names(self) -> list[str]:
+        """The class name for each of `labels`."""
+        return [self.class_names[label] for label in self.labels]
+
+    @functools.cached_property
+    def masks(self) -> NDArray[np.bool_] | None:
+        """[n, height, width], made on first use. `to_dict` and `draw` do without it."""
+        return None if self._masks is None else self._masks.dense()
+
+    @property
+    def corners(self) -> NDArray[np.float32] | None:
+        """[n, 4, 2]: x, y around each turned box. They may lie outside the picture."""
+        if self.angles is None:
+            return None
+        low, high = self.boxes[:, None, :2], self.boxes[:, None, 2:]
+        cos, sin = np.cos(self.angles), np.sin(self.angles)
+        turns = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
+        return np.asarray((low + high + (_CORNER_SIGNS * (high - low)) @ turns) / 2, np.float32)
+
+    def filter(
+        self, *, conf: float | None = None, labels: Iterable[int | str] | int | str | None = None
+    ) -> Self:
+        """Only the detections or classes that score above `conf` and have one of `labels`: numbers or names."""
+        kept = np.ones(len(self), bool) if conf is None else self.scores > conf
+        if labels is not None:
+            kept &= np.isin(self.labels, labels_of(labels, self.class_names))
+        per_row = {name for task in self._tasks for name in task.per_row}
+        return dataclasses.replace(self, **{name: getattr(self, name)[kept] for name in per_row})
+
+    def to_dict(self) -> dict[str, Any]:
+        """As the HTTP service returns it."""
+        about: dict[str, Any] = {"width": self.width, "height": self.height}
+        if self.notes:
+            about["notes"] = list(self.notes)
+        columns = {key: column for task in self._tasks for key, column in task.columns(self).items()}
+        return about | self._tasks[-1].describe(self, columns)
+
+    def draw(self, image: "ImageInput") -> "Picture":
+        """A copy of `image`, as an RGB array, with the result and its captions drawn on it."""
+        from trtbuild.vision.decode import read_image
+        from trtbuild.vision.draw import Sketch
+
+        sketch = Sketch(self._tasks[0].backdrop(self, read_image(image)))
+        for task in self._tasks:
+            task.draw(self, sketch)
+        return sketch.picture()
+
+    @functools.cached_property
+    def _tasks(self) -> "list[Task]":
+        """By the fields that are set, because a program may make or add to a result."""
+        from trtbuild.tasks import TASKS
+
+        own = [task for task in TASKS.values() if getattr(self, task.field, None) is not None]
+        return own or [TASKS["detect"]]
+
+
+def labels_of(classes: Iterable[int | str] | int | str, names: Sequence[str]) -> list[int]:
+    """Each class is a name or a label. Text that is both is the name, and a name stands for all that have it."""
+    labels = []
+    for wanted in classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]:
+        found = (
+            [label for label, name in enumerate(names) if name == wanted] if isinstance(wanted, str) else []
+        )
+        found = found or _as_label(wanted, len(names))
+        if not found:
+            close = difflib.get_close_matches(wanted[:80], names, n=1) if isinstance(wanted, str) else []
+            raise InputError(
+                f"{wanted!r:.80} is not one of the model's class names, or a label from 0 to {len(names) - 1}."
+                + (f" Did you mean {close[0]!r:.80}?" if close else "")
+            )
+        labels += found
+    return labels
+
+
+def _as_label(wanted: Any, count: int) -> list[int]:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        is_whole = wanted.isdecimal() if isinstance(wanted, str) else wanted == int(wanted)
+        if is_whole and 0 <= int(wanted) < count:
+            return [int(wanted)]
+    return []

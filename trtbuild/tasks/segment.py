@@ -1,0 +1,33 @@
+"""A mask for each box: a weighted sum of the image's prototypes."""
+
+from typing import Any
+
+import numpy as np
+
+from trtbuild.tasks.detect import Detect
+from trtbuild.tasks.results import Result
+from trtbuild.tasks.task import Array, Columns, Outputs
+from trtbuild.vision.placement import Placement
+
+
+class Segment(Detect):
+    name, extra, field, quick_rows = "segment", "mask_coefficients", "_masks", 0
+
+    def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
+        from trtbuild.vision.masks import Masks
+
+        boxes = at.restore(own["bboxes"])
+        return {"boxes": boxes, "_masks": Masks(own[self.extra], own["prototypes"], boxes, at)}
+
+    def columns(self, result: Result) -> Columns:
+        assert result._masks is not None
+        return super().columns(result) | {"mask": result._masks.encoded()}
+
+    def backdrop(self, result: Result, picture: Array) -> Array:
+        from trtbuild.vision.draw import tint
+
+        assert result._masks is not None
+        return tint(picture, result._masks, result.labels.tolist())
+
+    def extra_size(self, box: Array, extra: Array) -> Any:
+        return np.sqrt(np.mean(extra**2))
