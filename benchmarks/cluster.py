@@ -24,7 +24,8 @@ from examples.shapes.drawing import draw_scene
 from tests.support.load import drive, post
 from tests.support.running import MODEL, SHAPES, Running, trtbuild_server
 from tests.support.services import AWS_SETTINGS, S3, Postgres, Valkey, tethered
-from trtbuild_api.jobs.offers import local_offers, queues_of
+from trtbuild.facade import local_offers
+from trtbuild_api.jobs.offers import queues_of
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.builds import NewPart

@@ -17,6 +17,10 @@ _ALWAYS_ALLOWED_BYTES = 256 * MIB
 _MAX_EXPANSION_RATIO = 20
 
 
+def in_units(count: int) -> str:
+    return f"{count / 1e6:,.2f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+
+
 def cache_dir() -> Path:
     if chosen := os.environ.get("TRTBUILD_CACHE_DIR"):
         return Path(chosen)

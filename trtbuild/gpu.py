@@ -153,3 +153,9 @@ def select_gpu(device: str) -> Gpu | None:
         )
     check_driver()
     return gpus()[index]
+
+
+def select_gpus(device: str) -> list[Gpu]:
+    """For a server: every GPU, unless `device` names one."""
+    first = select_gpu(device)
+    return [] if first is None else [first] if ":" in device else list(gpus())

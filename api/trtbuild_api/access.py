@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 
-from trtbuild.errors import InputError
+from trtbuild import InputError
 
 BUILD, INFER = "build", "infer"
 _ANY = frozenset({BUILD, INFER})

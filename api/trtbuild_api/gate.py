@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trtbuild.errors import TrtbuildError
-from trtbuild.files import MIB
+from trtbuild import TrtbuildError
+from trtbuild.facade import MIB
 from trtbuild_api import observe
 from trtbuild_api.access import Access
 from trtbuild_api.problems import OverloadError, problem_for

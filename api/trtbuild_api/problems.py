@@ -13,7 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
-from trtbuild.errors import BuildError, DeviceError, InputError, LimitError, TrtbuildError
+from trtbuild import BuildError, DeviceError, InputError, TrtbuildError
+from trtbuild.facade import LimitError
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trtbuild.bundle.manifest import Manifest
+from trtbuild.facade import Manifest, Offer
 
 Item = TypeVar("Item")
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -35,18 +35,6 @@ class Engine(BaseModel):
     names: list[str]
     created_at: datetime
     manifest: Manifest
-
-
-class Offer(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    flavor: str
-    version: str
-    target: str
-
-    @property
-    def queue(self) -> str:
-        return f"{self.flavor}-{self.version}-{self.target}"
 
 
 class Worker(BaseModel):
@@ -101,6 +89,9 @@ class PictureResult(BaseModel):
         None, description="`classify` only. The best five of those that `conf` and `classes` keep."
     )
     probabilities: list[float] | None = Field(None, description="`classify` only. Every class's, by label.")
+    notes: list[str] | None = Field(
+        None, description="What was left out, such as an animation's other frames."
+    )
 
 
 class Prediction(BaseModel):

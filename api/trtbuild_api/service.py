@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from trtbuild.gpu import gpus, select_gpu
+from trtbuild.facade import select_gpus
 from trtbuild_api.jobs.intake import Intake
 from trtbuild_api.jobs.queue import BuildQueue
 from trtbuild_api.serving.pool import EnginePool
@@ -14,12 +14,11 @@ from trtbuild_api.store import Store
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        first = select_gpu(settings.device)  # before anything else: a missing GPU stops the start
-        self.gpus = [] if first is None else [first] if ":" in settings.device else list(gpus())
+        self.gpus = select_gpus(settings.device)  # before anything else: a missing GPU stops the start
         self.device = ", ".join(f"cuda:{gpu.index}" for gpu in self.gpus) or "cpu"
         self.settings = settings
         self.store = Store(settings)
-        self.intake = Intake(self.store, settings, first.target if first else None)
+        self.intake = Intake(self.store, settings, self.gpus[0].target if self.gpus else None)
         self.builds = BuildQueue(self.store, settings)
         self.engines = EnginePool(self.store, settings, self.gpus)
 

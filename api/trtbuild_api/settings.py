@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from trtbuild.errors import InputError, LimitError, listed
-from trtbuild.gpu import check_device_name
+from trtbuild import InputError
+from trtbuild.facade import LimitError, check_device_name, listed
 from trtbuild_api.access import parse_keys
 
 _SCHEMES = {

@@ -7,7 +7,8 @@ import trtbuild
 from tests.support.graphs import document, node, read
 from trtbuild.passes.pipeline import for_tensorrt
 from trtbuild.passes.rows import rows_are_independent
-from trtbuild_api.serving.batcher import Batcher
+from trtbuild.runtime.batcher import Batcher, Job
+from trtbuild_api.serving.batcher import LoopBatcher
 
 
 def batches_for(scenario):
@@ -23,14 +24,14 @@ def batches_for(scenario):
         return [payload.upper() for payload in payloads]
 
     async def main():
-        batcher = Batcher([run], max_rows=4)
+        batcher = LoopBatcher(workers := Batcher([run], max_rows=4))
         first = batcher.submit("k", "lone", 1)
         assert await asyncio.to_thread(started.wait, 60)
         futures = scenario(batcher)
         await asyncio.sleep(0)
         release.set()
         outcomes = await asyncio.gather(first, *futures, return_exceptions=True)
-        batcher.close()
+        workers.close()
         return outcomes[1:]
 
     outcomes = asyncio.run(main())
@@ -57,6 +58,17 @@ def test_one_bad_item_leaves_its_batch_unharmed():
         lambda batcher: [batcher.submit("k", payload, 1) for payload in ("a", "bad", "c")]
     )
     assert (outcomes[0], type(outcomes[1]), outcomes[2]) == ("A", trtbuild.InputError, "C")
+
+
+def test_a_thread_and_the_event_loop_share_a_batch():
+    job = Job("k", "thread", 1)
+
+    def scenario(batcher):
+        batcher._batcher.submit(job)
+        return [batcher.submit("k", "loop", 1)]
+
+    assert batches_for(scenario) == ([["thread", "loop"]], ["LOOP"])
+    assert job.future.result(60) == "THREAD"
 
 
 @pytest.mark.parametrize(

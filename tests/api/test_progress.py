@@ -1,6 +1,5 @@
 """TensorRT's progress monitor reaches the event stream and the terminal."""
 
-import json
 import os
 import pty
 import re
@@ -8,6 +7,7 @@ import subprocess
 from contextlib import ExitStack, suppress
 
 from tests.support import shapes
+from tests.support.events import parse_events
 from tests.support.server import COMMAND, Server, paused
 
 
@@ -20,7 +20,7 @@ def test_the_event_stream_carries_fractions(tmp_path):
                 held.close()  # the stream has seen the build running, so it may end
                 text += chunk
     assert stream.headers["content-type"].startswith("text/event-stream")
-    events = [(kind, json.loads(data)) for kind, data in re.findall(r"event: (\w+)\ndata: (.*)\n\n", text)]
+    events = parse_events(text)
     fractions = [data["fraction"] for _, data in events if data.get("fraction") is not None]
     assert fractions and fractions == sorted(fractions) and 0 <= fractions[0] <= fractions[-1] <= 1
     statuses = [data["status"] for kind, data in events if kind == "status"]

@@ -1,6 +1,4 @@
 import io
-import json
-import re
 import zipfile
 
 import numpy as np
@@ -12,6 +10,7 @@ from PIL import Image
 import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
+from tests.support.events import parse_events
 from tests.support.server import Server, assert_problem, cli, paused
 from tests.vision.test_decode import png_claiming
 from trtbuild_api.store.database import open_database
@@ -34,11 +33,9 @@ def test_a_build_reports_its_engine_log_and_events(server):
     assert ([engine["id"]], engine["names"]) == (build["engine_ids"], ["shapes"])
     assert engine["manifest"]["verification"]["samples"] == "1 calibration image(s)"
     assert "trtbuild.tensorrt" in server.http.get(f"/v1/builds/{build['id']}/log").text
-    events = re.findall(
-        r"event: (\w+)\ndata: (.*)\n\n", server.http.get(f"/v1/builds/{build['id']}/events").text
-    )
-    assert (events[0][0], json.loads(events[0][1])["message"]) == ("progress", "Reading the weights")
-    assert (events[-1][0], json.loads(events[-1][1])) == ("status", build)
+    events = parse_events(server.http.get(f"/v1/builds/{build['id']}/events").text)
+    assert (events[0][0], events[0][1]["message"]) == ("progress", "Reading the weights")
+    assert events[-1] == ("status", build)
 
 
 def test_predict_by_multipart_and_by_body(server):

@@ -7,9 +7,9 @@ import pytest
 
 import trtbuild
 from tests.support.server import Server, assert_problem
+from trtbuild.facade import Offer
 from trtbuild_api.jobs.offers import choose_offer
 from trtbuild_api.problems import UnavailableError
-from trtbuild_api.schemas import Offer
 from trtbuild_api.serving.pool import EnginePool, best_for
 from trtbuild_api.settings import Settings
 

@@ -19,8 +19,8 @@ from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.frontends.rebuild import inherit
 from trtbuild.graph.types import DTYPES
+from trtbuild.triton import repository
 from trtbuild_api.cli import app
-from trtbuild_api.triton import repository
 
 HOSTILE = 'a"} backend: "python\\ # é猫\n\x007'
 
@@ -178,7 +178,9 @@ def test_versions_and_gpus_are_added_to_an_edited_config(export, net):
 def test_exports_at_once_each_get_a_version(export, net, tmp_path):
     export()
     with ThreadPoolExecutor(4) as pool:
-        added = pool.map(lambda _: repository.export(tmp_path / "net.trt", net.parent, "net", None), range(4))
+        added = pool.map(
+            lambda _: repository.export_to_triton(tmp_path / "net.trt", net.parent, "net", None), range(4)
+        )
     assert sorted(exported.plan.parent.name for exported in added) == ["2", "3", "4", "5"]
 
 

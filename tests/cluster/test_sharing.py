@@ -15,7 +15,7 @@ from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.events import parse_events
 from tests.support.server import assert_problem, wait_for
-from trtbuild_api.schemas import Offer
+from trtbuild.facade import Offer
 from trtbuild_api.settings import Settings
 
 pytestmark = pytest.mark.cluster

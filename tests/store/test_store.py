@@ -12,9 +12,9 @@ from alembic.migration import MigrationContext
 
 import trtbuild
 from tests.support.graphs import document, node
+from trtbuild.facade import Offer
 from trtbuild_api.jobs.intake import part_for
 from trtbuild_api.problems import ConflictError, NotFoundError, StoreError
-from trtbuild_api.schemas import Offer
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.builds import NewPart

@@ -36,9 +36,9 @@ def preprocessing(views: Sequence[tuple[int, int, int, int, int]], recipe: Lette
         (*view, at.top, at.left, at.scaled_height, at.scaled_width)
         for view, at in zip(views, placements, strict=True)
     ]
-    return letterbox_steps(
-        numbers, recipe.size, fill=recipe.fill, planar=recipe.layout == "NCHW", bgr=recipe.channels == "BGR"
-    )
+    mean, deviation = recipe.by_plane()
+    scaling = (recipe.divide_by, *mean, *deviation) if recipe.layout == "NCHW" else ()
+    return letterbox_steps(numbers, recipe.size, fill=recipe.fill, scaling=scaling, bgr=recipe.channels == "BGR")
 
 
 class EngineExecutor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import call, driver
-from trtbuild.runtime.tensors import is_torch
+from trtbuild.runtime.tensors import TensorLike, is_torch
 
 _LEGACY_DEFAULT_STREAM = 1
 
@@ -24,7 +24,7 @@ class Stream:
         if size:
             call("cuMemcpyAsync", destination, source, size, self._stream)
 
-    def copy_device_array(self, destination: int, tensor: Any) -> None:
+    def copy_device_array(self, destination: int, tensor: TensorLike) -> None:
         """Copy a `__cuda_array_interface__` tensor, once the work that produces it is done."""
         interface = tensor.__cuda_array_interface__
         shape, itemsize = interface["shape"], np.dtype(interface["typestr"]).itemsize

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,24 +10,28 @@ from numpy.typing import NDArray
 from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.errors import InputError, listed
 
+TensorLike: TypeAlias = Any
+"""A numpy array, a torch tensor, or anything with `__cuda_array_interface__`. They have no type in common."""
+Outputs = dict[str, NDArray[Any]]
+
 
 class Executor(Protocol):
     device: str
 
-    def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]: ...
+    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs: ...
 
     def close(self) -> None: ...
 
 
-def is_torch(tensor: Any) -> bool:
+def is_torch(tensor: TensorLike) -> bool:
     return hasattr(tensor, "detach") and hasattr(tensor, "is_cuda")
 
 
-def cuda_interface(tensor: Any) -> dict[str, Any] | None:
+def cuda_interface(tensor: TensorLike) -> dict[str, Any] | None:
     return getattr(tensor, "__cuda_array_interface__", None)
 
 
-def to_host(tensor: Any) -> NDArray[Any]:
+def to_host(tensor: TensorLike) -> NDArray[Any]:
     if is_torch(tensor):
         return np.asarray(tensor.detach().cpu())
     if cuda_interface(tensor):
@@ -42,7 +46,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # numpy works this out in Python each time
 
 
-def _shape_and_dtype(tensor: Any) -> tuple[tuple[int, ...], str]:
+def _shape_and_dtype(tensor: TensorLike) -> tuple[tuple[int, ...], str]:
     if isinstance(tensor, np.ndarray):
         return tensor.shape, _dtype_name(tensor.dtype)
     if is_torch(tensor):
@@ -52,7 +56,7 @@ def _shape_and_dtype(tensor: Any) -> tuple[tuple[int, ...], str]:
     return np.shape(tensor), np.asarray(tensor).dtype.name
 
 
-def check_inputs(inputs: Mapping[str, Any], expected: Sequence[TensorInfo]) -> None:
+def check_inputs(inputs: Mapping[str, TensorLike], expected: Sequence[TensorInfo]) -> None:
     names = [info.name for info in expected]
     if not isinstance(inputs, Mapping):
         raise InputError(f"Pass tensors by name, as in {{{names[0]!r}: array}}.")

@@ -1,31 +1,32 @@
 """The `trtbuild` command. Progress goes to stderr and results to stdout.
 
-Each command imports what it needs when it runs: importing torch takes longer than a build.
+Only the command that runs is imported, and it imports only what it needs: torch takes longer than a build.
 """
 
+import gc
+import importlib
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from trtbuild import TrtbuildError, __version__
-from trtbuild_api.cli.bench import bench
-from trtbuild_api.cli.build import build
-from trtbuild_api.cli.cluster import migrate, worker
-from trtbuild_api.cli.doctor import doctor
-from trtbuild_api.cli.evaluate import evaluate
-from trtbuild_api.cli.export_triton import export_triton
-from trtbuild_api.cli.inspect import inspect
 from trtbuild_api.cli.output import plain
-from trtbuild_api.cli.predict import predict
 from trtbuild_api.cli.progress import show_warnings
-from trtbuild_api.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (build, predict, serve, worker, migrate, inspect, bench, doctor):
-    app.command()(command)
-app.command("eval")(evaluate)
-app.command("export-triton")(export_triton)
+_COMMANDS = {
+    "build": "build.build",
+    "predict": "predict.predict",
+    "serve": "serve.serve",
+    "worker": "cluster.worker",
+    "migrate": "cluster.migrate",
+    "inspect": "inspect.inspect",
+    "bench": "bench.bench",
+    "doctor": "doctor.doctor",
+    "eval": "evaluate.evaluate",
+    "export-triton": "export_triton.export_triton",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -34,7 +35,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -43,9 +43,32 @@ def _root(
     """Turn trained weights into a checked TensorRT engine, and serve it."""
 
 
+def _app(commands: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for name in commands:
+        module, function = _COMMANDS[name].split(".")
+        app.command(name)(getattr(importlib.import_module(f"{__name__}.{module}"), function))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app(_COMMANDS)
+
+
 def main() -> None:
     show_warnings()
+    gc.disable()  # imports make many objects and no garbage
+    app = _app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)
+    gc.freeze()
+    gc.enable()
     try:
         app(prog_name="trtbuild")
     except (TrtbuildError, OSError) as error:
         sys.exit(f"error: {plain(str(error))}")
+    finally:
+        gc.freeze()  # or the interpreter searches every object for cycles as it exits

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 
 import trtbuild
-from trtbuild.bundle.files import check_destination
-from trtbuild.bundle.options import BuildOptions
+from trtbuild import BuildOptions
+from trtbuild.facade import check_destination
 from trtbuild_api.cli.inspect import quantization_rows, verification_rows
 from trtbuild_api.cli.layers import patch_rows
 from trtbuild_api.cli.output import say, tell

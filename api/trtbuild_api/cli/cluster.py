@@ -23,7 +23,7 @@ def worker(
     data_dir: Annotated[Path | None, typer.Option(help="Scratch space.", show_default=_DATA_DIR)] = None,
 ) -> None:
     """Build for a cluster. Needs TRTBUILD_DATABASE_URL, TRTBUILD_STORAGE_URL and TRTBUILD_BROKER_URL."""
-    from trtbuild_api.jobs.offers import local_offers
+    from trtbuild.facade import local_offers
     from trtbuild_api.observe import configure_logging
     from trtbuild_api.settings import Settings
 

@@ -24,9 +24,9 @@ def export_triton(
     ] = None,
 ) -> None:
     """Add a bundle to a model repository of Triton Inference Server."""
-    from trtbuild_api.triton.repository import export
+    from trtbuild.facade import export_to_triton
 
-    exported = export(bundle, repository, bundle.resolve().stem if name is None else name, version)
+    exported = export_to_triton(bundle, repository, bundle.resolve().stem if name is None else name, version)
     for note in exported.notes:
         tell(note)
     say(str(exported.plan))

@@ -7,17 +7,11 @@ from typing import Annotated
 
 import typer
 
-from trtbuild import Bundle, InputError
-from trtbuild.bundle.files import is_bundle, stored_files
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.onnx import is_onnx
-from trtbuild.frontends.read import read_model
-from trtbuild.ops import load_graph
-from trtbuild_api.cli.layers import Analysis, analyse, patch_rows, table, total_rows
+from trtbuild import facade
+from trtbuild.facade import Manifest, stored_files
+from trtbuild_api.cli.layers import patch_rows, table, total_rows
 from trtbuild_api.cli.output import AsJson, say
 
-_NO_TABLE = "An ONNX model has no layer table: TensorRT's parser reads it, and trtbuild does not."
 _DETECTION_OPTIONS = {"nms", "conf", "iou", "max_det", "max_candidates"}
 _TRY = "Options to try"
 
@@ -35,63 +29,25 @@ def inspect(
     precision: Annotated[str | None, typer.Option(help="fp32 or fp16.", rich_help_panel=_TRY)] = None,
 ) -> None:
     """Check a bundle's hashes and show what it is, then each layer's shape, multiply-adds and memory."""
-    if plot:
-        from trtbuild.quality.evaluation.plot import check_plot_path  # imports matplotlib
-
-        check_plot_path(plot)
-    if not model.exists():
-        raise InputError(f"{model} does not exist.")
-    bundle = Bundle.open(model) if is_bundle(model) else None
-    tried = BuildOptions.parse(
-        {
-            "patches": patches,
-            "patch_layers": patch_layers,
-            "size": size,
-            "shapes": shapes,
-            "precision": precision,
-        },
-        partial=bundle is not None,
+    options = {"patches": patches, "patch_layers": patch_layers, "size": size, "shapes": shapes}
+    manifest, tried, analysis, notes = facade.inspect_model(
+        model, weights, options | {"precision": precision}, plot
     )
-    if bundle and bundle.manifest.is_onnx and not (plot or weights or tried.given()):
-        analysis = None
-    else:
-        analysis = _analyse(bundle or model, weights, tried)
-    if plot and analysis:
-        from trtbuild_api.cli.memory_plot import save_memory_plot
-
-        save_memory_plot(analysis, plot)
     if as_json:
-        fields = bundle.manifest.model_dump(mode="json") if bundle else {}
+        fields = manifest.model_dump(mode="json") if manifest else {}
         fields["analysis"] = analysis and analysis.model_dump(exclude=None if layers else {"layers"})
         print(json.dumps(fields, indent=2))
         return
-    built = list(_rows(bundle.manifest)) if bundle else []
-    if bundle:
+    built = list(_rows(manifest)) if manifest else []
+    if manifest:
         _show(built)
         say("")
-    if bundle and tried.given():
-        _show(
-            [("Analysis", f"Not of this engine, but of a rebuild with the given {', '.join(tried.given())}")]
-        )
+    if manifest and tried:
+        _show([("Analysis", f"Not of this engine, but of a rebuild with the given {', '.join(tried)}")])
     if analysis and layers:
         say("\n".join([*table(analysis), ""]))
-    totals = total_rows(analysis) if analysis else [("Layers", _NO_TABLE)]
-    _show(row for row in totals if tried.given() or row not in built)
-
-
-def _analyse(model: Bundle | Path, weights: Path | None, tried: BuildOptions) -> Analysis:
-    built = model.manifest if isinstance(model, Bundle) else None
-    if is_onnx(model):
-        raise InputError(f"{_NO_TABLE} Inspect its bundle, with no plot and no options to try.")
-    quantization = built.quantization if built else None
-    if tried.is_quantized and not (built and built.options.precision == tried.precision):
-        raise InputError(
-            f"precision={tried.precision} needs calibration. Build first, and inspect the bundle."
-        )
-    if isinstance(model, Bundle) and not (weights or tried.given()):
-        return analyse(load_graph(model.source), model.manifest.options, quantization)
-    source = read_model(model, tried, weights)
-    return analyse(source.graph, source.options, quantization)
+    totals = [*total_rows(analysis), *(("Note", x) for x in notes)] if analysis else [("Layers", notes[0])]
+    _show(row for row in totals if tried or row not in built)
 
 
 def _show(rows: Iterable[tuple[str, str]]) -> None:

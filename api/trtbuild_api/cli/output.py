@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trtbuild.bundle.options import BuildOptions
+import trtbuild
 
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder or zip.")]
 Device = Annotated[str, typer.Option(envvar="TRTBUILD_DEVICE", help="auto, cuda, cuda:N or cpu.")]
@@ -33,7 +33,9 @@ def tell(text: str) -> None:
     print(plain(text), file=sys.stderr)
 
 
-def describe_device(device: str, options: BuildOptions | None = None, *, onnx: bool = False) -> str:
+def describe_device(
+    device: str, options: "trtbuild.BuildOptions | None" = None, *, onnx: bool = False
+) -> str:
     if device != "cpu":
         return f"{device} (the {options.precision.upper()} TensorRT engine)" if options else device
     if onnx:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from trtbuild.errors import InputError
+from trtbuild import InputError
 
 
 def require_extra() -> None:

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from celery import Celery
 from redis import AuthenticationError, Redis, RedisError, ResponseError
 
-from trtbuild.errors import InputError
+from trtbuild import InputError
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 

@@ -13,8 +13,8 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from trtbuild.errors import InputError
-from trtbuild.files import MIB
+from trtbuild import InputError
+from trtbuild.facade import MIB
 from trtbuild_api.problems import UnavailableError
 from trtbuild_api.store.files import Files
 

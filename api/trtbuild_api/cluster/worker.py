@@ -9,11 +9,11 @@ from typing import Any
 
 from celery import signals
 
+from trtbuild.facade import Offer
 from trtbuild_api.cluster.broker import TASK, broker_queue, check_broker, make_app
 from trtbuild_api.jobs.attempt import run_attempt
 from trtbuild_api.jobs.offers import queues_of
 from trtbuild_api.problems import UnavailableError
-from trtbuild_api.schemas import Offer
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.ids import new_id

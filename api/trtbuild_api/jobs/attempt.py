@@ -9,9 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from trtbuild.bundle.files import read_manifest
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.errors import TrtbuildError
+from trtbuild import TrtbuildError
+from trtbuild.facade import Manifest, read_manifest
 from trtbuild_api import observe
 from trtbuild_api.jobs.folder import FILE_NAMES, JobFolder, Kind
 from trtbuild_api.jobs.process import run_child

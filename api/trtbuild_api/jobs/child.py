@@ -10,10 +10,9 @@ import sys
 import threading
 from pathlib import Path
 
-from trtbuild.builder import build, prepare
-from trtbuild.errors import TrtbuildError
+from trtbuild import TrtbuildError, build
+from trtbuild.facade import check_build
 from trtbuild_api.jobs.folder import JobFolder
-from trtbuild_api.jobs.limits import check_source, check_uploads
 from trtbuild_api.settings import Limits
 
 
@@ -36,9 +35,9 @@ def main(action: str, job: JobFolder) -> int:
     weights, options = next(iter(job.uploads("weights")), None), json.loads(job.options.read_bytes())
     try:
         if action == "check":
-            limits = Limits()  # the parent's environment is ours too
-            check_uploads(limits, model, job.uploads("*"))
-            check_source(limits, prepare(model, weights, calibration, options, limits.max_pixels).source)
+            check_build(
+                Limits(), model, weights, calibration, options
+            )  # the parent's environment is ours too
         else:
             logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
             events = _EventWriter(job.events)

@@ -1,25 +1,31 @@
 """From a request to a build's record. Bad input is refused before a build exists."""
 
 import asyncio
+import functools
 import hashlib
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from starlette.datastructures import UploadFile
 
-from trtbuild import __version__
-from trtbuild.bundle.files import is_bundle
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import installed_flavors
-from trtbuild.frontends.onnx import is_onnx, is_onnx_file
+from trtbuild import BuildOptions, __version__
+from trtbuild.facade import (
+    Offer,
+    installed_flavors,
+    is_bundle,
+    is_onnx,
+    is_onnx_file,
+    local_offer,
+    local_offers,
+)
 from trtbuild_api.jobs.attempt import UNCHECKED
 from trtbuild_api.jobs.folder import JobFolder, safe_filename
-from trtbuild_api.jobs.offers import choose_offer, local_offer, local_offers
+from trtbuild_api.jobs.offers import choose_offer
 from trtbuild_api.jobs.process import run_child
-from trtbuild_api.problems import OverloadError
-from trtbuild_api.schemas import Build, Offer
+from trtbuild_api.problems import ConflictError, OverloadError
+from trtbuild_api.schemas import Build
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.builds import NewPart
@@ -60,17 +66,25 @@ class Intake:
         try:
             request = await asyncio.to_thread(_stage, job, uploads, variants[0])
             parts = {offer: part_for(request, offer) for offer in offers}
-            for offer, part in parts.items():
-                is_cached = await asyncio.to_thread(has_whole_engine, store, part.key)
-                if not is_cached and not await self._check(job, options | part.options, offer):
-                    part.options[UNCHECKED] = True
-            await asyncio.to_thread(store.files.put, uploads_key(build_id), job.inputs)
+            missing = [x for x in parts if not await asyncio.to_thread(has_whole_engine, store, parts[x].key)]
+            for offer in missing:
+                if not await self._check(job, options | parts[offer].options, offer):
+                    parts[offer].options[UNCHECKED] = True
+            filename = safe_filename(uploads["model"][0].filename)
+            record = functools.partial(
+                store.builds.add, build_id, list(parts.values()), name, filename, options
+            )
+            if not missing:
+                with suppress(ConflictError):  # an engine was deleted just now
+                    return await asyncio.to_thread(record, has_uploads=False)
+            try:
+                await asyncio.to_thread(store.files.put, uploads_key(build_id), job.inputs)
+                return await asyncio.to_thread(record)
+            except Exception:
+                await asyncio.to_thread(store.files.delete, uploads_key(build_id))
+                raise
         finally:
             await asyncio.to_thread(job.remove)
-        filename = safe_filename(uploads["model"][0].filename)
-        return await asyncio.to_thread(
-            store.builds.add, build_id, list(parts.values()), name, filename, options
-        )
 
     def _offers(self, variants: Sequence[BuildOptions]) -> list[Offer]:
         if not self._settings.broker_url:

@@ -1,15 +1,10 @@
-"""What a machine can build, and which of a cluster's offers a request should go to."""
+"""Which of a cluster's offers a request should go to."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import installed_flavors, resolve_toolchain, toolkit
-from trtbuild.compiler.targets import rtx_targets
-from trtbuild.errors import InputError
-from trtbuild.gpu import gpus
+from trtbuild import BuildOptions, InputError
+from trtbuild.facade import Offer
 from trtbuild_api.problems import UnavailableError
-from trtbuild_api.schemas import Offer
 
 ANY_QUEUE = "any"
 """For builds that were accepted before builds had queues."""
@@ -17,20 +12,6 @@ ANY_QUEUE = "any"
 
 def queues_of(offers: Iterable[Offer]) -> list[str]:
     return [*(offer.queue for offer in offers), ANY_QUEUE]
-
-
-def local_offer(options: BuildOptions) -> Offer:
-    toolchain = resolve_toolchain(options)
-    target = "portable" if toolchain.targets[1:] else toolchain.targets[0]
-    return Offer(flavor=toolchain.kit.flavor, version=toolchain.kit.version, target=target)
-
-
-def local_offers() -> Iterator[Offer]:
-    for flavor in installed_flavors():
-        remote = ["portable", *rtx_targets(toolkit("rtx"))] if flavor == "rtx" else []
-        for target in dict.fromkeys([*remote, *(gpu.target for gpu in gpus())]):
-            with suppress(InputError):
-                yield local_offer(BuildOptions(flavor=flavor, target=target))
 
 
 def choose_offer(options: BuildOptions, offers: Collection[Offer], own_target: str | None) -> Offer:

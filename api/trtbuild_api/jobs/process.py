@@ -13,12 +13,13 @@ from typing import Any, Literal
 
 import psutil
 
-from trtbuild import errors
-from trtbuild.files import MIB
+from trtbuild import BuildError, DeviceError, InputError, TrtbuildError, VerificationError
+from trtbuild.facade import MIB, LimitError
 from trtbuild_api.jobs.folder import JobFolder
 from trtbuild_api.settings import Limits
 
 _POLL_SECONDS = 0.05
+_ERRORS = {kind.__name__: kind for kind in (InputError, LimitError, VerificationError, DeviceError)}
 # The child reads strangers' files, and needs none of these.
 _SECRETS = re.compile(r"AWS_.*|PGPASSWORD|TRTBUILD_(.*_URL|API_KEYS)")
 
@@ -57,9 +58,7 @@ async def _wait_within_limits(child: asyncio.subprocess.Process, limits: Limits)
         with suppress(TimeoutError):
             return await asyncio.wait_for(child.wait(), _POLL_SECONDS)
         if time.monotonic() - started > limits.max_build_seconds:
-            raise errors.LimitError(
-                f"The build took more seconds than {limits.describe('max_build_seconds')}."
-            )
+            raise LimitError(f"The build took more seconds than {limits.describe('max_build_seconds')}.")
         with suppress(psutil.Error):
             limits.check(
                 "max_build_memory_mb",
@@ -68,16 +67,13 @@ async def _wait_within_limits(child: asyncio.subprocess.Process, limits: Limits)
             )
 
 
-def _failure(job: JobFolder, status: int) -> errors.TrtbuildError:
+def _failure(job: JobFolder, status: int) -> TrtbuildError:
     with suppress(OSError, ValueError):
         reported = json.loads(job.failure.read_text())
-        error: errors.TrtbuildError = getattr(errors, reported["kind"], errors.BuildError)(
-            reported["message"]
-        )
-        return error
+        return _ERRORS.get(reported["kind"], BuildError)(reported["message"])
     if status < 0:
-        return errors.BuildError(
+        return BuildError(
             f"The build process was killed by {signal.Signals(-status).name}. See the build's log."
         )
     last_line = job.log.read_text(errors="replace").strip().rpartition("\n")[2]
-    return errors.BuildError(f"The build process crashed with status {status}: {last_line[:300]}")
+    return BuildError(f"The build process crashed with status {status}: {last_line[:300]}")

@@ -8,9 +8,10 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from trtbuild.facade import local_offers
 from trtbuild_api import observe
 from trtbuild_api.jobs.attempt import run_attempt
-from trtbuild_api.jobs.offers import local_offers, queues_of
+from trtbuild_api.jobs.offers import queues_of
 from trtbuild_api.problems import UnavailableError
 from trtbuild_api.schemas import UNFINISHED, Build
 from trtbuild_api.settings import Settings
@@ -97,7 +98,13 @@ class BuildQueue:
     async def _build(self) -> None:
         self._has_work.clear()
         queues = queues_of(self._offers) if self._settings.is_shared else None
-        claim = await asyncio.to_thread(self._store.parts.claim, self._id, queues=queues)
+        claiming = asyncio.create_task(asyncio.to_thread(self._store.parts.claim, self._id, queues=queues))
+        try:
+            claim = await asyncio.shield(claiming)
+        finally:
+            await asyncio.wait(
+                [claiming]
+            )  # a thread cannot be cancelled, and `stop` must give its claim back
         if claim is None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_work.wait(), POLL_SECONDS)

@@ -111,13 +111,12 @@ async def _events(service: Service, build_id: str) -> AsyncIterator[str]:
     while status is None or status in UNFINISHED:
         try:
             build = await asyncio.to_thread(service.store.builds.get, build_id)
-            written = await asyncio.to_thread(service.store.journal.read, build_id, "events")
+            written = await asyncio.to_thread(service.store.journal.read, build_id, "events", sent)
         except UnavailableError:  # the stream has begun, so all that it can do is wait
             await asyncio.sleep(1)
             continue
-        for serial in sorted(written.keys() - sent):
-            for line in written[serial].split("\n")[:-1]:
-                yield f"event: progress\ndata: {line}\n\n"
+        for line in "".join(written.values()).split("\n")[:-1]:
+            yield f"event: progress\ndata: {line}\n\n"
         sent.update(written)
         if build.status != status:
             status = build.status

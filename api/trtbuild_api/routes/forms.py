@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from fastapi import Request
 from starlette.datastructures import UploadFile
 
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.errors import InputError
+from trtbuild import BuildOptions, InputError
 from trtbuild_api.routes.common import FILE
 from trtbuild_api.store.ids import check_name
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from trtbuild.frontends.graph_json import json_schema
+from trtbuild.facade import json_schema
 
 router = APIRouter(tags=["builds"])
 

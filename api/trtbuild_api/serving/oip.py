@@ -10,19 +10,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
-from trtbuild.bundle.manifest import Manifest, TensorInfo
-from trtbuild.errors import InputError, LimitError
-from trtbuild.files import MIB
+from trtbuild import InputError
+from trtbuild.facade import DATATYPES, MIB, LimitError, Manifest, TensorInfo
 
 HEADER_LENGTH = "inference-header-content-length"
-DATATYPES = {
-    "float32": "FP32",
-    "float16": "FP16",
-    "int32": "INT32",
-    "int64": "INT64",
-    "uint8": "UINT8",
-    "bool": "BOOL",
-}
 _MOST_JSON_BYTES = 64 * MIB  # parsed, it takes about ten times as much
 _BY_DTYPE = {np.dtype(name): datatype for name, datatype in DATATYPES.items()}
 _STRUCT_CODES = dict(zip(_BY_DTYPE, "feiqB?", strict=True))

@@ -6,15 +6,10 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import TypeVar
 
-import trtbuild
-from trtbuild.errors import DeviceError
-from trtbuild.files import MIB
-from trtbuild.gpu import Gpu
-from trtbuild.model import check_loadable, stages_of
-from trtbuild.runtime.pictures import JpegDecoder
+from trtbuild.facade import MIB, Devices, Gpu, plan_fit
 from trtbuild_api import observe
 from trtbuild_api.problems import NotFoundError, UnavailableError
 from trtbuild_api.schemas import Engine
@@ -42,7 +37,7 @@ class EnginePool:
         self._closing: set[asyncio.Future[None]] = set()
         self._resolved: dict[str, tuple[Engine, int]] = {}
         self._decoding = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "decode")
-        self._jpeg = _jpeg_decoders(gpus) if settings.gpu_jpeg else {}
+        self._devices = Devices(gpus, gpu_jpeg=settings.gpu_jpeg)
         observe.LOADED_ENGINES.set_function(lambda: len(self._loaded))
         observe.LOADED_BYTES.set_function(self._used_bytes)
         observe.QUEUE_DEPTH.labels("engines").set_function(
@@ -117,23 +112,11 @@ class EnginePool:
             bundle = await asyncio.to_thread(open_bundle, self._store, engine_id)
             self._evict(room_for=len(bundle.plan))
             await asyncio.gather(*self._closing, return_exceptions=True)
-            replicas = await asyncio.to_thread(self._replicas, bundle)
-            self._loaded[engine_id] = Served(replicas, self._decoding, self._jpeg, self._settings.max_pixels)
-            _log.info("Loaded %s on %s", engine_id, ", ".join(model.device for model in replicas))
+            replicas = await asyncio.to_thread(self._devices.load, bundle)
+            self._loaded[engine_id] = Served(replicas, self._decoding, self._settings.max_pixels)
+            _log.info("Loaded %s on %s", engine_id, ", ".join(x.pipeline.device for x in replicas))
         finally:
             del self._loading[engine_id]
-
-    def _replicas(self, bundle: trtbuild.Bundle) -> list[trtbuild.Model]:
-        fitting = [gpu for gpu in self._gpus if gpu.target in bundle.manifest.targets] or self._gpus[:1]
-        with ExitStack() as on_failure:
-            replicas = [
-                on_failure.enter_context(trtbuild.load(bundle, device))
-                for device in [f"cuda:{g.index}" for g in fitting] or ["cpu"]
-            ]
-            for model in replicas:
-                stages_of(model).warm_up()
-            on_failure.pop_all()
-        return replicas
 
     def _used_bytes(self) -> int:
         return sum(served.memory_bytes for served in list(self._loaded.values()))
@@ -156,22 +139,4 @@ class EnginePool:
 
 
 def best_for(gpus: Sequence[Gpu], engines: Sequence[Engine]) -> Engine:
-    """One whose plan loads here, else one for this kind of GPU, whose fault `load` will name, else the first."""
-
-    def fit(engine: Engine) -> tuple[int, int, int]:
-        own = [gpu for gpu in gpus if gpu.target in engine.manifest.targets]
-        with suppress(DeviceError):
-            for gpu in own:
-                check_loadable(engine.manifest, gpu)
-            return len(own), len(own), -len(engine.manifest.targets) * bool(own)
-        return 0, len(own), 0
-
-    return max(engines, key=fit)
-
-
-def _jpeg_decoders(gpus: Sequence[Gpu]) -> dict[str, JpegDecoder]:
-    try:
-        return {f"cuda:{gpu.index}": JpegDecoder(gpu) for gpu in gpus}
-    except DeviceError as error:
-        _log.warning("JPEG will be decoded on the CPU. %s", error)
-        return {}
+    return max(engines, key=lambda engine: plan_fit(engine.manifest, gpus))

@@ -36,6 +36,7 @@ class Builds:
         name: str | None,
         filename: str,
         options: dict[str, Any],
+        has_uploads: bool = True,
     ) -> Build:
         """Queue a build, or finish it at once if its engines are already stored."""
         with changing(self._database, self._files) as session:
@@ -45,6 +46,8 @@ class Builds:
             session.add(row)
             session.flush()
             settle(session, row)
+            if not has_uploads and row.status in UNFINISHED:
+                raise ConflictError("The build's engines are not stored, so it needs its uploads.")
             return describe(row)
 
     def cancel(self, build_id: str) -> Build:

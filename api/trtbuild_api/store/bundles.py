@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from trtbuild.bundle.files import Bundle, source_files
-from trtbuild.errors import InputError
+from trtbuild import Bundle, InputError
+from trtbuild.facade import source_files
 from trtbuild_api.problems import NotFoundError, StoreError
 from trtbuild_api.store.files import engine_key
 from trtbuild_api.store.store import Store

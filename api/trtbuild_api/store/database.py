@@ -14,7 +14,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.orm import Session
 
-from trtbuild.errors import InputError
+from trtbuild import InputError
 from trtbuild_api.problems import UnavailableError
 from trtbuild_api.store.tables import StateRow
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, selectinload
 
-from trtbuild.bundle.manifest import Manifest
+from trtbuild.facade import Manifest
 from trtbuild_api.problems import ConflictError, NotFoundError, printable
 from trtbuild_api.schemas import Engine, Name, Page
 from trtbuild_api.store.builds import build_row

@@ -4,7 +4,7 @@ import re
 import secrets
 from typing import Literal
 
-from trtbuild.errors import InputError
+from trtbuild import InputError
 
 _ID_PREFIXES = ("bld_", "eng_")
 

@@ -1,6 +1,6 @@
 """A build's log and progress, in the database so that any replica can show them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -23,11 +23,17 @@ class Journal:
                 if text
             )
 
-    def read(self, build_id: str, kind: Kind) -> dict[int, str]:
-        """Runs of whole lines, by serial. Two parts write at once, so a low serial can appear late."""
-        query = sa.select(JournalRow).filter_by(build_id=build_id, kind=kind).order_by(JournalRow.serial)
+    def read(self, build_id: str, kind: Kind, known: Collection[int] = ()) -> dict[int, str]:
+        """Runs of whole lines, by serial, but for those that are `known`."""
+        own, last = sa.and_(JournalRow.build_id == build_id, JournalRow.kind == kind), max(known, default=0)
         with self._database.reading() as session:
-            return {row.serial: row.text for row in session.scalars(query)}
+            # Two parts write at once, so a low serial can appear late.
+            late = session.scalar(sa.select(sa.func.count()).where(own, JournalRow.serial <= last)) != len(
+                known
+            )
+            query = sa.select(JournalRow).where(own, JournalRow.serial > (0 if late else last))
+            rows = session.scalars(query.order_by(JournalRow.serial))
+            return {row.serial: row.text for row in rows if row.serial not in known}
 
     def take_in_files(self, builds: Path) -> None:
         """Format 1 of the store kept these as files in each build's folder."""

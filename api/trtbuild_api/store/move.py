@@ -7,7 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild.errors import InputError, listed
+from trtbuild import InputError
+from trtbuild.facade import listed
 from trtbuild_api.schemas import UNFINISHED
 from trtbuild_api.store.database import revise, utc
 from trtbuild_api.store.files import engine_key, uploads_key

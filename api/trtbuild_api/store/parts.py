@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, aliased
 
-from trtbuild.bundle.manifest import Manifest
+from trtbuild.facade import Manifest
 from trtbuild_api.store.builds import changing, end, leave_over, settle
 from trtbuild_api.store.database import Database, now
 from trtbuild_api.store.files import Files, engine_key

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trtbuild.errors import InputError
+from trtbuild import InputError
 from trtbuild_api.cluster import require_extra
 from trtbuild_api.settings import Settings
 from trtbuild_api.store.builds import Builds

@@ -6,7 +6,8 @@ from datetime import timedelta
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild_api.schemas import Offer, Page, Worker
+from trtbuild.facade import Offer
+from trtbuild_api.schemas import Page, Worker
 from trtbuild_api.store.database import Database, newest_first, now, utc
 from trtbuild_api.store.tables import PartRow, WorkerRow
 

@@ -7,7 +7,7 @@ from google.protobuf.text_encoding import CEscape
 
 from trtbuild.bundle.manifest import Manifest, TensorInfo
 from trtbuild.errors import InputError
-from trtbuild_api.serving.oip import DATATYPES
+from trtbuild.triton import DATATYPES
 
 CONFIG, LABELS = "config.pbtxt", "labels.txt"
 

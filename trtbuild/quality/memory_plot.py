@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from trtbuild.files import write_file
-from trtbuild_api.cli.layers import Analysis, in_units
+from trtbuild.files import in_units, write_file
+from trtbuild.quality.inspection import Analysis
 
 
 def save_memory_plot(analysis: Analysis, path: Path) -> None:

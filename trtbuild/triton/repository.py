@@ -13,7 +13,7 @@ from trtbuild.bundle.files import Bundle, source_name
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.errors import InputError
 from trtbuild.files import read_bytes, write_file, write_folder
-from trtbuild_api.triton.config import (
+from trtbuild.triton.config import (
     CONFIG,
     LABELS,
     config_text,
@@ -34,7 +34,7 @@ class Exported(NamedTuple):
     notes: list[str]
 
 
-def export(path: Path, repository: Path, name: str, version: int | None) -> Exported:
+def export_to_triton(path: Path, repository: Path, name: str, version: int | None) -> Exported:
     """With no `version`, the next one."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", name, re.ASCII):
         raise InputError(

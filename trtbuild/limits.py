@@ -1,26 +1,45 @@
-"""The server's limits on what a build may be, checked in the child before TensorRT starts."""
+"""Check a stranger's files and options against a server's limits, before TensorRT starts."""
 
 import math
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from trtbuild.builder import prepare
 from trtbuild.files import MIB, open_archive, read_bytes
 from trtbuild.frontends.graph_json import is_graph_json, read_document
 from trtbuild.frontends.onnx import is_onnx_file, require_extra
 from trtbuild.frontends.resolve import Source
 from trtbuild.graph import Shape
-from trtbuild_api.settings import Limits
 
 if TYPE_CHECKING:
     from trtbuild.frontends.onnx.source import OnnxSource
 
 
-def check_uploads(limits: Limits, model: Path, uploads: list[Path]) -> None:
+class Limits(Protocol):
+    max_pixels: int
+
+    def check(self, name: str, amount: float, what: str) -> None:
+        """Raise if `amount` is over the limit called `name`. `what` has a `{}` for the amount."""
+
+
+def check_build(
+    limits: Limits,
+    model: Path,
+    weights: Path | None,
+    calibration: list[Path] | None,
+    options: Mapping[str, Any],
+) -> None:
+    """Raises what `build` would raise for this input. The files are measured before they are read."""
+    _check_files(limits, model, [*(calibration or ()), model, *([weights] if weights else ())])
+    _check_source(limits, prepare(model, weights, calibration, options, limits.max_pixels).source)
+
+
+def _check_files(limits: Limits, model: Path, uploads: list[Path]) -> None:
     for upload in filter(zipfile.is_zipfile, uploads):
         with open_archive(upload) as archive:
             expanded = sum(entry.file_size for entry in archive.infolist())
@@ -29,14 +48,14 @@ def check_uploads(limits: Limits, model: Path, uploads: list[Path]) -> None:
         limits.check("max_graph_nodes", len(read_document(model).nodes), "The graph has {} nodes")
     elif is_onnx_file(model):
         require_extra()
-        from trtbuild.frontends.onnx.files import load_model
-        from trtbuild.frontends.onnx.nodes import all_nodes
+        from trtbuild.reference.onnx.files import load_model
+        from trtbuild.reference.onnx.nodes import all_nodes
 
         nodes = all_nodes(load_model(read_bytes(model)).graph)  # this refuses external data, unread
         limits.check("max_graph_nodes", len(nodes), "The graph has {} nodes")
 
 
-def check_source(limits: Limits, source: "Source | OnnxSource") -> None:
+def _check_source(limits: Limits, source: "Source | OnnxSource") -> None:
     options, nodes = source.options, source.graph.nodes if isinstance(source, Source) else source.nodes
     limits.check("max_graph_nodes", len(nodes), "The graph has {} nodes")
     if options.max_size:

@@ -1,1 +1,0 @@
-"""Bundles as models of Triton Inference Server."""

@@ -1,0 +1,73 @@
+"""What the service and the command line take from the library, beside its public names. It is internal.
+
+Each name is imported on first use, so that a command waits only for what it needs.
+"""
+
+# The imports are here to be exported.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
+import importlib
+from typing import TYPE_CHECKING
+
+_NAMES = {
+    "bundle.files": "check_destination is_bundle read_manifest source_files stored_files",
+    "bundle.manifest": "Manifest Patches TensorInfo",
+    "compiler.flavors": "installed_flavors",
+    "compiler.offers": "Offer local_offer local_offers",
+    "errors": "LimitError listed",
+    "files": "MIB in_units write_file",
+    "frontends.graph_json.ops": "json_schema",
+    "frontends.onnx": "is_onnx is_onnx_file",
+    "gpu": "Gpu check_device_name select_gpus",
+    "limits": "check_build",
+    "quality.diagnosis": "diagnose",
+    "quality.evaluation.plot": "check_plot_path save_plot",
+    "quality.evaluation.run": "evaluate",
+    "quality.inspection": "Analysis inspect_model",
+    "quality.timing": "time_stages",
+    "runtime.batcher": "Batcher Job",
+    "serving": "Devices Replica plan_fit",
+    "tasks": "gives_results task_for",
+    "tasks.results": "labels_of",
+    "tasks.task": "Task",
+    "triton": "DATATYPES",
+    "triton.repository": "export_to_triton",
+    "vision.decode": "decode_image read_image",
+    "vision.draw": "encode_jpeg",
+    "vision.listing": "image_files",
+}
+
+if TYPE_CHECKING:
+    from trtbuild.bundle.files import check_destination, is_bundle, read_manifest, source_files, stored_files
+    from trtbuild.bundle.manifest import Manifest, Patches, TensorInfo
+    from trtbuild.compiler.flavors import installed_flavors
+    from trtbuild.compiler.offers import Offer, local_offer, local_offers
+    from trtbuild.errors import LimitError, listed
+    from trtbuild.files import MIB, in_units, write_file
+    from trtbuild.frontends.graph_json.ops import json_schema
+    from trtbuild.frontends.onnx import is_onnx, is_onnx_file
+    from trtbuild.gpu import Gpu, check_device_name, select_gpus
+    from trtbuild.limits import check_build
+    from trtbuild.quality.diagnosis import diagnose
+    from trtbuild.quality.evaluation.plot import check_plot_path, save_plot
+    from trtbuild.quality.evaluation.run import evaluate
+    from trtbuild.quality.inspection import Analysis, inspect_model
+    from trtbuild.quality.timing import time_stages
+    from trtbuild.runtime.batcher import Batcher, Job
+    from trtbuild.serving import Devices, Replica, plan_fit
+    from trtbuild.tasks import gives_results, task_for
+    from trtbuild.tasks.results import labels_of
+    from trtbuild.tasks.task import Task
+    from trtbuild.triton import DATATYPES
+    from trtbuild.triton.repository import export_to_triton
+    from trtbuild.vision.decode import decode_image, read_image
+    from trtbuild.vision.draw import encode_jpeg
+    from trtbuild.vision.listing import image_files
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"trtbuild.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,63 @@
+"""The devices that a server runs on, and a bundle's replica on each."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
+
+from trtbuild.bundle.files import Bundle
+from trtbuild.bundle.manifest import Manifest
+from trtbuild.errors import DeviceError
+from trtbuild.gpu import Gpu
+from trtbuild.model import check_loadable, open_executor
+from trtbuild.runtime.batcher import Batcher
+from trtbuild.runtime.pictures import JpegDecoder
+from trtbuild.runtime.pipeline import Pipeline, pipeline_for
+
+_log = logging.getLogger("trtbuild.runtime")
+
+
+class Replica(NamedTuple):
+    pipeline: Pipeline
+    batcher: Batcher
+
+    def close(self) -> None:
+        """Blocks until what is waiting has run."""
+        self.batcher.close()
+        self.pipeline.executor.close()
+
+
+class Devices:
+    """Some GPUs or, with none, the CPU."""
+
+    def __init__(self, gpus: Sequence[Gpu], *, gpu_jpeg: bool) -> None:
+        self._gpus = gpus
+        self._jpeg: dict[Gpu | None, JpegDecoder] = {}
+        try:
+            self._jpeg = {gpu: JpegDecoder(gpu) for gpu in gpus if gpu_jpeg}
+        except DeviceError as error:
+            _log.warning("JPEG will be decoded on the CPU. %s", error)
+
+    def load(self, bundle: Bundle) -> list[Replica]:
+        """A warm replica on each GPU that the plan was built for."""
+        fitting = [gpu for gpu in self._gpus if gpu.target in bundle.manifest.targets] or self._gpus[:1]
+        replicas = []
+        with ExitStack() as on_failure:
+            for gpu in fitting or [None]:
+                executor = on_failure.enter_context(closing(open_executor(bundle, gpu)))
+                pipeline = pipeline_for(bundle.manifest, executor, self._jpeg.get(gpu))
+                replicas.append(
+                    Replica(pipeline, on_failure.enter_context(closing(pipeline.start_batching())))
+                )
+            on_failure.pop_all()
+        return replicas
+
+
+def plan_fit(manifest: Manifest, gpus: Sequence[Gpu]) -> tuple[int, int, int]:
+    """Highest for a plan that loads here, then for one for this kind of GPU, whose fault loading will name."""
+    own = [gpu for gpu in gpus if gpu.target in manifest.targets]
+    with suppress(DeviceError):
+        for gpu in own:
+            check_loadable(manifest, gpu)
+        return len(own), len(own), -len(manifest.targets) * bool(own)
+    return 0, len(own), 0
