@@ -48,6 +48,21 @@ def test_a_batch_of_different_sizes_is_within_one_grey_level(form, kernel_backen
     assert largest_difference(kernel_backend, pictures, views, pictures, form) <= 1
 
 
+@pytest.mark.parametrize(("channels", "divide_by"), [("RGB", 255), ("BGR", 1)])
+def test_the_mean_and_deviation_are_applied_by_colour(channels, divide_by, kernel_backend):
+    scaling = {"divide_by": divide_by, "mean": (0.1, 0.2, 0.4), "deviation": (0.5, 0.25, 2)}
+    recipe = Letterbox(size=(4, 6), stride=1, layout="NCHW", channels=channels, **scaling)
+    recipe = Letterbox.model_validate_json(recipe.model_dump_json())
+    picture = np.random.default_rng(0).integers(0, 256, (2, 6, 3), np.uint8)
+    padded = np.pad(picture, ((1, 1), (0, 0), (0, 0)), constant_values=114)
+    planes = ((padded / divide_by - scaling["mean"]) / scaling["deviation"]).transpose(2, 0, 1)
+    expected = np.float32(planes[None, :: 1 if channels == "RGB" else -1])
+    steps = preprocessing([upright_view(2, 6)], recipe)
+    (found,) = run_steps(kernel_backend, steps, [picture], [(expected.shape, expected.dtype)])
+    for batch in (found, letterbox([picture], recipe)[0]):
+        np.testing.assert_allclose(batch, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_every_exif_orientation(kernel_backend):
     stored = [np.ascontiguousarray(turn(PICTURE)) for turn in STORED.values()]
     views = [

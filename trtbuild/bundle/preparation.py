@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 MAX_ZOOM = 4
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 _Zoom = Annotated[float, Field(ge=1, le=MAX_ZOOM)]
+_Spread = Annotated[float, Field(gt=0)]
 
 
 class Letterbox(BaseModel):
@@ -24,11 +25,21 @@ class Letterbox(BaseModel):
     layout: Literal["NCHW", "NHWC"]
     channels: Literal["RGB", "BGR"]
     divide_by: int
-    # These two are written only where they are set: a Triton model's versions must have equal recipes, as text.
+    # The rest are written only where they are set: a Triton model's versions must have equal recipes, as text.
     zoom: tuple[_Zoom, _Zoom] = Field(default=(1, 1), exclude_if=lambda zoom: zoom == (1, 1))
     """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
     antialias: bool = Field(default=True, exclude_if=bool)
     """For `crop` and `stretch`. `pad` never antialiases."""
+    mean: tuple[float, float, float] = Field(default=(0, 0, 0), exclude_if=lambda mean: mean == (0, 0, 0))
+    deviation: tuple[_Spread, _Spread, _Spread] = Field(
+        default=(1, 1, 1), exclude_if=lambda x: x == (1, 1, 1)
+    )
+    """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""
+
+    def by_plane(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and deviation, in the input's order of channels."""
+        step = -1 if self.channels == "BGR" else 1
+        return self.mean[::step], self.deviation[::step]
 
     def input_shape(self, batch: int) -> tuple[int, ...]:
         return (batch, 3, *self.size) if self.layout == "NCHW" else (batch, *self.size, 3)

@@ -1,6 +1,6 @@
 """Upright boxes. The tasks that give more for each box build on this one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trtbuild.bundle.head import Head
@@ -20,6 +20,8 @@ class Detect(Task):
     name, has_boxes, quick_rows = "detect", True, 100
     extra = ""
     """The output that each box has beside its score and label."""
+    metric, overlap = "box", "bbox"
+    """What evaluation calls its mAP, and which of the evaluator's overlaps that uses."""
 
     def __init__(self) -> None:
         self.outputs = ("bboxes", "scores", self.extra) if self.extra else ("bboxes", "scores")
@@ -75,3 +77,16 @@ class Detect(Task):
             outputs["class_logits"] * (scores * (1 - scores)).sqrt(),
             boxes / sizes * _EDGE_WEIGHT * scores.amax(2, keepdim=True).sqrt(),
         ]
+
+    def labels_lack(self, annotations: Sequence[Any]) -> str:
+        """Why a dataset's labels do not allow `metric`, if they do not."""
+        return ""
+
+    def scored(self, result: Result, overlap: str) -> dict[str, Any]:
+        """What the evaluator needs beside the scores and labels."""
+        return {"boxes": result.boxes}
+
+
+def lack_outlines(annotations: Sequence[Any]) -> str:
+    count = sum(not (x.mask or x.polygons) for x in annotations)
+    return f"{count} of the {len(annotations)} labels have no outline" if count else ""

@@ -1,10 +1,11 @@
 """Rotated boxes: an angle for each box."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtbuild.tasks.detect import Detect
+from trtbuild.tasks.detect import Detect, lack_outlines
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.task import Array, Columns, Outputs, caption, rounded
 from trtbuild.vision.boxes import gaussian_iou
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 class Obb(Detect):
     name, extra, field, quick_rows = "obb", "angles", "angles", 30
+    metric, overlap = "rotated_box", "rotated"
 
     def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
         return {"boxes": at.restore(own["bboxes"], clip=False), "angles": own["angles"]}
@@ -29,3 +31,12 @@ class Obb(Detect):
 
     def overlaps(self, these: Outputs, those: Outputs) -> Array:
         return gaussian_iou(these["bboxes"], these["angles"], those["bboxes"], those["angles"])
+
+    def labels_lack(self, annotations: Sequence[Any]) -> str:
+        """Among rotated boxes, a plain one is turned by 0."""
+        return "" if any(x.mask or x.polygons for x in annotations) else lack_outlines(annotations)
+
+    def scored(self, result: Result, overlap: str) -> dict[str, Any]:
+        if (corners := result.corners) is None:
+            return super().scored(result, overlap)
+        return {"boxes": np.hstack([corners.min(axis=1), corners.max(axis=1)]), "corners": corners}

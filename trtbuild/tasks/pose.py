@@ -1,5 +1,6 @@
 """Keypoints for each box."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 class Pose(Detect):
     name, extra, field, quick_rows = "pose", "keypoints", "keypoints", 10
+    metric, overlap = "keypoint", "keypoints"
 
     def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
         points = own["keypoints"]
@@ -30,3 +32,16 @@ class Pose(Detect):
 
     def extra_size(self, box: Array, extra: Array) -> Any:
         return np.hypot(*(box[2:] - box[:2]))
+
+    def labels_lack(self, annotations: Sequence[Any]) -> str:
+        labelled = any(x.keypoints is not None and x.keypoints[:, 2].any() for x in annotations)
+        return "" if labelled else "No label has keypoints"
+
+    def scored(self, result: Result, overlap: str) -> dict[str, Any]:
+        if result.keypoints is None:
+            return super().scored(result, overlap)
+        points = result.keypoints[..., :2]
+        return {
+            "boxes": result.boxes,
+            "keypoints": np.dstack([points, np.ones(points.shape[:2], np.float32)]),
+        }

@@ -1,10 +1,11 @@
 """A mask for each box: a weighted sum of the image's prototypes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from trtbuild.tasks.detect import Detect
+from trtbuild.tasks.detect import Detect, lack_outlines
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.task import Array, Columns, Outputs
 from trtbuild.vision.placement import Placement
@@ -12,6 +13,7 @@ from trtbuild.vision.placement import Placement
 
 class Segment(Detect):
     name, extra, field, quick_rows = "segment", "mask_coefficients", "_masks", 0
+    metric, overlap = "mask", "segm"
 
     def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
         from trtbuild.vision.masks import Masks
@@ -31,3 +33,10 @@ class Segment(Detect):
 
     def extra_size(self, box: Array, extra: Array) -> Any:
         return np.sqrt(np.mean(extra**2))
+
+    def labels_lack(self, annotations: Sequence[Any]) -> str:
+        return lack_outlines(annotations)
+
+    def scored(self, result: Result, overlap: str) -> dict[str, Any]:
+        masks = result._masks if overlap == self.overlap else None  # `result.masks` would hold every bitmap
+        return {"boxes": result.boxes, "masks": masks and masks.encoded()}

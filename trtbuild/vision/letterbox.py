@@ -49,7 +49,9 @@ def input_batch(placed: Sequence[Placed], recipe: Letterbox) -> NDArray[Any]:
     planes = np.empty((len(placed), 3, *recipe.size), np.uint8)
     for canvas, own_planes in zip(canvases, planes, strict=True):
         cv2.split(canvas, list(own_planes))
-    return np.divide(planes, recipe.divide_by, dtype=np.float32)
+    batch: NDArray[Any] = np.divide(planes, recipe.divide_by, dtype=np.float32)
+    mean, deviation = np.array(recipe.by_plane(), np.float32)[..., None, None]
+    return (batch - mean) / deviation if mean.any() or (deviation != 1).any() else batch
 
 
 def letterbox(pictures: Sequence[Picture], recipe: Letterbox) -> tuple[NDArray[Any], list[Placement]]:

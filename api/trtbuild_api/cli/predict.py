@@ -9,9 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import trtbuild
-from trtbuild.files import write_file
-from trtbuild.tasks import task_for
-from trtbuild.tasks.task import Task
+from trtbuild import facade
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 
 
@@ -24,11 +22,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Run a bundle on pictures. One that cannot be read is reported, and the others still run."""
-    from trtbuild.vision.decode import read_image
-    from trtbuild.vision.draw import encode_jpeg
-    from trtbuild.vision.listing import image_files
-
-    paths = [file for path in images for file in (image_files(path) if path.is_dir() else [path])]
+    paths = [file for path in images for file in (facade.image_files(path) if path.is_dir() else [path])]
     if not paths:
         raise trtbuild.InputError(f"There are no pictures in {', '.join(map(str, images))}.")
     taken = {Path(os.path.realpath(path)) for path in paths}  # `resolve` raises on a loop of links
@@ -39,7 +33,7 @@ def predict(
         tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
         for path in paths:
             try:
-                picture = read_image(path)
+                picture = facade.read_image(path)
             except trtbuild.InputError as error:
                 tell(f"error: {one_line(error)}")
                 failed = True
@@ -50,16 +44,18 @@ def predict(
             if as_json:
                 records.append({"image": str(path), **result.to_dict()})
             else:
-                _print(path, result, task_for(manifest))
+                _print(path, result, facade.task_for(manifest))
             if save:
-                write_file(_unused_path(save, path.stem, taken), encode_jpeg(result.draw(picture)))
+                facade.write_file(
+                    _unused_path(save, path.stem, taken), facade.encode_jpeg(result.draw(picture))
+                )
     if as_json:
         print(json.dumps({"device": model.device, "results": records}))
     if failed:
         raise typer.Exit(1)
 
 
-def _print(path: Path, result: "trtbuild.Result", task: Task) -> None:
+def _print(path: Path, result: "trtbuild.Result", task: "facade.Task") -> None:
     rows = [f"  {name:<16} {score:.3f}" for name, score in zip(result.names, result.scores, strict=True)]
     if task.ranks_classes:
         for line in [f"{path}: {result.names[0]}", *rows[: task.shown_rows]]:

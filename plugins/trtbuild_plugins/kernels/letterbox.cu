@@ -12,6 +12,7 @@ struct Arguments {
   const unsigned char* pixels[PICTURES];
   void* batch;
   unsigned first, count, fill;
+  float divide_by, mean[3], deviation[3];  // by plane
   Divisor width, height;
   Picture pictures[PICTURES];
 };
@@ -47,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
 
   unsigned plane = a.height.value * a.width.value, pixel = y * a.width.value + x, slot = a.first + item;
   for (int c = 0; c < 3; ++c)
-    if (PLANAR) static_cast<float*>(a.batch)[(slot * 3 + c) * plane + pixel] = colour[c] / 255;
+    if (PLANAR)
+      static_cast<float*>(a.batch)[(slot * 3 + c) * plane + pixel] = (colour[c] / a.divide_by - a.mean[c]) / a.deviation[c];
     else static_cast<unsigned char*>(a.batch)[(slot * plane + pixel) * 3 + c] = colour[c];
 }

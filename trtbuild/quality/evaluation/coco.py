@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from trtbuild.quality.evaluation.polygons import convex_overlap
 
-Overlap = Literal["bbox", "segm", "keypoints", "rotated"]
+Overlap = str
+"""`bbox`, `segm`, `keypoints` or `rotated`."""
 Rle = dict[str, Any]
 RECALLS = np.linspace(0, 1, 101)
 _PERSON_KEYPOINTS = 17

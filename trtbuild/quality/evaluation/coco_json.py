@@ -112,8 +112,8 @@ def _annotation(record: _Object, label: int, subject: Subject) -> Annotation:
         return Annotation(label, box, keypoints=points, crowd=bool(record.iscrowd))
     polygons, mask, keypoints = [], None, None
     if isinstance(outline := record.segmentation, _Runs):
-        mask = _mask(outline) if subject.task == "segment" else None
-    elif outline and subject.task in ("segment", "obb"):
+        mask = _mask(outline) if subject.overlap == "segm" else None
+    elif outline and subject.overlap in ("segm", "rotated"):
         parts = [np.array(x) for x in outline] if isinstance(outline[0], list) else [np.array(outline)]
         if any(len(part) % 2 for part in parts):
             raise InputError("a polygon has an odd number of coordinates")

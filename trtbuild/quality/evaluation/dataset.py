@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from trtbuild.frontends.checkpoints.text import read_text
 from trtbuild.quality.evaluation.coco import Rle
+from trtbuild.tasks import TASKS
+from trtbuild.tasks.detect import Detect
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,15 @@ class Subject:
     task: str
     names: Sequence[str]
     keypoints: int = 0
+
+    @property
+    def detector(self) -> Detect | None:
+        """The task, unless it is scored as a classifier."""
+        return task if isinstance(task := TASKS[self.task], Detect) else None
+
+    @property
+    def overlap(self) -> str:
+        return self.detector.overlap if self.detector else ""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

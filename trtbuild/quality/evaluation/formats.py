@@ -32,7 +32,7 @@ def read_dataset(
         raise InputError("--images is for COCO JSON. Other datasets say where their pictures are.")
     if split and kind in (".json", ".txt"):
         raise InputError(f"{path} is one split already. Leave out --split.")
-    if subject.task == "classify":
+    if not subject.detector:
         dataset = _class_folders(path, subject, split)
     elif kind == ".json":
         dataset = read_coco(path, subject, images)

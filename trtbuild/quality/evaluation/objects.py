@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from trtbuild.errors import InputError
 from trtbuild.quality.evaluation.coco import Objects, Overlap, Rle
 from trtbuild.quality.evaluation.dataset import Annotation, Example
-from trtbuild.tasks.results import Result
 
 _BODY_SHARE_OF_BOX = 0.53  # the usual stand-in for a person's area, where there is no mask
 _ANY_SIDE = 64
@@ -45,18 +44,6 @@ def missed_objects(example: Example, overlap: Overlap) -> Objects:
     """The labels of an image that was not scored. Nothing is matched with them, so their shapes do not matter."""
     shapeless = [Annotation(x.label, keypoints=x.keypoints, crowd=x.crowd) for x in example.annotations]
     return true_objects(Example(example.picture, shapeless), _ANY_SIDE, _ANY_SIDE, overlap)
-
-
-def found_objects(result: Result, overlap: Overlap) -> Objects:
-    boxes, corners, points = result.boxes, result.corners, result.keypoints
-    if corners is not None:
-        boxes = np.hstack([corners.min(axis=1), corners.max(axis=1)])
-    if points is not None:
-        points = np.dstack([points[..., :2], np.ones(points.shape[:2], np.float32)])
-    masks = None
-    if overlap == "segm":  # `result.masks` would hold every bitmap at once
-        masks = [detection["mask"] for detection in result.to_dict()["detections"]]
-    return Objects(boxes, result.labels, result.scores, masks=masks, keypoints=points, corners=corners)
 
 
 def _outlines(annotation: Annotation, scale: NDArray[Any]) -> list[NDArray[Any]]:

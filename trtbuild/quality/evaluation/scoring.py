@@ -10,18 +10,14 @@ from typing import Any
 import numpy as np
 
 from trtbuild.errors import InputError
-from trtbuild.quality.evaluation.coco import Overlap, Scores, average_precision
+from trtbuild.quality.evaluation.coco import Objects, Overlap, Scores, average_precision
 from trtbuild.quality.evaluation.dataset import Dataset, Example, Subject, some
-from trtbuild.quality.evaluation.objects import NOTHING, found_objects, missed_objects, true_objects
+from trtbuild.quality.evaluation.objects import NOTHING, missed_objects, true_objects
+from trtbuild.tasks.detect import Detect
 from trtbuild.tasks.results import Result
 from trtbuild.vision.decode import Picture, read_image
 
 Predict = Callable[[list[Picture]], Sequence[Result]]
-_BEYOND_BOXES: dict[str, tuple[str, Overlap]] = {
-    "segment": ("mask", "segm"),
-    "pose": ("keypoint", "keypoints"),
-    "obb": ("rotated_box", "rotated"),
-}
 
 
 @dataclass
@@ -74,12 +70,13 @@ def score(
 ) -> Report:
     """`track` wraps the examples, for a progress bar. No picture or bitmap outlives its batch."""
     report = Report(dataset.names, notes=list(dataset.notes))
-    kind, overlap = _comparison(dataset, subject, report)
+    task = subject.detector
+    kind, overlap = _comparison(task, dataset, subject, report) if task else ("", "")
     truth, found, unscored, partial = [], [], set(map(id, dataset.examples)), []
     for example, result in _results(predict, track(dataset.examples), batch, report):
-        if result.probabilities is not None:
+        if task is None:
             label = example.annotations[0].label
-            ranking = np.argsort(-result.probabilities, stable=True).tolist()
+            ranking = np.argsort(-np.asarray(result.probabilities), stable=True).tolist()
             report.ranks[label].append(ranking.index(label) + 1 if label < len(ranking) else math.inf)
         else:
             try:
@@ -87,7 +84,7 @@ def score(
             except InputError as error:
                 report.skipped.append(str(error))
                 continue
-            found.append(found_objects(result, overlap))
+            found.append(Objects(labels=result.labels, scores=result.scores, **task.scored(result, overlap)))
         unscored.remove(id(example))
         partial += [example.picture.name] if result.notes else []
         report.images += 1
@@ -97,7 +94,7 @@ def score(
         report.notes.append(f"Only the first frame or page is scored in {some(partial, 3)}.")
     missed = [*dataset.orphans, *(x for x in dataset.examples if id(x) in unscored)] if dataset.strict else []
     for example in missed:
-        if subject.task == "classify":
+        if task is None:
             report.ranks[example.annotations[0].label].append(math.inf)
         else:
             truth.append(missed_objects(example, overlap))
@@ -108,21 +105,11 @@ def score(
     return report
 
 
-def _comparison(dataset: Dataset, subject: Subject, report: Report) -> tuple[str, Overlap]:
+def _comparison(task: Detect, dataset: Dataset, subject: Subject, report: Report) -> tuple[str, Overlap]:
     """The task's own metric, if the labels allow it."""
-    if subject.task not in _BEYOND_BOXES:
-        return "box", "bbox"
     objects = [x for example in dataset.examples for x in example.annotations if not x.crowd]
-    objects = [x for x in objects if x.label < len(subject.names)]
-    outlined = [bool(x.mask or x.polygons) for x in objects]
-    if subject.task == "pose":
-        if any(x.keypoints is not None and x.keypoints[:, 2].any() for x in objects):
-            return _BEYOND_BOXES["pose"]
-        lack = "No label has keypoints"
-    elif all(outlined) or (subject.task == "obb" and any(outlined)):  # a plain box is one turned by 0
-        return _BEYOND_BOXES[subject.task]
-    else:
-        lack = f"{outlined.count(False)} of the {len(objects)} labels have no outline"
+    if not (lack := task.labels_lack([x for x in objects if x.label < len(subject.names)])):
+        return task.metric, task.overlap
     report.notes.append(f"{lack}, so only upright boxes are scored.")
     return "box", "bbox"
 

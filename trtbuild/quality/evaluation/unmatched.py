@@ -24,4 +24,4 @@ def settle(dataset: Dataset, subject: Subject, *, strict: bool) -> Dataset:
         replace(example, annotations=[x for x in example.annotations if x.label < known])
         for example in dataset.examples
     ]
-    return Dataset([x for x in examples if x.annotations or subject.task != "classify"], subject.names, notes)
+    return Dataset([x for x in examples if x.annotations or subject.detector], subject.names, notes)

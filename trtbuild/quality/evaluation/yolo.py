@@ -51,7 +51,7 @@ def read_yolo(
     keypoints = (description and description.keypoints) or subject.keypoints
     if subject.keypoints not in (0, keypoints):
         raise InputError(f"The dataset has {keypoints} keypoints, and the model has {subject.keypoints}.")
-    form = LabelFormat(classes.labels, subject.task, keypoints)
+    form = LabelFormat(classes.labels, subject.overlap == "rotated", keypoints)
     if unlabelled := [picture.name for picture, file in zip(pictures, files, strict=True) if not file]:
         notes.append(f"Pictures with no label file count as background: {some(unlabelled, 3)}.")
     examples = [Example(x, form.read(file) if file else []) for x, file in zip(pictures, files, strict=True)]

@@ -17,7 +17,7 @@ _OVERHANG = 0.5  # a rotated box may reach well past the picture's edge
 class LabelFormat:
     labels: Mapping[int, int]
     """For each of the dataset's classes."""
-    task: str
+    rotated: bool
     keypoints: int
 
     def read(self, path: Path) -> list[Annotation]:
@@ -35,7 +35,7 @@ class LabelFormat:
             raise InputError(f"the class {index:g} is not a whole number from 0 to {len(self.labels) - 1}")
         if len(values) < 4:
             raise InputError(f"a class needs at least 4 numbers after it, and there are {len(values)}")
-        if self.task == "obb" and len(values) == 5:
+        if self.rotated and len(values) == 5:
             raise InputError("a rotated box is a class and four corners (x1 y1 ... x4 y4), with no angle")
         label = self.labels[int(index)]
         if len(values) <= 5:  # a last number that is left over, here and below, is a confidence

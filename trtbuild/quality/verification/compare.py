@@ -1,7 +1,7 @@
 """Measure how far outputs are from the reference's, against the limits for their precision."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from trtbuild.bundle.manifest import Check
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import Toolchain
-from trtbuild.ops.detection import Extra
 from trtbuild.quality.verification.tolerances import TOLERANCES
-from trtbuild.vision.boxes import gaussian_iou, pairwise_iou
+from trtbuild.tasks import task_of
+from trtbuild.tasks.detect import Detect
 
 Outputs = Mapping[str, NDArray[Any]]
 Run = Callable[[Outputs], Outputs]
@@ -59,33 +59,27 @@ def _share_differing(actual: NDArray[Any], expected: NDArray[Any], slack: Any) -
     return float(np.sum((actual != expected) & ~excused) / max(bounded.sum(), 1))
 
 
-class Kept(NamedTuple):
+class Kept:
     """One picture's detections, without their padding."""
 
-    boxes: NDArray[Any]
-    scores: NDArray[Any]
-    labels: NDArray[Any]
-    extras: dict[str, NDArray[Any]]
+    def __init__(self, columns: Outputs) -> None:
+        self._columns, self._task = columns, cast(Detect, task_of(columns))
+        self.boxes, self.scores, self.labels = columns["bboxes"], columns["scores"], columns["labels"]
+        self.extras = {name: column for name, column in columns.items() if name == self._task.extra}
 
     @classmethod
     def of(cls, outputs: Outputs, index: int) -> Self:
-        own = np.s_[index, : int(outputs["num_dets"][index, 0])]
-        extras = {name: outputs[name][own] for name in get_args(Extra) if name in outputs}
-        return cls(outputs["bboxes"][own], outputs["scores"][own], outputs["labels"][own], extras)
+        return cls(cast(Detect, task_of(outputs)).kept(outputs, index))
 
     def take(self, rows: NDArray[Any]) -> "Kept":
-        extras = {name: values[rows] for name, values in self.extras.items()}
-        return Kept(self.boxes[rows], self.scores[rows], self.labels[rows], extras)
+        return Kept({name: column[rows] for name, column in self._columns.items()})
 
     def overlaps(self, other: "Kept") -> NDArray[Any]:
-        if "angles" in self.extras:
-            return gaussian_iou(self.boxes, self.extras["angles"], other.boxes, other.extras["angles"])
-        return pairwise_iou(self.boxes, other.boxes)
+        return self._task.overlaps(self._columns, other._columns)
 
     def extra_error(self, name: str, row: int, found: NDArray[Any]) -> float:
-        """RMS, over the box's diagonal for keypoints, their own size for coefficients, and a radian for angles."""
-        truth, sides = self.extras[name][row], self.boxes[row, 2:] - self.boxes[row, :2]
-        size = {"keypoints": np.hypot(*sides), "mask_coefficients": np.sqrt(np.mean(truth**2))}.get(name, 1)
+        truth = self.extras[name][row]
+        size = self._task.extra_size(self.boxes[row], truth)
         return float(np.nan_to_num(np.sqrt(np.mean((found - truth) ** 2)) / max(size, 1e-6), nan=_NOT_FINITE))
 
 
@@ -168,20 +162,18 @@ class Comparison:
         return checks
 
     def _match(self, actual: Kept, expected: Kept, floor: float) -> None:
-        (boxes, scores, labels, extras), (true_boxes, true_scores, true_labels, _) = actual, expected
         ious = expected.overlaps(actual)
-        close = (true_labels[:, None] == labels) & (
-            np.abs(true_scores[:, None] - scores) <= self._tolerance.score
-        )
+        close = expected.labels[:, None] == actual.labels
+        close &= np.abs(expected.scores[:, None] - actual.scores) <= self._tolerance.score
         # Rounding can swap two nearly tied boxes on one object, and then NMS keeps the other.
         close &= ious >= min(self._tolerance.iou, max(self._options.iou, 0.1))
-        free, true_free = np.ones(len(boxes), bool), np.ones(len(true_boxes), bool)
-        for row in range(len(true_boxes)):
+        free, true_free = np.ones(len(actual.boxes), bool), np.ones(len(expected.boxes), bool)
+        for row in range(len(expected.boxes)):
             if (choices := close[row] & free).any():
                 column = np.argmax(np.where(choices, ious[row], -1))
                 free[column] = true_free[row] = False
                 self._matched_ious.append(float(ious[row, column]))
-                for name, rows in extras.items():
+                for name, rows in actual.extras.items():
                     self._extra_errors.setdefault(name, []).append(
                         expected.extra_error(name, row, rows[column])
                     )

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from trtbuild.bundle.manifest import Check, Manifest
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.bundle.preparation import Letterbox
-from trtbuild.ops.detection import Extra
-from trtbuild.passes.detection import DETECTION_OUTPUTS
 from trtbuild.quality.verification.compare import (
     Comparison,
     Kept,
@@ -23,6 +21,7 @@ from trtbuild.quality.verification.compare import (
     worst_of,
 )
 from trtbuild.quality.verification.tolerances import TOLERANCES, Tolerance
+from trtbuild.tasks import task_of
 from trtbuild.vision.decode import Picture
 from trtbuild.vision.letterbox import Placed, input_batch
 from trtbuild.vision.placement import Placement
@@ -87,12 +86,12 @@ def tensor_probe(inputs: Outputs, expected: Outputs, slack: Mapping[str, Array])
 def image_probe(image: Picture, before_nms: Outputs, manifest: Manifest) -> Probe:
     dense, candidates = [y.name for y in manifest.outputs], {}
     if manifest.options.nms != "none":
-        extras = [name for name in get_args(Extra) if name in before_nms]
-        dense = [name for name in dense if name not in (*DETECTION_OUTPUTS, *extras)]
+        per_box = task_of(before_nms).outputs
+        dense = [name for name in dense if name in before_nms and name not in per_box]
         scores = before_nms["scores"][0]
         best = np.argpartition(-scores, min(_CANDIDATES, scores.size) - 1, axis=None)[:_CANDIDATES]
         anchors, labels = np.unravel_index(best[np.argsort(-scores.flat[best], kind="stable")], scores.shape)
-        candidates = {name: before_nms[name][0, anchors] for name in ("bboxes", *extras)}
+        candidates = {name: before_nms[name][0, anchors] for name in per_box if name != "scores"}
         candidates |= {"scores": scores[anchors, labels], "labels": labels.astype(np.int32)}
     return Probe({"images": image}, {}, {name: _some(before_nms[name]) for name in dense}, {}, candidates)
 
@@ -137,11 +136,6 @@ def compare_probes(
     return with_limits(worst_of([*comparison.checks(), *checks]), raised)
 
 
-def _candidates(probe: Probe) -> Kept:
-    columns = {name: column[None] for name, column in probe.candidates.items()}
-    return Kept.of(columns | {"num_dets": np.array([[columns["scores"].size]])}, 0)
-
-
 def _same_object(options: BuildOptions, tolerance: Tolerance) -> float:
     """The least overlap of a box with one that stands in for it, or that suppressed it."""
     return max(min(options.iou, tolerance.iou) - _OUTLIER * (1 - tolerance.iou), 0)
@@ -149,7 +143,7 @@ def _same_object(options: BuildOptions, tolerance: Tolerance) -> float:
 
 def sure_candidates(probe: Probe, options: BuildOptions, tolerance: Tolerance) -> Kept:
     """Those well above every cut that no better one overlaps. Each is kept, or else one that tied with it."""
-    candidates = _candidates(probe)
+    candidates = Kept(probe.candidates)
     cut = max([options.conf, *candidates.scores[options.max_candidates :][:1]])
     high = candidates.take(candidates.scores > cut + min(_OUTLIER * tolerance.score, (1 - cut) / 2))
     beaten = np.tril(high.overlaps(high) > _same_object(options, tolerance), -1)
@@ -158,7 +152,7 @@ def sure_candidates(probe: Probe, options: BuildOptions, tolerance: Tolerance) -
 
 def _detection_checks(found: Kept, probe: Probe, options: BuildOptions, tolerance: Tolerance) -> list[Check]:
     """Whether `found` is what NMS could make of the candidates, however it broke their ties."""
-    candidates, sure = _candidates(probe), sure_candidates(probe, options, tolerance)
+    candidates, sure = Kept(probe.candidates), sure_candidates(probe, options, tolerance)
     margin, box_margin = _OUTLIER * tolerance.score, 1 - tolerance.iou
     box_gaps, score_gaps = 1 - found.overlaps(candidates), np.abs(found.scores[:, None] - candidates.scores)
     gaps = np.nan_to_num(np.maximum(box_gaps / box_margin, score_gaps / tolerance.score), nan=np.inf)
