@@ -1,5 +1,6 @@
 """A new process from checkpoint to plan on disk, against the ONNX route at its fastest, with the same TensorRT-RTX."""
 
+import compileall
 import multiprocessing
 import os
 import subprocess
@@ -11,6 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
+import trtbuild
+import trtbuild_api
+import trtbuild_plugins
 from benchmarks.common import Ratio, weights
 
 ROUNDS = 7
@@ -36,10 +40,14 @@ def measure(rounds: int = ROUNDS) -> Iterator[Ratio]:
         "  builder, for an FP32 plan with no NMS and no check. Both: a new process, TensorRT-RTX's portable"
     )
     print(f"  targets, and each library's default threads. Medians of {rounds} turns, after one to warm up.")
+    # As pip does, and has done for the peer. Python itself will not under PYTHONDONTWRITEBYTECODE.
+    for package in (trtbuild, trtbuild_api, trtbuild_plugins):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     # A child's peak memory starts from its parent's, so the parent is a new, small process.
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as parent:
-        ours = ("trtbuild_api", "build", weights(), "-o", f"{folder}/bundle", "--target", "portable")
+        flags = ("--target", "portable", "--nms", "native")
+        ours = ("trtbuild_api", "build", weights(), "-o", f"{folder}/bundle", *flags)
         commands = [(*ours, "--no-verify"), ours, ("benchmarks.onnx_route", weights(), f"{folder}/plan")]
         turns = [[parent.submit(cost, *x).result() for x in commands] for _ in range(rounds + 1)][1:]
     unverified, verified, peer = np.median(turns, axis=0).tolist()

@@ -9,10 +9,10 @@ import time
 import numpy as np
 
 import trtbuild
-from trtbuild.frontends.onnx.parser import parsed_network
-from trtbuild.frontends.onnx.source import read_onnx
+from trtbuild.builder import prepare
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import read_network
+from trtbuild.reference.stored import cpu_executor
 
 
 def main(path: str, *settings: str) -> None:
@@ -23,12 +23,12 @@ def main(path: str, *settings: str) -> None:
         print(
             f"{precision}: built in {time.process_time() - started:.1f} s of CPU, {len(bundle.plan) / 1e6:.1f} MB"
         )
-        source, toolchain = read_onnx(bundle, trtbuild.BuildOptions())
+        source, toolchain, *_ = prepare(bundle, None, None, {})
         random = np.random.default_rng(0)
         inputs = {x.name: random.random(x.opt_shape).astype(x.dtype) for x in source.inputs}
-        with parsed_network(source.rewritten, toolchain) as net:
+        with source.define(toolchain) as net:
             actual = ReadBack(read_network(net.trt, net.definition)).infer(inputs)
-        for name, expected in source.reference.infer(inputs).items():
+        for name, expected in cpu_executor(bundle).infer(inputs).items():
             error = np.linalg.norm(actual[name] - expected) / np.linalg.norm(expected)
             print(f"  {name}: relative error {error:.1e}")
 

@@ -11,14 +11,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 _NAMES = {
-    "bundle.files": "check_destination is_bundle read_manifest source_files stored_files",
+    "bundle.files": "check_destination read_manifest source_files stored_files",
     "bundle.manifest": "Manifest Patches TensorInfo",
-    "compiler.flavors": "installed_flavors",
     "compiler.offers": "Offer local_offer local_offers",
     "errors": "LimitError listed",
     "files": "MIB in_units write_file",
     "frontends.graph_json.ops": "json_schema",
-    "frontends.onnx": "is_onnx is_onnx_file",
+    "frontends.read": "identify",
     "gpu": "Gpu check_device_name select_gpus",
     "limits": "check_build",
     "quality.diagnosis": "diagnose",
@@ -28,7 +27,7 @@ _NAMES = {
     "quality.timing": "time_stages",
     "runtime.batcher": "Batcher Job",
     "serving": "Devices Replica plan_fit",
-    "tasks": "gives_results task_for",
+    "tasks": "task_for",
     "tasks.results": "labels_of",
     "tasks.task": "Task",
     "triton": "DATATYPES",
@@ -39,14 +38,13 @@ _NAMES = {
 }
 
 if TYPE_CHECKING:
-    from trtbuild.bundle.files import check_destination, is_bundle, read_manifest, source_files, stored_files
+    from trtbuild.bundle.files import check_destination, read_manifest, source_files, stored_files
     from trtbuild.bundle.manifest import Manifest, Patches, TensorInfo
-    from trtbuild.compiler.flavors import installed_flavors
     from trtbuild.compiler.offers import Offer, local_offer, local_offers
     from trtbuild.errors import LimitError, listed
     from trtbuild.files import MIB, in_units, write_file
     from trtbuild.frontends.graph_json.ops import json_schema
-    from trtbuild.frontends.onnx import is_onnx, is_onnx_file
+    from trtbuild.frontends.read import identify
     from trtbuild.gpu import Gpu, check_device_name, select_gpus
     from trtbuild.limits import check_build
     from trtbuild.quality.diagnosis import diagnose
@@ -56,7 +54,7 @@ if TYPE_CHECKING:
     from trtbuild.quality.timing import time_stages
     from trtbuild.runtime.batcher import Batcher, Job
     from trtbuild.serving import Devices, Replica, plan_fit
-    from trtbuild.tasks import gives_results, task_for
+    from trtbuild.tasks import task_for
     from trtbuild.tasks.results import labels_of
     from trtbuild.tasks.task import Task
     from trtbuild.triton import DATATYPES

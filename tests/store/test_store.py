@@ -252,6 +252,15 @@ def test_the_journal_keeps_order_and_any_text(store):
     assert list(store.journal.read(build.id, "events").values()) == ["{}\n"]
 
 
+def test_a_reader_of_the_journal_gets_each_run_once(store):
+    build = add(store)
+    for line in ("one\n", "two\n", "three\n"):
+        store.journal.append(build.id, {"log": line})
+    first, second, third = store.journal.read(build.id, "log")
+    assert store.journal.read(build.id, "log", {first, second}) == {third: "three\n"}
+    assert store.journal.read(build.id, "log", {first, third}) == {second: "two\n"}  # it was committed late
+
+
 def test_workers_are_listed_while_they_speak(store):
     build = add(store)
     for worker in ("busy", "leaving", "busy"):

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from trtbuild.errors import InputError
+
 MAX_ZOOM = 4
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 _Zoom = Annotated[float, Field(ge=1, le=MAX_ZOOM)]
@@ -51,3 +53,13 @@ class Letterbox(BaseModel):
     def scaling(self) -> dict[str, Any]:
         """The fields that training fixed, which hold for any size and form of input."""
         return {name: getattr(self, name) for name in ("fit", "interpolation", "zoom", "antialias")}
+
+
+def check_multiple(name: str, size: tuple[int, int], stride: int) -> None:
+    for axis, side in zip(("height", "width"), size, strict=True):
+        if side % stride:
+            below = side - side % stride
+            nearest = " or ".join(str(n) for n in (below, below + stride) if n)
+            raise InputError(
+                f"The {axis} {side} in {name} is not a multiple of the model's stride, {stride}. Use {nearest}."
+            )

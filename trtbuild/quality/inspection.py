@@ -8,10 +8,9 @@ from pydantic import BaseModel
 
 from trtbuild.bundle.files import Bundle, is_bundle
 from trtbuild.bundle.manifest import Manifest, Patches, Quantization
-from trtbuild.bundle.options import BuildOptions
+from trtbuild.bundle.options import BuildOptions, BuiltOptions
 from trtbuild.errors import InputError
-from trtbuild.frontends.onnx import is_onnx
-from trtbuild.frontends.read import read_model
+from trtbuild.frontends.read import identify
 from trtbuild.graph import Graph
 from trtbuild.graph.liveness import layers_of, memory_profile, tensor_bytes
 from trtbuild.ops import load_graph
@@ -71,7 +70,7 @@ def inspect_model(
     as_built = not (weights or tried.given())
     if built and built.is_onnx and as_built and not plot:
         return Inspection(built, [], None, [NO_TABLE])
-    if is_onnx(bundle or model):
+    if (found := identify(bundle or model)).needs_parser:
         raise InputError(f"{NO_TABLE} Inspect its bundle, with no plot and no options to try.")
     if tried.is_quantized and not (built and built.options.precision == tried.precision):
         raise InputError(
@@ -80,7 +79,8 @@ def inspect_model(
     if bundle and as_built:
         graph, resolved = load_graph(bundle.source), bundle.manifest.options
     else:
-        source = read_model(bundle or model, tried, weights)
+        source = found.read(tried, weights)
+        assert source.graph is not None
         graph, resolved = source.graph, source.options
     analysis = analyse(graph, resolved, built.quantization if built else None)
     if plot:
@@ -91,7 +91,7 @@ def inspect_model(
     return Inspection(built, list(tried.given()), analysis, [*patch_notes(analysis.patches), estimate])
 
 
-def analyse(source: Graph, options: BuildOptions, quantization: Quantization | None) -> Analysis:
+def analyse(source: Graph, options: BuiltOptions, quantization: Quantization | None) -> Analysis:
     check_patches(source, options)
     graph = in_precision(source, options, quantization)
     layers = layers_of(graph)

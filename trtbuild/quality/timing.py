@@ -12,8 +12,8 @@ from trtbuild.errors import InputError
 from trtbuild.gpu import select_gpu
 from trtbuild.model import open_executor
 from trtbuild.runtime.pipeline import pipeline_for
+from trtbuild.tasks import gives_results
 from trtbuild.vision.decode import read_image
-from trtbuild.vision.results import gives_results
 
 _WARM_UP_RUNS = 3
 

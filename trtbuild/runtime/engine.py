@@ -38,7 +38,9 @@ def preprocessing(views: Sequence[tuple[int, int, int, int, int]], recipe: Lette
     ]
     mean, deviation = recipe.by_plane()
     scaling = (recipe.divide_by, *mean, *deviation) if recipe.layout == "NCHW" else ()
-    return letterbox_steps(numbers, recipe.size, fill=recipe.fill, scaling=scaling, bgr=recipe.channels == "BGR")
+    return letterbox_steps(
+        numbers, recipe.size, fill=recipe.fill, scaling=scaling, bgr=recipe.channels == "BGR"
+    )
 
 
 class EngineExecutor:

@@ -9,9 +9,8 @@ import numpy as np
 from trtbuild.bundle.files import source_name
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.bundle.notation import parse_size
-from trtbuild.bundle.preparation import Letterbox
+from trtbuild.bundle.preparation import Letterbox, check_multiple
 from trtbuild.errors import InputError
-from trtbuild.frontends.sizes import check_multiple
 from trtbuild.graph import Shape
 from trtbuild.runtime.batcher import Batcher
 from trtbuild.runtime.engine import LANES, EngineExecutor

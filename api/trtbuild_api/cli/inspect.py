@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from trtbuild import facade
-from trtbuild.facade import Manifest, stored_files
+from trtbuild.facade import Manifest, stored_files, task_for
 from trtbuild_api.cli.layers import patch_rows, table, total_rows
 from trtbuild_api.cli.output import AsJson, say
 
@@ -106,7 +106,7 @@ def _rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
             "Classes",
             f"{len(manifest.names)}: {', '.join(manifest.names[:10])}{', ...' * (len(manifest.names) > 10)}",
         )
-    if manifest.task not in ("classify", "tensors"):
+    if task_for(manifest).has_boxes:
         shown = {"nms"} if manifest.options.nms == "none" else _DETECTION_OPTIONS
         settings = manifest.options.model_dump(include=shown)
         yield "Detection", ", ".join(f"{name}={value}" for name, value in settings.items())

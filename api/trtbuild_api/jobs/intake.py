@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from starlette.datastructures import UploadFile
@@ -13,10 +14,7 @@ from starlette.datastructures import UploadFile
 from trtbuild import BuildOptions, __version__
 from trtbuild.facade import (
     Offer,
-    installed_flavors,
-    is_bundle,
-    is_onnx,
-    is_onnx_file,
+    identify,
     local_offer,
     local_offers,
 )
@@ -96,7 +94,7 @@ class Intake:
         """False leaves it to the worker."""
         if self._settings.broker_url and not await asyncio.to_thread(_is_offered_here, offer):
             # Only the worker has that toolchain. RTX stands in for it, except where the parser decides.
-            if "rtx" not in installed_flavors() or await asyncio.to_thread(is_onnx, job.uploads("model")[0]):
+            if not await asyncio.to_thread(_rtx_can_check, job.uploads("model")[0]):
                 return False
             options = options | {"flavor": "rtx", "target": "portable"}
             options |= {"nms": "native"} if options.get("nms") == "efficient" else {}
@@ -107,6 +105,10 @@ class Intake:
 
 def _is_offered_here(offer: Offer) -> bool:
     return any((own.flavor, own.target) == (offer.flavor, offer.target) for own in local_offers())
+
+
+def _rtx_can_check(model: Path) -> bool:
+    return any(own.flavor == "rtx" for own in local_offers()) and not identify(model).needs_parser
 
 
 def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str, Any]:
@@ -120,9 +122,8 @@ def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str,
     return {
         "files": hashes,
         "options": options.model_dump(mode="json", exclude={"flavor", "target"}),
-        # These bring their own options, so a default that is given differs from one left out.
         "given": sorted(options.given().keys() - {"flavor", "target"})
-        if is_bundle(model) or is_onnx_file(model)
+        if identify(model).brings_options
         else None,
         "trtbuild": __version__,
     }

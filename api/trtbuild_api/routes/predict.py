@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import UploadFile
 
 from trtbuild import InputError, Result
-from trtbuild.facade import Manifest, decode_image, encode_jpeg, gives_results, labels_of
+from trtbuild.facade import Manifest, decode_image, encode_jpeg, labels_of, task_for
 from trtbuild_api import observe
 from trtbuild_api.routes.common import FILE, returns
 from trtbuild_api.schemas import Prediction
@@ -32,8 +32,6 @@ _BODY = {
         "application/octet-stream": {"schema": FILE},
     },
 }
-# Encoding this many takes less than handing them to a thread. Even one mask takes more.
-_FEW_ROWS = {"detect": 100, "classify": 100, "obb": 30, "pose": 10}
 _HOW_TO_SEND = "With curl, write -F image=@photo.jpg, or --data-binary @photo.jpg."
 
 
@@ -90,10 +88,10 @@ async def predict(
         raise InputError(
             f"{min(stray)[:80]!r} is not a query parameter. They are conf, classes, size and render."
         )
-    if not gives_results(engine.manifest):
+    task = task_for(engine.manifest)
+    if not task.gives_results(engine.manifest):
         raise InputError(f"This engine returns raw tensors, not detections. Use /v2/models/{ref}/infer.")
-    task = engine.manifest.task
-    if task != "classify" and conf is not None and conf < (built := engine.manifest.options.conf):
+    if task.has_boxes and conf is not None and conf < (built := engine.manifest.options.conf):
         raise InputError(
             f"conf={conf} is below {built}, which is built into this engine. Build it with conf={conf}."
         )
@@ -127,7 +125,7 @@ async def predict(
         observe.ENCODE.observe(time.perf_counter() - started)
         return response
 
-    quick = not render and sum(map(len, found)) <= _FEW_ROWS.get(task, 0)
+    quick = not render and sum(map(len, found)) <= task.quick_rows
     return encode() if quick else await service.engines.off_loop(encode)
 
 

@@ -1,0 +1,40 @@
+"""What loading, serving and a command leave unimported."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import shapes
+from trtbuild import facade
+
+SERVE = """
+import sys
+import trtbuild
+from trtbuild import facade
+
+with trtbuild.load(sys.argv[1], "cuda") as model:
+    assert len(model.predict(sys.argv[2])[0])
+print([name for name in sys.modules if name.startswith(("trtbuild.frontends", "trtbuild.architectures"))])
+
+import trtbuild_api.app
+
+(replica,) = facade.Devices(facade.select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
+pipeline, content = replica.pipeline, open(sys.argv[2], "rb").read()
+replica.batcher.submit(job := facade.Job(*pipeline.prepare_image(content, "a", pipeline.recipe(None), 10**6)))
+assert len(job.future.result())
+replica.close()
+print("torch" in sys.modules)
+"""
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_served_without_torch_and_loads_without_a_frontend(bundle, tmp_path):
+    (image := tmp_path / "a.jpg").write_bytes(shapes.encode(shapes.scene(0)[0], "JPEG"))
+    command = [sys.executable, "-c", SERVE, bundle.save(tmp_path / "bundle"), image]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "[]\nFalse\n", done.stderr
+
+
+def test_every_name_of_the_facade_exists():
+    assert all(hasattr(facade, name) for names in facade._NAMES.values() for name in names.split())
