@@ -14,12 +14,13 @@ from tests.support.networks import assert_outputs_close, read_back_model, run_re
 from tests.support.random_networks import random_network
 from trtbuild import builder
 from trtbuild.bundle.options import BuildOptions
+from trtbuild.frontends import graphs
 from trtbuild.frontends.read import read_model
 from trtbuild.graph import Graph, prune, rewrite
 from trtbuild.graph.liveness import layers_of, memory_profile
 from trtbuild.ops import OPS, load_graph
 from trtbuild.passes.patches import choose_stage, compare, tile
-from trtbuild.passes.pipeline import describe_patches, for_cpu, for_tensorrt
+from trtbuild.passes.pipeline import as_layers, for_cpu, for_tensorrt, in_patches
 from trtbuild.passes.precision import to_half
 from trtbuild.quantize.placement import quantizable, quantize
 
@@ -162,7 +163,7 @@ def test_verification_sees_a_wrong_halo(monkeypatch):
                 )
             ]
 
-    monkeypatch.setattr(builder, "for_tensorrt", lambda *given: rewrite(for_tensorrt(*given), shifted))
+    monkeypatch.setattr(graphs, "as_layers", lambda *given: rewrite(as_layers(*given), shifted))
     with pytest.raises(trtbuild.VerificationError):
         trtbuild.build(EXCITED, weights=WEIGHTS, patches=2, target="sm89")
 
@@ -182,7 +183,7 @@ def test_liveness_of_a_residual_block():
 def test_mobilenet_saves_memory_for_little_arithmetic():
     graph, weights = mobilenet_v2()
     source = read(graph, weights, precision="fp16", patches="4x4")
-    found = describe_patches(source.graph, source.options, None)
+    found = in_patches(source.graph, source.options)[1]
     assert found.whole_peak_bytes == 2 * 96 * (112**2 + 56**2)
     assert found.whole_peak_bytes >= 4 * found.peak_bytes
     assert 1 < found.multiply_adds / found.whole_multiply_adds <= 1.17

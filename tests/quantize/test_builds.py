@@ -15,11 +15,11 @@ from tests.support.graphs import document, node
 from tests.support.invented import PICTURES, SIZE, invent
 from tests.support.networks import network_of
 from tests.support.server import Server, assert_problem, cli
-from trtbuild import builder
 from trtbuild.compiler import targets
+from trtbuild.frontends import graphs
 from trtbuild.gpu import Gpu
 from trtbuild.graph import rewrite
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.passes.pipeline import as_layers
 from trtbuild.quantize.budget import _fewest
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import layers_of, read_network
@@ -106,7 +106,7 @@ def test_verification_catches_a_wrong_scale(int8, monkeypatch):
         wrong = node.op == "quantize" and node.scope == "model.3.conv"
         return [g.op("quantize", *inputs, format="int8", scale=node.attrs["scale"] / 8)] if wrong else None
 
-    monkeypatch.setattr(builder, "for_tensorrt", lambda *given: rewrite(for_tensorrt(*given), wrong_scale))
+    monkeypatch.setattr(graphs, "as_layers", lambda *given: rewrite(as_layers(*given), wrong_scale))
     with pytest.raises(trtbuild.VerificationError, match=r"(?s)quantised reference.*class_logits: RMS"):
         trtbuild.build(int8, target="sm89")
 

@@ -4,6 +4,7 @@ import pickle
 import shutil
 
 import numpy as np
+import onnx_ir
 import onnxruntime
 import pytest
 
@@ -105,7 +106,7 @@ BODIES = [
 
 
 def recorded(made):
-    with parsed_network(made, resolve_toolchain(BuildOptions())) as net:
+    with parsed_network(onnx_ir.from_proto(made), resolve_toolchain(BuildOptions())) as net:
         return pickle.dumps(read_network(net.trt, net.definition))
 
 
@@ -113,7 +114,9 @@ def recorded(made):
 def test_the_parsers_layers_mean_what_onnx_runtime_computes(body):
     made = model(f"(float[2,4,7,6] x) => (float[] y) {{ {body} }}", 21, **CONSTANTS)
     actual = ReadBack(pickle.loads(recorded(made))).infer({"x": X})["y"]
-    np.testing.assert_allclose(actual, OnnxExecutor(made).infer({"x": X})["y"], 1e-4, 1e-5, strict=True)
+    np.testing.assert_allclose(
+        actual, OnnxExecutor(onnx_ir.from_proto(made)).infer({"x": X})["y"], 1e-4, 1e-5, strict=True
+    )
 
 
 def test_an_unknown_layer_is_named_or_given_a_meaning_and_taps_are_returned():

@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 
-from trtbuild.bundle.options import BuildOptions, Flavor
+from trtbuild.bundle.head import Head
+from trtbuild.bundle.options import BuildOptions, BuiltOptions, Flavor
 from trtbuild.bundle.preparation import Letterbox as Letterbox
 from trtbuild.graph import Shape, Value
 
@@ -34,16 +35,7 @@ class TensorInfo(_Part):
 
     @classmethod
     def of(cls, name: str, x: Value, minimum: float | None = None) -> Self:
-        low, tuned, high = x.profile
-        return cls(
-            name=name,
-            dtype=x.dtype,
-            shape=x.shape,
-            min_shape=low,
-            opt_shape=tuned,
-            max_shape=high,
-            minimum=minimum,
-        )
+        return cls.spanning(name, x.dtype, *x.profile).model_copy(update={"minimum": minimum})
 
     @classmethod
     def spanning(cls, name: str, dtype: str, low: Shape, tuned: Shape, high: Shape) -> Self:
@@ -122,9 +114,8 @@ class Manifest(_Part):
     targets: tuple[str, ...]
     plugins: tuple[str, ...]
     task: str
-    """`detect`, `segment`, `pose`, `obb`, `classify`, or `tensors` for a graph with no head."""
-    options: BuildOptions
-    """As built, with every default resolved."""
+    """A key of `trtbuild.tasks.TASKS`."""
+    options: BuiltOptions
     requested: dict[str, Any]
     """The options that were given, which a rebuild starts from."""
     inputs: tuple[TensorInfo, ...]
@@ -135,6 +126,7 @@ class Manifest(_Part):
     """Rows of a batch do not affect each other, so separate requests may share one."""
     names: tuple[str, ...]
     letterbox: Letterbox | None
+    head: Head | None = None
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
     quantization: Quantization | None = None
@@ -151,10 +143,19 @@ class Manifest(_Part):
         """A later release may add options. Unknown keys elsewhere are ignored as they are."""
         if not isinstance(fields, dict) or not isinstance(stored := fields.get("options"), dict):
             return validate(fields)
-        known = {name: value for name, value in stored.items() if name in BuildOptions.model_fields}
-        manifest = validate(fields | {"options": known})
-        manifest._unknown_options = tuple(name for name in stored if name not in known)
+        manifest = validate(fields)
+        if "head" not in fields and manifest.letterbox:
+            manifest = manifest.model_copy(update={"head": manifest._decoded_head()})
+        manifest._unknown_options = tuple(name for name in stored if name not in BuildOptions.model_fields)
         return manifest
+
+    def _decoded_head(self) -> Head | None:
+        """The first release stored no head, and its plans decode their own. A box's extra follows its label."""
+        others = [y for y in self.outputs if y.name not in ("num_dets", "bboxes", "scores", "labels")]
+        if len(others) == len(self.outputs):
+            return None
+        extra, shape = (others[0].name, others[0].shape[2:]) if others else (None, ())
+        return Head(extra=extra, extra_shape=shape, end_to_end=self.options.iou == 1)
 
     @property
     def unknown_options(self) -> list[str]:

@@ -4,7 +4,8 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from enum import Enum, Flag, auto
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -24,6 +25,7 @@ from trtbuild.graph.types import MAX_TOP_K
 
 DEFAULT_MIN_AGREEMENT = 0.97
 _PARTIAL = "partial"
+_Mark = TypeVar("_Mark")
 
 
 class NamesFile(tuple[str]):
@@ -41,6 +43,35 @@ Grid = Annotated[tuple[int, int], BeforeValidator(parse_grid)]
 Flavor = Literal["tensorrt", "rtx"]
 
 
+class Needs(Flag):
+    """What a model must be, or have, for an option to apply. An option with none applies to every model."""
+
+    CHECKPOINT = auto()
+    TENSORFLOW = auto()
+    GRAPH = auto()
+    """Layers that trtbuild itself rewrites."""
+    CALIBRATION = auto()
+    TENSORS = auto()
+    IMAGES = auto()
+    BOXES = auto()
+    NMS = auto()
+
+
+class Rebuild(Enum):
+    """A rebuild keeps the options that a bundle was given, and may change them, unless they have one of these."""
+
+    FORGETS = auto()
+    """It describes the machine, not the model."""
+    CANNOT_CHANGE = auto()
+
+
+class Replaces(tuple[str, ...]):
+    """The options that a rebuild forgets when it is given this one."""
+
+
+_DETECTOR = Needs.IMAGES | Needs.BOXES
+
+
 class BuildOptions(BaseModel):
     """What to build. `None` stands for a default that depends on the model or on another option."""
 
@@ -49,61 +80,83 @@ class BuildOptions(BaseModel):
     precision: Literal["fp32", "fp16", "int8", "fp8"] = Field(
         "fp16", description="Precision of the convolutions. int8 and fp8 need calibration images."
     )
-    min_agreement: float | None = Field(
+    min_agreement: Annotated[float | None, Needs.CALIBRATION] = Field(
         None,
         ge=0,
         le=1,
         description=f"int8 and fp8: leave layers in FP16 until results agree this well with FP32's. "
         f"Default: {DEFAULT_MIN_AGREEMENT}.",
     )
-    size: Size | None = Field(
+    size: Annotated[Size | None, Replaces(["min_size", "max_size", "shapes"])] = Field(
         None, description="640, or height x width as 384x640. Default: the checkpoint's."
     )
-    min_size: Size | None = Field(None, description="Smallest size of a dynamic engine. Default: size.")
-    max_size: Size | None = Field(None, description="Largest size of a dynamic engine. Default: size.")
-    max_batch: int = Field(1, ge=1, le=4096, description="Above 1, the batch is dynamic from 1.")
+    min_size: Annotated[Size | None, Replaces(["size"])] = Field(
+        None, description="Smallest size of a dynamic engine. Default: size."
+    )
+    max_size: Annotated[Size | None, Replaces(["size"])] = Field(
+        None, description="Largest size of a dynamic engine. Default: size."
+    )
+    max_batch: Annotated[int, Replaces(["opt_batch"])] = Field(
+        1, ge=1, le=4096, description="Above 1, the batch is dynamic from 1."
+    )
     opt_batch: int | None = Field(None, ge=1, description="The batch to tune for. Default: max_batch.")
-    conf: float = Field(0.25, ge=0, lt=1, description="Keep detections that score above this.")
-    iou: float = Field(0.7, ge=0, le=1, description="Suppress a box that overlaps a better one above this.")
-    max_det: int = Field(300, ge=1, le=MAX_TOP_K, description="Most detections for one image.")
-    max_candidates: int | None = Field(
+    conf: Annotated[float, _DETECTOR] = Field(
+        0.25, ge=0, lt=1, description="Keep detections that score above this."
+    )
+    iou: Annotated[float, _DETECTOR | Needs.NMS] = Field(
+        0.7, ge=0, le=1, description="Suppress a box that overlaps a better one above this."
+    )
+    max_det: Annotated[int, _DETECTOR] = Field(
+        300, ge=1, le=MAX_TOP_K, description="Most detections for one image."
+    )
+    max_candidates: Annotated[int | None, _DETECTOR] = Field(
         None, ge=1, le=MAX_TOP_K, description="How many boxes NMS considers. Default: by conf."
     )
-    names: Annotated[Names, WrapValidator(_names_or_file)] | None = Field(
+    names: Annotated[Annotated[Names, WrapValidator(_names_or_file)] | None, Needs.IMAGES] = Field(
         None,
         description="Class names, split by commas or lines, or a local file of them. Default: the checkpoint's.",
     )
-    family: str | None = Field(None, description="Architecture of a bare state dict. Default: inferred.")
-    head: Literal["auto", "one2one", "one2many"] = Field(
+    family: Annotated[str | None, Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
+        None, description="Architecture of a bare state dict. Default: inferred."
+    )
+    head: Annotated[Literal["auto", "one2one", "one2many"], Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
         "auto", description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it."
     )
-    agnostic: bool = Field(False, description="Suppress across classes.")
-    multi_label: bool = Field(False, description="Allow several classes for one anchor.")
-    nms: Literal["auto", "efficient", "native", "none"] = Field(
+    agnostic: Annotated[bool, _DETECTOR] = Field(False, description="Suppress across classes.")
+    multi_label: Annotated[bool, _DETECTOR] = Field(
+        False, description="Allow several classes for one anchor."
+    )
+    nms: Annotated[Literal["auto", "efficient", "native", "none"], _DETECTOR] = Field(
         "auto", description="EfficientNMS_TRT, plain layers, or raw boxes and scores."
     )
     plugins: Literal["auto", "off"] = Field("auto", description="off: the plan needs no plugin.")
-    input: Literal["float32", "uint8", "uint8_bgr"] = Field(
+    input: Annotated[Literal["float32", "uint8", "uint8_bgr"], Needs.IMAGES] = Field(
         "float32", description="float32 is RGB NCHW in [0, 1]; the uint8 forms are NHWC."
     )
-    inputs: Names | None = Field(
+    inputs: Annotated[Names | None, Needs.TENSORFLOW, Rebuild.CANNOT_CHANGE] = Field(
         None, description="TensorFlow: the input nodes, split by commas. Default: found."
     )
-    outputs: Names | None = Field(
+    outputs: Annotated[Names | None, Needs.TENSORFLOW, Rebuild.CANNOT_CHANGE] = Field(
         None, description="TensorFlow: the output nodes, split by commas. Default: found."
     )
-    shapes: Shapes | None = Field(
+    shapes: Annotated[Shapes | None, Needs.TENSORS, Replaces(["size", "min_size", "max_size"])] = Field(
         None, description="Input shapes by name, as x:1x224x224x3,y:1x10. An axis may be a range, as 1..8."
     )
-    patches: Grid | None = Field(
+    patches: Annotated[Grid | None, Needs.GRAPH, Replaces(["patch_layers"])] = Field(
         None, description="Run the first stage tile by tile, as rows x columns: 2x2."
     )
-    patch_layers: int | None = Field(
+    patch_layers: Annotated[int | None, Needs.GRAPH] = Field(
         None, ge=1, description="How many layers that stage has. Default: by the memory profile."
     )
-    flavor: Literal["auto", "tensorrt", "rtx"] = Field("auto", description="Which TensorRT builds the plan.")
-    target: str = Field("auto", description="auto, current, portable, or a GPU generation such as sm89.")
-    verify: bool = Field(True, description="Compare with the FP32 reference, and fail if they disagree.")
+    flavor: Annotated[Literal["auto", "tensorrt", "rtx"], Rebuild.FORGETS] = Field(
+        "auto", description="Which TensorRT builds the plan."
+    )
+    target: Annotated[str, Rebuild.FORGETS] = Field(
+        "auto", description="auto, current, portable, or a GPU generation such as sm89."
+    )
+    verify: Annotated[bool, Rebuild.FORGETS] = Field(
+        True, description="Compare with the FP32 reference, and fail if they disagree."
+    )
 
     @model_validator(mode="after")
     def _check_together(self, info: ValidationInfo) -> Self:
@@ -138,6 +191,28 @@ class BuildOptions(BaseModel):
     def is_quantized(self) -> bool:
         return self.precision in ("int8", "fp8")
 
+    @property
+    def batch(self) -> tuple[int, int, int]:
+        """The smallest, the opt and the largest."""
+        return 1, self.opt_batch or self.max_batch, self.max_batch
+
+    @classmethod
+    def marks(cls, kind: type[_Mark]) -> dict[str, _Mark]:
+        """For each option that declares one, its `Needs`, `Rebuild` or `Replaces`."""
+        fields = cls.model_fields.items()
+        return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, kind)}
+
+    def refuse(self, lacking: Needs, reason: str) -> tuple[str, ...]:
+        """Refuse the given options that need what a model lacks. One given at its default gets a note instead."""
+        marks, fields = self.marks(Needs), BuildOptions.model_fields
+        given = [name for name, needs in marks.items() if needs & lacking and name in self.model_fields_set]
+        if changed := [name for name in given if getattr(self, name) != fields[name].default]:
+            raise InputError(f"{', '.join(changed)}: {reason}")
+        return (f"{', '.join(given)} had no effect: {reason}",) if given else ()
+
+    def resolved(self, **decided: Any) -> "BuiltOptions":
+        return BuiltOptions.model_construct(**dict(self) | decided)
+
     def given(self) -> dict[str, Any]:
         """Only the options that the caller set, as data that means the same on any machine."""
         if isinstance(self.names, NamesFile):
@@ -146,6 +221,12 @@ class BuildOptions(BaseModel):
                 "in curl -F 'names=<classes.txt'. For a class with that name, send a JSON list."
             )
         return self.model_dump(mode="json", exclude_unset=True)
+
+
+class BuiltOptions(BuildOptions):
+    """The options as a build resolved them, and as its manifest stores them. A later release may add more."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

@@ -38,6 +38,9 @@ class Network:
         typed = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         self.definition = self.builder.create_network(0 if typed is None else 1 << int(typed))
         self.tensors: dict[Value, Tensor] = {}
+        self.taps: dict[str, str] = {}
+        """The name in the network of each inner tensor that verification compares."""
+        self.plugins: set[str] = set()
         self.label = ""
         """The node being lowered, for layer names and errors."""
         self.errors = errors

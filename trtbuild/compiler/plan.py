@@ -30,6 +30,8 @@ def open_network(graph: Graph, kit: Toolkit) -> Iterator[Network]:
                 tensor = net.add("identity", tensor)
             tensor.name = name
             net.definition.mark_output(tensor)
+        net.taps = {name: net[x].name for name, x in graph.taps.items()}
+        net.plugins = {node.kind.plugin for node in graph.nodes if node.kind.plugin}
         yield net
 
 

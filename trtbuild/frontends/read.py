@@ -1,46 +1,129 @@
-"""Tell what the user has, and read it."""
+"""Tell what the user has, and read it. Only the frontend that reads it is imported."""
 
+import codecs
 import os
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from trtbuild.bundle.files import Bundle, is_bundle, read_source
+from trtbuild.bundle.files import Bundle, is_bundle, read_manifest, read_source
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.bundle.options import BuildOptions, NamesFile
 from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.containers import SAVED_MODEL, file_head, is_frozen_graph
-from trtbuild.frontends.checkpoints.source import from_weights
-from trtbuild.frontends.graph_json import is_graph_json
-from trtbuild.frontends.graph_json.source import from_document
-from trtbuild.frontends.rebuild import from_bundle
-from trtbuild.frontends.resolve import Source
-from trtbuild.frontends.tensorflow.source import from_frozen_graph
+from trtbuild.files import read_bytes
+from trtbuild.frontends.checkpoints.containers import SAVED_MODEL, file_head, is_frozen_graph, is_safetensors
+from trtbuild.frontends.rebuild import from_stored_graph, inherit
+from trtbuild.frontends.source import Source
+from trtbuild.reference.onnx import require_extra
 
 ModelInput = str | os.PathLike[str] | Mapping[str, Any] | Bundle
 WeightsInput = str | os.PathLike[str] | Mapping[str, Any]
+# The IR version, then the tag of the producer, domain, version, description, graph, opsets or metadata.
+# A GraphDef starts with another field, a SavedModel with version 1, and safetensors with a 64-bit length.
+_ONNX = re.compile(rb"(?s)\x08[\x02-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72].(?!\0{4}).{4}")
+
+
+class Identified:
+    """What a model is, from its first bytes or its manifest. Nothing is read until it is asked for."""
+
+    def __init__(self, model: ModelInput) -> None:
+        self._model = _located(model, "a path, a state dict, a graph or a Bundle")
+
+    @cached_property
+    def is_rebuild(self) -> bool:
+        return is_bundle(self._model) if isinstance(self._model, Path) else isinstance(self._model, Bundle)
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        if isinstance(self._model, Bundle):
+            return self._model.manifest
+        return read_manifest(self._model) if self.is_rebuild else None
+
+    @cached_property
+    def _format(self) -> Literal["checkpoint", "graph JSON", "TensorFlow", "ONNX", "stored graph"]:
+        model = self._model
+        if self.manifest:
+            return "ONNX" if self.manifest.is_onnx else "stored graph"
+        if isinstance(model, Mapping):
+            return "graph JSON" if isinstance(model.get("nodes"), list) else "checkpoint"
+        if model.is_dir():  # any other folder is taken for a bundle
+            raise InputError(f"{model.name} is {SAVED_MODEL}.")
+        if _ONNX.match(head := file_head(model)):
+            return "ONNX"
+        return (
+            "TensorFlow" if is_frozen_graph(head) else "graph JSON" if _is_json(model, head) else "checkpoint"
+        )
+
+    @property
+    def needs_parser(self) -> bool:
+        """TensorRT's own parser reads it, so what can be built depends on the flavour."""
+        return self._format == "ONNX"
+
+    @property
+    def brings_options(self) -> bool:
+        """It has options of its own, so a default that is given differs from one that is left out."""
+        return self.is_rebuild or self.needs_parser
+
+    def count_nodes(self) -> int:
+        """Those that a file lists, or 0 if only reading it would tell. External data is refused, unread."""
+        if self._format == "graph JSON":
+            from trtbuild.frontends.graph_json import read_document
+
+            return len(read_document(self._model).nodes)
+        if self.needs_parser and not self.is_rebuild:
+            require_extra()
+            from trtbuild.reference.onnx.files import load_model
+
+            return len(list(load_model(read_bytes(self._model)).graph.all_nodes()))
+        return 0
+
+    def read(self, options: BuildOptions, weights: WeightsInput | None = None) -> Source:
+        model, old, options = self._model, self.manifest, _with_names_read(options)
+        if self._format == "graph JSON":
+            from trtbuild.frontends.graph_json.source import from_document
+
+            tensors = None if weights is None else _located(weights, "a path or a dict")
+            return from_document(model, tensors, options)
+        if weights is not None:
+            raise InputError(
+                "weights goes with graph JSON. A checkpoint, an ONNX model, a TensorFlow graph or a bundle holds "
+                "its own: leave it out."
+            )
+        if old:
+            options = inherit(old, options)
+            model = model.source if isinstance(model, Bundle) else read_source(model)[1]
+        if self._format == "ONNX":
+            require_extra()
+            from trtbuild.frontends.onnx.source import from_onnx
+
+            return from_onnx(model, options, old.options.size if old else None)
+        if self._format == "TensorFlow":
+            from trtbuild.frontends.tensorflow.source import from_frozen_graph
+
+            return from_frozen_graph(model, options)
+        if old:
+            return from_stored_graph(old, model, options)
+        from trtbuild.frontends.checkpoints.source import from_weights
+
+        return from_weights(model, options)
+
+
+def identify(model: ModelInput) -> Identified:
+    return Identified(model)
 
 
 def read_model(model: ModelInput, options: BuildOptions, weights: WeightsInput | None = None) -> Source:
-    options = _with_names_read(options)
-    found = _located(model, "a path, a state dict, a graph or a Bundle")
-    if isinstance(found, Path) and found.is_dir() and any(found.glob("saved_model.pb*")):
-        raise InputError(f"{found.name} is {SAVED_MODEL}.")
-    bundled = is_rebuild(found)
-    frozen = isinstance(found, Path) and not bundled and is_frozen_graph(file_head(found))
-    if not bundled and not frozen and is_graph_json(found):
-        return from_document(
-            found, None if weights is None else _located(weights, "a path or a dict"), options
-        )
-    if weights is not None:
-        raise InputError(
-            "weights goes with graph JSON. A checkpoint, a TensorFlow graph or a bundle holds its own: leave it out."
-        )
-    if isinstance(found, Bundle):
-        return _rebuilt(found.manifest, found.source, options)
-    if frozen:
-        return from_frozen_graph(found, options)
-    return _rebuilt(*read_source(found), options) if bundled else from_weights(found, options)
+    return identify(model).read(options, weights)
+
+
+def _is_json(path: Path, head: bytes) -> bool:
+    text = (
+        head.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF16_LE).removeprefix(codecs.BOM_UTF16_BE)
+    )
+    starts_like_json = text.replace(b"\0", b"").lstrip().startswith((b"{", b"[")) and not is_safetensors(head)
+    return starts_like_json or (path.suffix.lower() == ".json" and bool(head))
 
 
 def _with_names_read(options: BuildOptions) -> BuildOptions:
@@ -51,15 +134,6 @@ def _with_names_read(options: BuildOptions) -> BuildOptions:
     if not os.path.exists(path := options.names[0]):  # noqa: PTH110 (it never raises)
         raise InputError(f"names: there is no file {path}. For a class with that name, give a list, or JSON.")
     return options.model_copy(update={"names": tuple(read_names(Path(path)))})
-
-
-def _rebuilt(manifest: Manifest, graph: bytes, options: BuildOptions) -> Source:
-    source = from_bundle(manifest, graph, options)
-    return source.scaled_as(manifest.letterbox.scaling()) if manifest.letterbox else source
-
-
-def is_rebuild(model: ModelInput) -> bool:
-    return isinstance(model, Bundle) or (isinstance(model, str | os.PathLike) and is_bundle(Path(model)))
 
 
 def _located(given: Any, expected: str) -> Any:

@@ -1,43 +1,33 @@
-"""A source from a bundle, with the options that it was given as the starting point."""
+"""Build a bundle again, with the options that it was given as the starting point."""
 
 from trtbuild.bundle.manifest import Manifest
-from trtbuild.bundle.options import BuildOptions
+from trtbuild.bundle.options import BuildOptions, Rebuild, Replaces
 from trtbuild.errors import InputError
-from trtbuild.frontends.resolve import Source, resolve_pictures, resolve_tensors
+from trtbuild.frontends.resolve import ImageModel, resolve_images, resolve_tensors
+from trtbuild.frontends.source import Source
 from trtbuild.ops import load_graph
 
-# A rebuild keeps the options that describe the model, not those that describe the machine.
-_NOT_INHERITED = ("flavor", "target", "verify")
-_FIXED = ("family", "head", "inputs", "outputs")
-_DEPENDENT_OPTIONS = {
-    "size": ("min_size", "max_size", "shapes"),
-    "min_size": ("size",),
-    "max_size": ("size",),
-    "shapes": ("size", "min_size", "max_size"),
-    "max_batch": ("opt_batch",),
-    "patches": ("patch_layers",),
-}
 
-
-def from_bundle(manifest: Manifest, graph: bytes, options: BuildOptions) -> Source:
-    options = inherit(manifest, options)
-    if manifest.letterbox is None:
-        return resolve_tensors(load_graph(graph), options, manifest.batched_inputs)
-    defaults = {"size": manifest.options.size, "names": manifest.names, "family": manifest.options.family}
-    return resolve_pictures(
-        load_graph(graph), manifest.letterbox.stride, options, defaults, manifest.assumptions
+def from_stored_graph(manifest: Manifest, content: bytes, options: BuildOptions) -> Source:
+    graph, old, recipe = load_graph(content), manifest.options, manifest.letterbox
+    if recipe is None:
+        return resolve_tensors(graph, options, manifest.batched_inputs)
+    model = ImageModel(
+        recipe.stride, recipe.size, recipe.scaling(), manifest.names, old.family, manifest.assumptions
     )
+    return resolve_images(graph, model, options)
 
 
 def inherit(manifest: Manifest, options: BuildOptions) -> BuildOptions:
     """The options that the bundle was given, overridden by the new ones."""
-    given = options.given()
-    for name in _FIXED:
-        if name in given and getattr(options, name) != getattr(manifest.options, name):
+    given, replaces = options.given(), BuildOptions.marks(Replaces)
+    dropped = [*manifest.unknown_options, *_crossed_bounds(manifest.options, options)]
+    dropped += [name for key in given for name in replaces.get(key, ())]
+    for name, rule in BuildOptions.marks(Rebuild).items():
+        if rule is Rebuild.FORGETS:
+            dropped.append(name)
+        elif name in given and getattr(options, name) != getattr(manifest.options, name):
             raise InputError(f"A bundle's topology is fixed. To change {name}, build from the weights again.")
-    dropped = [*_NOT_INHERITED, *manifest.unknown_options]
-    dropped += [name for key in given for name in _DEPENDENT_OPTIONS.get(key, ())]
-    dropped += _crossed_bounds(manifest.options, options)
     if given.get("precision") in ("fp32", "fp16"):
         dropped.append("min_agreement")
     inherited = {name: value for name, value in manifest.requested.items() if name not in dropped}

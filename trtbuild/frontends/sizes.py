@@ -1,7 +1,8 @@
 """From the options `size` and `shapes` to a resized graph, or to an error that names sizes that work."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from trtbuild.bundle.notation import Side
 from trtbuild.bundle.options import BuildOptions
@@ -17,24 +18,19 @@ SIZE_OPTIONS = ("size", "min_size", "max_size")
 _SEARCH_NODES, _SEARCH_PIXELS = 100_000, 256
 
 
-def check_multiple(name: str, size: Size, stride: int) -> None:
-    for axis, side in zip(("height", "width"), size, strict=True):
-        if side % stride:
-            below = side - side % stride
-            nearest = " or ".join(str(n) for n in (below, below + stride) if n)
-            raise InputError(
-                f"The {axis} {side} in {name} is not a multiple of the model's stride, {stride}. Use {nearest}."
-            )
+class Sizes(NamedTuple):
+    min_size: Size
+    size: Size
+    max_size: Size
 
 
-def size_range(options: BuildOptions, default: Size) -> list[Size]:
-    """The smallest, the tuned-for and the largest."""
+def size_range(options: BuildOptions, default: Size) -> Sizes:
     low, high = options.min_size, options.max_size
     height, width = (
         min(max(side, (low or (0, 0))[i]), (high or (1 << 30,) * 2)[i]) for i, side in enumerate(default)
     )
     size = options.size or (height, width)
-    sizes = [low or size, size, high or size]
+    sizes = Sizes(low or size, size, high or size)
     if any(list(sides) != sorted(sides) for sides in zip(*sizes, strict=True)):
         shown = ", ".join(f"{h}x{w}" for h, w in sizes)
         raise InputError(
@@ -80,7 +76,7 @@ def own_size(graph: Graph, axes: Axes) -> Size:
     return sizes.pop()
 
 
-def at_sizes(graph: Graph, axes: Axes, sizes: list[Size]) -> Graph:
+def at_sizes(graph: Graph, axes: Axes, sizes: Sequence[Size]) -> Graph:
     try:
         return _resized(graph, axes, sizes)
     except GraphError as error:
@@ -90,7 +86,7 @@ def at_sizes(graph: Graph, axes: Axes, sizes: list[Size]) -> Graph:
         ) from None
 
 
-def _resized(graph: Graph, axes: Axes, sizes: list[Size]) -> Graph:
+def _resized(graph: Graph, axes: Axes, sizes: Sequence[Size]) -> Graph:
     profiles = {}
     for name, (height, width) in axes.items():
         corners = [list(shape) for shape in graph.inputs[name].profile]
@@ -100,7 +96,7 @@ def _resized(graph: Graph, axes: Axes, sizes: list[Size]) -> Graph:
     return resize(graph, profiles)
 
 
-def _advice(graph: Graph, axes: Axes, sizes: list[Size]) -> str:
+def _advice(graph: Graph, axes: Axes, sizes: Sequence[Size]) -> str:
     own = own_size(graph, axes)
     reach = min(max(_SEARCH_NODES // (4 * len(graph.nodes) + 1), 4), _SEARCH_PIXELS)
 

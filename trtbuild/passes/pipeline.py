@@ -28,16 +28,17 @@ def as_truth(source: Graph, options: BuildOptions) -> Graph:
     return add_nms(source, **options.model_dump(include=_NMS_SETTINGS))
 
 
-def for_cpu(source: Graph, options: BuildOptions, quantization: Quantization | None = None) -> Graph:
-    """The engine's inputs and outputs, in FP32, with detection and the plugin ops left whole.
+def folded(graph: Graph, input: str = "float32") -> Graph:
+    """In FP32, with BatchNorm and constants folded, and with detection and the plugin ops left whole."""
+    graph = fold_batch_norm(cancel_transposes(expand(graph, _is_shorthand)))
+    if input != "float32":
+        graph = accept_bytes(graph, bgr=input == "uint8_bgr")
+    return fold_constants(graph)
 
-    For INT8 and FP8 it rounds where the engine does, and so simulates it.
-    """
-    graph = expand(as_truth(source, options), _is_shorthand)
-    graph = fold_batch_norm(cancel_transposes(graph))
-    if options.input != "float32":
-        graph = accept_bytes(graph, bgr=options.input == "uint8_bgr")
-    graph = fold_constants(graph)
+
+def for_cpu(source: Graph, options: BuildOptions, quantization: Quantization | None = None) -> Graph:
+    """With the engine's inputs and outputs. For INT8 and FP8 it rounds where the engine does, and so simulates it."""
+    graph = folded(as_truth(source, options), options.input)
     if not options.is_quantized:
         return graph
     if quantization is None:
@@ -52,6 +53,8 @@ def in_precision(source: Graph, options: BuildOptions, quantization: Quantizatio
 
 
 def patched_stage(graph: Graph, options: BuildOptions) -> Stage | None:
+    if options.patches == (1, 1) and options.patch_layers:
+        raise InputError("patch_layers cannot apply: patches=1x1 is the whole image. Use 2x2 or more.")
     if options.patches is None or options.patches == (1, 1):
         return None
     return choose_stage(graph, options.patches, options.patch_layers)
@@ -59,23 +62,26 @@ def patched_stage(graph: Graph, options: BuildOptions) -> Stage | None:
 
 def check_patches(source: Graph, options: BuildOptions) -> None:
     """Needs no scales: the same cuts are possible at every precision."""
-    if options.patches == (1, 1) and options.patch_layers:
-        raise InputError("patch_layers cannot apply: patches=1x1 is the whole image. Use 2x2 or more.")
     if options.patches:
-        patched_stage(for_cpu(source, options.model_copy(update={"precision": "fp32"})), options)
+        patched_stage(folded(as_truth(source, options), options.input), options)
 
 
-def describe_patches(
-    source: Graph, options: BuildOptions, quantization: Quantization | None
-) -> Patches | None:
-    stage = options.patches and patched_stage(in_precision(source, options, quantization), options)
-    return compare(stage).summary if stage else None
+def in_patches(
+    source: Graph, options: BuildOptions, quantization: Quantization | None = None
+) -> tuple[Graph, Patches | None]:
+    graph = in_precision(source, options, quantization)
+    if (stage := patched_stage(graph, options)) is None:
+        return graph, None
+    tiled = tile(stage)
+    return tiled.graph, compare(stage, tiled).summary
 
 
 def for_tensorrt(source: Graph, options: BuildOptions, quantization: Quantization | None = None) -> Graph:
-    graph = in_precision(source, options, quantization)
-    if stage := patched_stage(graph, options):
-        graph = tile(stage).graph
+    return as_layers(in_patches(source, options, quantization)[0], options)
+
+
+def as_layers(graph: Graph, options: BuildOptions) -> Graph:
+    """With only the ops that TensorRT has a layer or a plugin for."""
     graph = lower_detection(graph, efficient=options.nms == "efficient")
     use_plugins = options.flavor == "tensorrt" and options.plugins != "off"
     graph = expand(graph, lambda node: node.kind.plugin and not (use_plugins and has_kernel(node)))

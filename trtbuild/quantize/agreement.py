@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.resolve import Source
 from trtbuild.graph import Graph
 from trtbuild.passes.pipeline import as_truth
 from trtbuild.quality.evaluation.coco import box_map
+from trtbuild.quantize.request import Source
 from trtbuild.reference.executor import ReferenceExecutor
 from trtbuild.tasks import task_of
 

@@ -9,14 +9,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from trtbuild.bundle.manifest import Quantization
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import InputError
-from trtbuild.frontends.resolve import Source
 from trtbuild.graph import Graph, Node
-from trtbuild.passes.pipeline import for_cpu
+from trtbuild.passes.pipeline import folded
 from trtbuild.quantize.agreement import Judge
 from trtbuild.quantize.gradients import Tracer
 from trtbuild.quantize.placement import convolutions, quantizable, quantize, scale_groups
+from trtbuild.quantize.request import Source
 from trtbuild.quantize.scales import ScaleCosts, best_scale
 from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import Loader, spread
@@ -25,13 +26,14 @@ _MOST_HELD_OUT = 64
 # If the budget is worth fewer results than this, agreement can pass by luck, and mAP on few images runs high.
 # Then the layers whose sensitivity is an outlier stay in FP16 whatever it says.
 _RESULTS_IN_BUDGET, _OUTLIER = 10, 3
-_PLAIN_OPTIONS = {"precision": "fp32", "nms": "none", "input": "float32"}
 _log, _progress = logging.getLogger("trtbuild.build"), logging.getLogger("trtbuild.progress")
 
 
-def calibrate(source: Source, recipe: Letterbox, images: Sequence[Loader], minimum: float) -> Quantization:
-    format = source.options.precision
-    graph = for_cpu(source.graph, source.options.model_copy(update=_PLAIN_OPTIONS))
+def calibrate(
+    source: Graph, options: BuildOptions, recipe: Letterbox, images: Sequence[Loader]
+) -> Quantization:
+    format, minimum = options.precision, options.min_agreement or 0
+    graph = folded(source)
     if not (layers := quantizable(graph, format)):
         raise InputError(f"No convolution of this model can run in {format}. Use precision=fp16.")
     held_out = spread(images[1::2], _MOST_HELD_OUT)
@@ -43,7 +45,7 @@ def calibrate(source: Source, recipe: Letterbox, images: Sequence[Loader], minim
     worst_first = sorted(layers, key=lambda name: -sensitivity[name])
 
     _log.info("Measuring agreement with the FP32 model")
-    judge = Judge(source, lambda: _batches(held_out, recipe))
+    judge = Judge(Source(source, options), lambda: _batches(held_out, recipe))
 
     @functools.cache
     def agreement(count: int) -> float:

@@ -1,40 +1,42 @@
 """What a build does about INT8 and FP8: check the request, find the scales, and say what came of it."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from trtbuild.bundle.files import Bundle, is_bundle, read_manifest
 from trtbuild.bundle.manifest import Manifest, Quantization
 from trtbuild.bundle.options import DEFAULT_MIN_AGREEMENT, BuildOptions
 from trtbuild.errors import InputError
-from trtbuild.frontends.read import ModelInput
-from trtbuild.frontends.resolve import Source
+from trtbuild.graph import Graph
 
 _ENOUGH_RESULTS = 200
 
 
+class Source(NamedTuple):
+    """The model to calibrate."""
+
+    graph: Graph
+    options: BuildOptions
+
+
 def resolve_budget(
-    model: ModelInput, source: Source, given: BuildOptions, calibration: Any
+    options: BuildOptions, takes_images: bool, old: Manifest | None, has_calibration: bool
 ) -> tuple[float | None, Quantization | None]:
     """`min_agreement`, and the scales of the bundle being rebuilt if there are no images to find new ones."""
-    precision = source.options.precision
-    if not source.options.is_quantized:
-        if given.min_agreement is not None:
+    precision = options.precision
+    if not options.is_quantized:
+        if options.min_agreement is not None:
             raise InputError(
                 f"min_agreement is for int8 and fp8, and precision is {precision}. Leave it out."
             )
         return None, None
-    if source.letterbox is None:
+    if not takes_images:
         raise InputError(
             f"precision={precision} is calibrated on images, and this graph has no Detect, so it takes none. "
             "Use precision=fp16."
         )
-    minimum = DEFAULT_MIN_AGREEMENT if source.options.min_agreement is None else source.options.min_agreement
-    if calibration is not None:
+    minimum = DEFAULT_MIN_AGREEMENT if options.min_agreement is None else options.min_agreement
+    if has_calibration:
         return minimum, None
-    old = rebuilt_manifest(model)
     if old is None or old.quantization is None or old.options.precision != precision:
         raise InputError(
             f"precision={precision} needs calibration: a folder or a zip of images like those that the engine "
@@ -46,12 +48,6 @@ def resolve_budget(
             "To change it, give calibration images."
         )
     return minimum, old.quantization
-
-
-def rebuilt_manifest(model: ModelInput) -> Manifest | None:
-    if isinstance(model, str | os.PathLike) and is_bundle(Path(model)):
-        return read_manifest(Path(model))
-    return model.manifest if isinstance(model, Bundle) else None
 
 
 def caveats(quantization: Quantization, options: BuildOptions) -> Iterator[str]:

@@ -4,6 +4,7 @@ import io
 import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from trtbuild.errors import InputError
 from trtbuild.files import open_archive, read_bytes, read_entry
-from trtbuild.vision.decode import MAX_PIXELS, Picture, read_image
+from trtbuild.vision.decode import MAX_PIXELS, ImageInput, Picture, read_image
 from trtbuild.vision.listing import files_under, has_image_suffix, image_files, is_hidden
 
 MAX_SAMPLES = 8
@@ -25,6 +26,8 @@ UNNAMED = ""
 _TENSOR_SUFFIXES = (".npy", ".npz")
 _MOST_VARIANTS = 7
 Tensors = Mapping[str, NDArray[Any]]
+Calibration = ImageInput | Tensors | Sequence[ImageInput | Tensors]
+"""A path may also be a folder, a zip, or an .npy or .npz file."""
 Loader = Callable[..., Picture]
 """Decodes one image each time that it is called, so that a set of any size takes little memory."""
 
@@ -46,7 +49,11 @@ class Samples:
 
 
 def read_samples(
-    calibration: Any, *, to_calibrate: bool = False, max_pixels: int | None = None, as_tensors: bool = False
+    calibration: Calibration | None,
+    *,
+    to_calibrate: bool = False,
+    max_pixels: int | None = None,
+    as_tensors: bool = False,
 ) -> Samples:
     """Every image that will be used is decoded once here, so that a bad one is refused before any work.
 
@@ -101,11 +108,10 @@ def _collect(
     elif path and _holds_tensors(path):
         tensors.append(partial(_read_tensors, path))
     elif path and (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip"):
-        with open_archive(path) as archive:
-            names = sorted(entry.filename for entry in archive.infolist() if not entry.is_dir())
-        names = [name for name in names if not any(map(is_hidden, PurePath(name).parts))]
-        images += [partial(_read_zipped, path, name) for name in names if has_image_suffix(PurePath(name))]
-        tensors += [partial(_read_tensors, path, name) for name in names if _holds_tensors(PurePath(name))]
+        zipped = _Zip(path)
+        names = [name for name in zipped.names if not any(map(is_hidden, PurePath(name).parts))]
+        images += [partial(zipped.image, name) for name in names if has_image_suffix(PurePath(name))]
+        tensors += [partial(zipped.tensors, name) for name in names if _holds_tensors(PurePath(name))]
     elif isinstance(source, Mapping):
         tensors.append(lambda: {str(name): np.asarray(array) for name, array in source.items()})
     elif hasattr(source, "shape") and not _is_image(array := np.asarray(source), as_tensors):
@@ -122,27 +128,40 @@ def _holds_tensors(path: PurePath) -> bool:
     return path.suffix.lower() in _TENSOR_SUFFIXES
 
 
-def _entry(path: Path, name: str) -> bytes:
-    with open_archive(path) as archive:  # read in memory, so no entry's name is ever a path
-        return read_entry(archive, name)
+class _Zip:
+    """Open for as long as a loader refers to it. Entries are read in memory, so no name is ever a path."""
+
+    def __init__(self, path: Path) -> None:
+        self._label, self._open = path.name, ExitStack()
+        self._archive = self._open.enter_context(open_archive(path))
+        self.names = sorted(entry.filename for entry in self._archive.infolist() if not entry.is_dir())
+
+    def image(self, name: str, max_pixels: int) -> Picture:
+        return read_image(self._read(name), f"{name} in {self._label}", max_pixels)
+
+    def tensors(self, name: str) -> Tensors:
+        if name.lower().endswith(".npz"):
+            raise InputError(
+                f"{name} in {self._label} is an archive inside another. Give the .npz files themselves."
+            )
+        return {UNNAMED: _array(self._read(name), name)}
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return read_entry(self._archive, name)
+        except Exception:
+            with self._open:  # `open_archive` names the damage as it closes
+                raise
 
 
-def _read_zipped(path: Path, name: str, max_pixels: int) -> Picture:
-    return read_image(_entry(path, name), f"{name} in {path.name}", max_pixels)
-
-
-def _read_tensors(path: Path, entry: str | None = None) -> Tensors:
-    if entry and entry.lower().endswith(".npz"):
-        raise InputError(
-            f"{entry} in {path.name} is an archive inside another. Give the .npz files themselves."
-        )
-    if entry is None and path.suffix.lower() == ".npz":
+def _read_tensors(path: Path) -> Tensors:
+    if path.suffix.lower() == ".npz":
         with open_archive(path) as archive:
             return {
                 name.removesuffix(".npy"): _array(read_entry(archive, name), path.name)
                 for name in archive.namelist()
             }
-    return {UNNAMED: _array(_entry(path, entry) if entry else read_bytes(path), entry or path.name)}
+    return {UNNAMED: _array(read_bytes(path), path.name)}
 
 
 def _array(content: bytes, name: str) -> NDArray[Any]:

@@ -9,9 +9,9 @@ import pytest
 import trtbuild
 from tests.support import shapes
 from tests.support.graphs import document, node, read
-from trtbuild import builder
+from trtbuild.frontends import graphs
 from trtbuild.graph import rewrite
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.passes.pipeline import as_layers, for_tensorrt
 from trtbuild.reference.executor import ReferenceExecutor
 
 F, H, I32, I64 = np.float32, np.float16, np.int32, np.int64
@@ -110,7 +110,7 @@ def test_ties_may_tip_but_a_wrong_layer_fails(nodes, monkeypatch):
     def negated(g, old, inputs):
         return [g.mul(g.op("matmul", *inputs), -1)] if old.op == "matmul" else None
 
-    monkeypatch.setattr(builder, "for_tensorrt", lambda *given: rewrite(for_tensorrt(*given), negated))
+    monkeypatch.setattr(graphs, "as_layers", lambda *given: rewrite(as_layers(*given), negated))
     with pytest.raises(trtbuild.VerificationError):
         trtbuild.build(graph, weights=TIE_WEIGHTS)
 

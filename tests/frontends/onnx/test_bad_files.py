@@ -9,7 +9,7 @@ from safetensors.numpy import save
 import trtbuild
 from tests.frontends.onnx.models import CNN, model
 from trtbuild import InputError
-from trtbuild.frontends.onnx import is_onnx
+from trtbuild.frontends.read import identify
 from trtbuild.reference.onnx.files import load_model
 
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
@@ -77,7 +77,7 @@ def test_other_formats_are_not_taken_for_onnx(tmp_path):
     }
     for name, content in others.items():
         (tmp_path / "model.onnx").write_bytes(content)
-        assert not is_onnx(tmp_path / "model.onnx"), name
+        assert not identify(tmp_path / "model.onnx").needs_parser, name
 
 
 def test_without_the_extra_the_error_says_how_to_install_it(build, monkeypatch):

@@ -9,9 +9,8 @@ import torch
 import trtbuild
 from tests.frontends.onnx.models import CNN, WEIGHTS, draw, model
 from trtbuild import BuildOptions, InputError, VerificationError
-from trtbuild.frontends.onnx.options import APPLIED, REFUSED
-from trtbuild.frontends.onnx.parser import parsed_network
-from trtbuild.frontends.onnx.source import read_onnx
+from trtbuild.builder import prepare
+from trtbuild.bundle.options import Needs
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import read_network
 
@@ -29,8 +28,8 @@ def expected_of(x):
 
 
 def read_back(bundle, inputs):
-    source, toolchain = read_onnx(bundle, BuildOptions())
-    with parsed_network(source.rewritten, toolchain) as net:
+    source, toolchain, *_ = prepare(bundle, None, None, {})
+    with source.define(toolchain) as net:
         return ReadBack(read_network(net.trt, net.definition)).infer(inputs)
 
 
@@ -124,8 +123,8 @@ def test_the_precision_recorded_is_the_engines(build):
 
 
 def test_every_option_is_applied_or_refused(build):
-    refused = [name for names in REFUSED for name in names]
-    assert sorted([*APPLIED, *refused]) == sorted(BuildOptions.model_fields)
+    refused = [name for name, needs in BuildOptions.marks(Needs).items() if needs != Needs.TENSORS]
+    assert sorted(refused) == sorted(NOT_DEFAULT)
     for name in refused:
         needs = {"patches": "2x2"} if name == "patch_layers" else {}
         with pytest.raises(InputError, match=rf"\b{name}: "):

@@ -8,10 +8,11 @@ from typing import Any
 from trtbuild.architectures.yolo import Yolo, assemble
 from trtbuild.architectures.yolo.topologies import LINEAR_SPPF, has_linear_twin
 from trtbuild.bundle.notation import parse_names, parse_size
-from trtbuild.bundle.options import BuildOptions
+from trtbuild.bundle.options import BuildOptions, Needs
 from trtbuild.errors import InputError
 from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint
-from trtbuild.frontends.resolve import Source, refuse, resolve_pictures
+from trtbuild.frontends.resolve import ImageModel, resolve_images
+from trtbuild.frontends.source import Source
 from trtbuild.passes.detection import is_detector
 
 _DEFAULT_SIZE, _CLASSIFIER_SIZE = (640, 640), (224, 224)
@@ -19,7 +20,7 @@ _MASK_COEFFICIENTS = 32
 
 
 def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> Source:
-    refuse(options, ["inputs", "outputs"], "only for TensorFlow graphs. A checkpoint has its own.")
+    notes = options.refuse(Needs.TENSORFLOW, "only for TensorFlow graphs. A checkpoint has its own.")
     checkpoint = read_checkpoint(weights)
     yolo = assemble(
         checkpoint.root,
@@ -28,7 +29,6 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
         half=options.precision != "fp32",
         transforms=checkpoint.transforms,
     )
-    assumptions = _assumptions(yolo, options)
     size, names = _DEFAULT_SIZE if is_detector(yolo.graph) else yolo.transform.size or _CLASSIFIER_SIZE, None
     with suppress(InputError):  # metadata is a convenience: the options can replace it
         size = parse_size(checkpoint.size)
@@ -36,9 +36,10 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
         names = parse_names(checkpoint.names)
     # Ultralytics records the size as typed, and trains at the next multiple of the stride.
     size = (size[0] + -size[0] % yolo.stride, size[1] + -size[1] % yolo.stride)
-    defaults = {"size": size, "names": names, "family": yolo.family}
-    source = resolve_pictures(yolo.graph, yolo.stride, options, defaults, tuple(assumptions))
-    return source.scaled_as(yolo.transform.scaling)
+    model = ImageModel(
+        yolo.stride, size, yolo.transform.scaling, names, yolo.family, tuple(_assumptions(yolo, options))
+    )
+    return resolve_images(yolo.graph, model, options, notes)
 
 
 def _assumptions(yolo: Yolo, options: BuildOptions) -> Iterator[str]:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from trtbuild.architectures.yolo.strides import largest_stride
-from trtbuild.bundle.options import BuildOptions
+from trtbuild.bundle.options import BuildOptions, Needs
+from trtbuild.bundle.preparation import check_multiple
 from trtbuild.errors import InputError
 from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint
 from trtbuild.frontends.graph_json import Document, assemble_document, read_document
-from trtbuild.frontends.resolve import Source, refuse, resolve_pictures, resolve_tensors
-from trtbuild.frontends.sizes import check_multiple
+from trtbuild.frontends.resolve import ImageModel, resolve_images, resolve_tensors
+from trtbuild.frontends.source import Source
 from trtbuild.passes.detection import is_detector
 
 _TRIAL_SIDE = 3840  # a multiple of every likely stride
@@ -18,10 +19,8 @@ _TRIAL_SIDE = 3840  # a multiple of every likely stride
 def from_document(model: Any, weights: Any, options: BuildOptions) -> Source:
     document = read_document(model)
     tensors = None if weights is None else read_checkpoint(weights).root.state_dict()
-    refuse(
-        options,
-        ["family", "head", "inputs", "outputs"],
-        "graph JSON describes its own topology. Leave it out.",
+    notes = options.refuse(
+        Needs.CHECKPOINT | Needs.TENSORFLOW, "graph JSON describes its own topology. Leave it out."
     )
     try:
         graph = assemble_document(document, tensors, half=options.precision != "fp32")
@@ -29,16 +28,15 @@ def from_document(model: Any, weights: Any, options: BuildOptions) -> Source:
         _blame_size(document, tensors)
         raise
     if not is_detector(graph):
-        return resolve_tensors(graph, options, tuple(document.batched_inputs()))
+        return resolve_tensors(graph, options, tuple(document.batched_inputs()), notes)
     (image,) = graph.inputs.values()
     if -1 in image.shape[2:]:
         raise InputError(
             "A detector's range of sizes comes from the options min_size and max_size, not its input."
         )
-    defaults = {"size": image.shape[2:], "names": None, "family": None}
-    stride = largest_stride(graph)
-    check_multiple(f"the input {image.name!r}", (image.shape[2], image.shape[3]), stride)
-    return resolve_pictures(graph, stride, options, defaults, ())
+    stride, size = largest_stride(graph), (image.shape[2], image.shape[3])
+    check_multiple(f"the input {image.name!r}", size, stride)
+    return resolve_images(graph, ImageModel(stride, size, scaling={}), options, notes)
 
 
 def _blame_size(document: Document, tensors: Mapping[str, Any] | None) -> None:

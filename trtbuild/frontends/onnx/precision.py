@@ -6,21 +6,16 @@ which spoils sizes and coordinates above 2048.
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto
+import onnx_ir as ir
+from onnx_ir import DataType
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError
-from trtbuild.reference.onnx.nodes import (
-    all_graphs,
-    all_nodes,
-    attribute,
-    constants,
-    from_input_values,
-    reads,
-)
+from trtbuild.frontends.onnx.nodes import attribute, constants, from_input_values, names
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # These stay in FP16 if their operands already are. So do the next, whose other inputs are not operands.
@@ -36,15 +31,15 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 _LARGEST_OFFSET = 16  # a larger constant is likely a coordinate or a mask, which needs FP32's digits
 
 
-def own_precision(model: onnx.ModelProto) -> str:
-    codes = {tensor.data_type for graph in all_graphs(model.graph) for tensor in constants(graph).values()}
-    codes.update(x.type.tensor_type.elem_type for x in model.graph.input)
-    nodes = all_nodes(model.graph)
+def own_precision(model: ir.Model) -> str:
+    codes: set[Any] = {tensor.dtype for graph in model.graphs() for tensor in constants(graph).values()}
+    codes.update(x.dtype for x in model.graph.inputs)
+    nodes = list(model.graph.all_nodes())
     codes.update(attribute(node, "to") for node in nodes if node.op_type == "Cast")
     if any(node.op_type == "DequantizeLinear" for node in nodes):
         codes.update(attribute(node, "output_dtype") for node in nodes if node.op_type == "QuantizeLinear")
-        return "fp8" if TensorProto.FLOAT8E4M3FN in codes else "int8"
-    return "fp16" if TensorProto.FLOAT16 in codes else "fp32"
+        return "fp8" if DataType.FLOAT8E4M3FN in codes else "int8"
+    return "fp16" if DataType.FLOAT16 in codes else "fp32"
 
 
 def resolve_precision(own: str, options: BuildOptions) -> str:
@@ -61,84 +56,71 @@ def resolve_precision(own: str, options: BuildOptions) -> str:
     )
 
 
-def to_half(model: onnx.ModelProto, codes: Mapping[str, int]) -> bool:
-    """Move the products, and the plain ops between them, to FP16 in place. False if there is none to move.
+def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | None:
+    """A copy with the products, and the plain ops between them, in FP16. `None` if there is none to move.
 
     Each FP32 name stays valid, as a cast of its FP16 twin, so outputs and subgraphs need no change.
     """
-    graph = model.graph
+    model = original.clone()
+    graph, taken = model.graph, ir.convenience.create_value_mapping(model.graph)
     fixed, data = constants(graph), from_input_values(graph)
-    taken = {*codes, *(name for node in all_nodes(graph) for name in node.output)}
     fresh = (name for n in itertools.count() if (name := f"fp16_{n}") not in taken)
-    twins: dict[str, str] = {}
+    twins: dict[str, ir.Value] = {}
     born_half: set[str] = set()
-    nodes: list[onnx.NodeProto] = []
 
     def fits(name: str, limit: float) -> bool:
-        return bool(np.abs(onnx.numpy_helper.to_array(fixed[name])).max(initial=0) <= limit)
+        return bool(np.abs(fixed[name].numpy()).max(initial=0) <= limit)
 
-    def operands(node: onnx.NodeProto) -> list[str]:
+    def operands(node: ir.Node) -> list[str]:
         """Those to take in FP16: none if the node stays as it is."""
-        names = [name for name in node.input[: 1 if node.op_type in _FOLLOW_FIRST else None] if name]
-        if data.isdisjoint(names) or any(codes.get(name) != TensorProto.FLOAT for name in names):
+        own = names(node.inputs[: 1 if node.op_type in _FOLLOW_FIRST else None])
+        if data.isdisjoint(own) or any(dtypes.get(name) != DataType.FLOAT for name in own):
             return []
         if node.op_type in _PRODUCTS:
-            return names if all(fits(name, _LARGEST_HALF) for name in names if name in fixed) else []
-        ready = (name in born_half or (name in fixed and fits(name, _LARGEST_OFFSET)) for name in names)
-        return names if node.op_type in (*_FOLLOW, *_FOLLOW_FIRST) and all(ready) else []
+            return own if all(fits(name, _LARGEST_HALF) for name in own if name in fixed) else []
+        ready = (name in born_half or (name in fixed and fits(name, _LARGEST_OFFSET)) for name in own)
+        return own if node.op_type in (*_FOLLOW, *_FOLLOW_FIRST) and all(ready) else []
 
-    def twin(name: str) -> str:
+    def twin(x: ir.Value, name: str, reader: ir.Node) -> ir.Value:
         if name not in twins:
-            twins[name] = next(fresh)
+            twins[name] = half = ir.Value(name=next(fresh))
             if name in fixed:
-                half = onnx.numpy_helper.to_array(fixed[name]).astype(np.float16)
-                graph.initializer.append(onnx.numpy_helper.from_array(half, twins[name]))
+                half.const_value = ir.tensor(fixed[name].numpy().astype(np.float16))
+                graph.register_initializer(half)
             else:
-                nodes.append(onnx.helper.make_node("Cast", [name], [twins[name]], to=TensorProto.FLOAT16))
+                reader.prepend(ir.node("Cast", [x], {"to": DataType.FLOAT16}, outputs=[half], name=""))
         return twins[name]
 
-    for node in graph.node:
-        results = []
-        if chosen := operands(node):
-            node.input[:] = [twin(name) if name in chosen else name for name in node.input]
-            results = [name for name in node.output if codes.get(name) == TensorProto.FLOAT]
-            twins.update({name: next(fresh) for name in results})
-            born_half.update(results)
-            node.output[:] = [twins.get(name, name) for name in node.output]
-        nodes.append(node)
-        nodes += [onnx.helper.make_node("Cast", [twins[y]], [y], to=TensorProto.FLOAT) for y in results]
-    _keep_used(graph, nodes)
-    return bool(born_half)
+    for node in list(graph):
+        chosen = operands(node)
+        for place, x in enumerate(node.inputs):
+            if x and x.name in chosen:
+                node.replace_input_with(place, twin(x, str(x.name), node))
+        for y in node.outputs if chosen else ():
+            if dtypes.get(name := str(y.name)) == DataType.FLOAT:
+                _pass_through(y, next(fresh), "Cast", to=DataType.FLOAT)
+                twins[name] = y
+                born_half.add(name)
+    return RemoveUnusedNodesPass()(model).model if born_half else None
 
 
-def with_rounding(half: onnx.ModelProto, original: onnx.ModelProto) -> onnx.ModelProto:
+def with_rounding(half: ir.Model, original: ir.Model) -> ir.Model:
     """For ONNX Runtime, which runs FP16 ops in FP32 and drops the casts between them, so nothing would round.
 
     It does run Identity in FP16, though not a lone one, so two follow each tensor that `to_half` made.
     """
-    copy = onnx.ModelProto()
-    copy.CopyFrom(half)
-    copy.graph.ClearField("node")
-    old = {name for node in original.graph.node for name in node.output}
-    for node in half.graph.node:
-        copy.graph.node.append(node)
-        results = copy.graph.node[-1].output
-        for index, name in enumerate(node.output):
-            if name not in old:
-                results[index] = f"{name} computed"
-                for x, y in itertools.pairwise([results[index], f"{name} rounded", name]):
-                    copy.graph.node.append(onnx.helper.make_node("Identity", [x], [y]))
+    copy, old = half.clone(), ir.convenience.create_value_mapping(original.graph)
+    for y in [y for node in copy.graph for y in node.outputs if y.name and y.name not in old]:
+        _pass_through(y, f"{y.name} rounded", "Identity")
+        _pass_through(y, f"{y.name} computed", "Identity")
     return copy
 
 
-def _keep_used(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    used, kept = {y.name for y in graph.output}, onnx.GraphProto()
-    for node in reversed(nodes):
-        if not used.isdisjoint(node.output):
-            used.update(reads(node))
-            kept.node.append(node)
-    graph.ClearField("node")
-    graph.node.extend(reversed(kept.node))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:
-            del graph.initializer[index]
+def _pass_through(y: ir.Value, name: str, op: str, **attributes: Any) -> None:
+    """Put `op` between `y` and its readers. Its result takes over from `y`, which becomes `name`."""
+    result, maker = ir.Value(name=y.name, type=y.type), y.producer()
+    assert maker
+    y.name, y.type = name, None
+    maker.append(added := ir.node(op, [None], attributes, outputs=[result], name=""))
+    y.replace_all_uses_with(result, replace_graph_outputs=True)
+    added.replace_input_with(0, y)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-import onnx
+import onnx_ir as ir
 
 from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.bundle.options import BuildOptions
@@ -24,18 +24,15 @@ class _Input:
     """`None` while the axis is open."""
 
     @classmethod
-    def of(cls, x: onnx.ValueInfoProto, options: BuildOptions) -> Self:
-        dtype, dims = dtype_of(x), x.type.tensor_type.shape.dim
-        sides: list[Range | None] = [(n, n, n) if (n := dim.dim_value) > 0 else None for dim in dims]
-        if not x.type.tensor_type.HasField("shape"):
-            if x.name not in (options.shapes or {}):
-                raise InputError(
-                    f"The input {x.name!r} has no shape. Give one, as shapes={x.name}:1x3x224x224."
-                )
-            sides = [None] * len((options.shapes or {})[x.name])
+    def of(cls, x: ir.Value, options: BuildOptions) -> Self:
+        name, dtype, given = str(x.name), dtype_of(x), options.shapes or {}
+        if x.shape is None and name not in given:
+            raise InputError(f"The input {name!r} has no shape. Give one, as shapes={name}:1x3x224x224.")
+        dims = ir.Shape([None] * len(given[name])) if x.shape is None else x.shape
+        symbols = ["" if isinstance(n, int) else n.value or "" for n in dims]
+        sides = [(n, n, n) if isinstance(n, int) and n > 0 else None for n in dims]
         # Exporters write "?" and the like for axes that have nothing to do with each other.
-        symbols = [dim.dim_param if dim.dim_param[:1].isalpha() else "" for dim in dims]
-        return cls(x.name, dtype, symbols or [""] * len(sides), sides)
+        return cls(name, dtype, [symbol if symbol[:1].isalpha() else "" for symbol in symbols], sides)
 
     def settle(self, axis: int, side: Range, option: str) -> None:
         if (fixed := self.sides[axis]) not in (None, side):
@@ -59,11 +56,11 @@ class _Input:
         return TensorInfo.spanning(self.name, self.dtype, low, tuned, high)
 
 
-def dtype_of(x: onnx.ValueInfoProto) -> str:
+def dtype_of(x: ir.Value) -> str:
     """Of an input or an output."""
-    kind = str(x.type.WhichOneof("value")).removesuffix("_type")
-    if kind == "tensor" and (code := x.type.tensor_type.elem_type) in onnx.helper.get_all_tensor_dtypes():
-        kind = onnx.helper.tensor_dtype_to_np_dtype(code).name.replace("object", "string")
+    kind = type(x.type).__name__.removesuffix("Type").lower()
+    if kind == "tensor" and x.dtype:
+        kind = x.dtype.numpy().name.replace("object", "string")
     if kind not in DTYPES:
         raise InputError(
             f"{x.name!r} has the type {kind}, and an engine's inputs and outputs are {', '.join(DTYPES)}. "
@@ -73,10 +70,10 @@ def dtype_of(x: onnx.ValueInfoProto) -> str:
 
 
 def resolve_inputs(
-    graph: onnx.GraphProto, options: BuildOptions, old_size: Size | None = None
+    graph: ir.Graph, options: BuildOptions, old_size: Size | None = None
 ) -> tuple[tuple[TensorInfo, ...], tuple[str, ...], dict[str, Any]]:
     """The inputs, the names of those that follow `max_batch`, and the options that this resolves."""
-    inputs = [_Input.of(x, options) for x in graph.input]
+    inputs = [_Input.of(x, options) for x in graph.inputs]
     _apply_shapes(inputs, options)
     sizes = _apply_sizes(inputs, options, old_size)
     _share_symbols(inputs)
@@ -112,16 +109,16 @@ def _apply_sizes(inputs: list[_Input], options: BuildOptions, old_size: Size | N
         )
     if not (default := size or old_size or high):
         raise InputError("min_size needs size or max_size: an ONNX model has no size of its own.")
-    low, size, high = size_range(options, default)
+    sizes = size_range(options, default)
     still_open = [(x, axes) for x, axes in images if any(x.sides[axis] is None for axis in axes)]
     for x, axes in still_open or images:
         for i, axis in enumerate(axes):
-            x.settle(axis, (low[i], size[i], high[i]), "size")
-    return {"min_size": low, "size": size, "max_size": high}
+            x.settle(axis, (sizes.min_size[i], sizes.size[i], sizes.max_size[i]), "size")
+    return sizes._asdict()
 
 
 def _apply_batch(inputs: list[_Input], options: BuildOptions) -> Range:
-    batch = 1, options.opt_batch or options.max_batch, options.max_batch
+    batch = options.batch
     with_axes = [x for x in inputs if x.sides]
     still_open = [x for x in with_axes if x.sides[0] is None]
     if options.max_batch > 1 and not with_axes:

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx
+import onnx_ir as ir
 
 from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.errors import InputError
+from trtbuild.frontends.onnx.nodes import attribute, constants, names, reads, subgraphs
 from trtbuild.graph import Shape
-from trtbuild.reference.onnx.nodes import attribute, constants, reads, subgraphs
 from trtbuild.reference.onnx.session import OnnxExecutor
 
-Constants = Mapping[str, onnx.TensorProto]
+Constants = Mapping[str, ir.TensorProtocol]
 
 _ELEMENTWISE = (
     "Abs", "Add", "And", "Cast", "Ceil", "Clip", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu", "Greater",
@@ -28,7 +28,7 @@ _DEFAULT_AXES = {
 }  # fmt: skip
 
 
-def rows_are_independent(model: onnx.ModelProto, inputs: Sequence[TensorInfo], most: int) -> bool:
+def rows_are_independent(model: ir.Model, inputs: Sequence[TensorInfo], most: int) -> bool:
     """True only if row i of each output depends on row i of the inputs alone."""
     if most == 1 or any((x.min_shape[:1], x.max_shape[:1]) != ((1,), (most,)) for x in inputs):
         return False
@@ -40,46 +40,43 @@ def rows_are_independent(model: onnx.ModelProto, inputs: Sequence[TensorInfo], m
     batched, fixed = {x.name for x in inputs}, constants(graph)
     counting: set[str] = set()  # tensors that may hold the batch's size
     whole_shapes: dict[str, int] = {}  # those that are a batched tensor's shape, with its rank
-    for node in graph.node:
-        results = [name for name in node.output if name]
-        if node.op_type == "Shape" and node.input[0] in batched:
+    for node in graph:
+        sources, results = _slots(node), names(node.outputs)
+        if node.op_type == "Shape" and sources[0] in batched:
             if attribute(node, "start", 0) < 1:
                 counting.update(results)
-            if not node.attribute:
-                whole_shapes[results[0]] = len(shapes[node.input[0]])
+            if not node.attributes:
+                whole_shapes[results[0]] = len(shapes[sources[0]])
         elif batched.isdisjoint(reads(node)):
             if not counting.isdisjoint(reads(node)) and not _drops_the_batch(node, whole_shapes, fixed):
                 counting.update(results)
         else:
             # A target shape may hold the batch's size: the result's shape shows what came of it.
-            operands = node.input[
-                : 1 if node.op_type in _RESHAPES else 3 if node.op_type == "Resize" else None
-            ]
+            operands = sources[: 1 if node.op_type in _RESHAPES else 3 if node.op_type == "Resize" else None]
             rows_stay = all(
                 own[y][:1] == (rows,) and (corner or own[y][1:] == shapes[y][1:])
                 for (rows, corner), own in measured.items()
                 for y in results
             )
-            flags = [name in batched for name in node.input]
+            flags = [name in batched for name in sources]
             if not (rows_stay and counting.isdisjoint(operands) and _keeps_rows(node, flags, shapes, fixed)):
                 return False
             batched.update(results)
-    return batched.issuperset(y.name for y in graph.output)
+    return batched.issuperset(names(graph.outputs))
 
 
 def _measure(
-    model: onnx.ModelProto, inputs: Sequence[TensorInfo], most: int
+    model: ir.Model, inputs: Sequence[TensorInfo], most: int
 ) -> dict[tuple[int, int], dict[str, Shape]]:
     """Every tensor's shape, by batch and corner of the profile. ONNX's own inference leaves too many open."""
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
+    probe = model.clone()
     graph = probe.graph
-    names = [*(x.name for x in inputs), *(y for node in graph.node for y in node.output if y)]
-    graph.ClearField("output")
-    for index, name in enumerate(names):
-        graph.node.append(onnx.helper.make_node("Shape", [name], [f"trtbuild shape {index}"]))
-        graph.output.add(name=graph.node[-1].output[0])
-    executor, weights = OnnxExecutor(probe), {x.name: tuple(x.dims) for x in graph.initializer}
+    values = [*graph.inputs, *(y for node in graph for y in node.outputs if y.name)]
+    graph.outputs[:] = [ir.Value(name=f"trtbuild shape {index}") for index in range(len(values))]
+    graph.extend(
+        [ir.node("Shape", [x], outputs=[y], name="") for x, y in zip(values, graph.outputs, strict=True)]
+    )
+    executor, weights = OnnxExecutor(probe), {name: x.shape.numpy() for name, x in constants(graph).items()}
     cases = {(1, 0), (2, 0), (most, 0)}
     if any(-1 in x.shape[1:] for x in inputs):
         cases |= {(2, 1), (2, 2)}
@@ -87,29 +84,34 @@ def _measure(
     for rows, corner in cases:
         found = executor.probe({x.name: (rows, *x.profile[corner][1:]) for x in inputs}).values()
         measured[rows, corner] = weights | {
-            name: tuple(y.tolist()) for name, y in zip(names, found, strict=True)
+            name: tuple(y.tolist()) for name, y in zip(names(values), found, strict=True)
         }
     return measured
 
 
-def _integers(node: onnx.NodeProto, name: str, place: int, fixed: Constants) -> list[int]:
+def _slots(node: ir.Node) -> list[str]:
+    """Its inputs' names, with an empty one for each that is left out."""
+    return [str(x.name) if x else "" for x in node.inputs]
+
+
+def _integers(node: ir.Node, name: str, place: int, fixed: Constants) -> list[int]:
     """An attribute in old opsets, and an input in new ones. Empty unless it is constant."""
-    tensor = fixed.get(node.input[place]) if place < len(node.input) else None
-    return list(attribute(node, name, []) if tensor is None else onnx.numpy_helper.to_array(tensor).flat)
+    tensor = fixed.get(_slots(node)[place]) if place < len(node.inputs) else None
+    return list(attribute(node, name, []) if tensor is None else tensor.numpy().flat)
 
 
-def _drops_the_batch(node: onnx.NodeProto, whole_shapes: Mapping[str, int], fixed: Constants) -> bool:
+def _drops_the_batch(node: ir.Node, whole_shapes: Mapping[str, int], fixed: Constants) -> bool:
     """Whether it picks only later axes' sizes from a shape."""
-    rank = whole_shapes.get(node.input[0])
-    if not rank or not (node.op_type == "Gather" or (node.op_type == "Slice" and len(node.input) < 5)):
+    rank = whole_shapes.get(_slots(node)[0])
+    if not rank or not (node.op_type == "Gather" or (node.op_type == "Slice" and len(node.inputs) < 5)):
         return False
     picks = _integers(node, "starts", 1, fixed)
-    ends_are_fixed = all(name in fixed for name in node.input[2:])
+    ends_are_fixed = all(name in fixed for name in _slots(node)[2:])
     return bool(picks) and ends_are_fixed and all(pick > 0 or -rank < pick < 0 for pick in picks)
 
 
 def _keeps_rows(
-    node: onnx.NodeProto,
+    node: ir.Node,
     batched: list[bool],
     shapes: Mapping[str, Shape],
     fixed: Constants,
@@ -117,10 +119,10 @@ def _keeps_rows(
     op, only_first = node.op_type, not any(batched[1:])
     if subgraphs(node):
         return False
-    rank = len(shapes[node.input[0]])
+    rank = len(shapes[_slots(node)[0]])
     if op in _ELEMENTWISE or op == "MatMul":
-        widest = len(shapes[node.output[0]])
-        aligned = all(len(shapes[x]) == widest for x, own in zip(node.input, batched, strict=True) if own)
+        widest = len(shapes[names(node.outputs)[0]])
+        aligned = all(len(shapes[x]) == widest for x, own in zip(_slots(node), batched, strict=True) if own)
         return aligned and (op != "MatMul" or widest > 2 or (only_first and rank == 2))
     if op == "Gather" and batched == [False, True]:
         return bool(attribute(node, "axis", 0) == 0)
@@ -132,20 +134,14 @@ def _keeps_rows(
         axes = _integers(node, "axes", 3 if op == "Slice" else 1, fixed)
         return bool(axes) and all(axis % rank for axis in axes)
     if op == "Pad":
-        return (
-            len(pads := _integers(node, "pads", 1, fixed)) == 2 * rank
-            and len(node.input) < 4
-            and pads[0] == 0
-        )
+        pads = _integers(node, "pads", 1, fixed)
+        return len(pads) == 2 * rank and len(node.inputs) < 4 and pads[0] == 0
     if op == "Transpose":
         return bool(attribute(node, "perm", [1])[0] == 0)
     if op == "Gemm":
         return not attribute(node, "transA", 0)
     if op == "Resize":
-        return bool(attribute(node, "coordinate_transformation_mode") != b"tf_crop_and_resize")
-    if op in (
-        "BatchNormalization",
-        "MaxPool",
-    ):  # further outputs are statistics of, or indices into, the batch
-        return len(node.output) == 1 and not attribute(node, "training_mode", 0)
+        return bool(attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize")
+    if op in ("BatchNormalization", "MaxPool"):  # further outputs are about the whole batch
+        return len(node.outputs) == 1 and not attribute(node, "training_mode", 0)
     return op in (*_PER_ROW, *_RESHAPES, "QuantizeLinear", "DequantizeLinear")

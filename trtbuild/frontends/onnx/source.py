@@ -1,172 +1,194 @@
-"""From an ONNX file, or a bundle of one, to a model that TensorRT's parser accepts."""
+"""The source that an ONNX model is: TensorRT's own parser builds it, and ONNX Runtime is its reference."""
 
-import functools
+import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import onnx
+import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from trtbuild.bundle.files import Bundle, read_source
-from trtbuild.bundle.manifest import Manifest, TensorInfo
-from trtbuild.bundle.options import BuildOptions
+from trtbuild.bundle.manifest import ONNX_SOURCE, Manifest, TensorInfo
+from trtbuild.bundle.options import BuildOptions, Needs
 from trtbuild.compiler import Toolchain, resolve_toolchain
+from trtbuild.compiler.network import Network
 from trtbuild.errors import InputError, listed
-from trtbuild.frontends.onnx import is_onnx_file
-from trtbuild.frontends.onnx.options import refuse_inapplicable
-from trtbuild.frontends.onnx.parser import check_ops, plugins_used
-from trtbuild.frontends.onnx.precision import own_precision, resolve_precision, to_half
+from trtbuild.frontends.onnx.nodes import after_a_choice, constants, label, names, sized_by_data
+from trtbuild.frontends.onnx.parser import check_ops, parsed_network
+from trtbuild.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
 from trtbuild.frontends.onnx.profile import dtype_of, resolve_inputs
-from trtbuild.frontends.rebuild import inherit
+from trtbuild.frontends.onnx.rows import rows_are_independent
+from trtbuild.frontends.sizes import Size
+from trtbuild.frontends.source import Signature, Source
 from trtbuild.graph import Shape
-from trtbuild.reference.onnx.files import STANDARD_DOMAINS, brief, load_model, self_contained
-from trtbuild.reference.onnx.nodes import all_nodes, constants, label, sized_by_data
+from trtbuild.reference.onnx.files import STANDARD_DOMAINS, load_model, not_valid, read_file
 from trtbuild.reference.onnx.session import OnnxExecutor
-from trtbuild.reference.onnx.shapes import Inferred, infer, with_input_shapes
+from trtbuild.reference.onnx.shapes import Inferred, set_input_shapes
+
+if TYPE_CHECKING:
+    from trtbuild.quality.verification.run import Subject
+    from trtbuild.vision.samples import Samples
 
 _NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
-Shapes = tuple[Shape, ...]
+_LACKS = {
+    Needs.CHECKPOINT | Needs.IMAGES: (
+        "only for checkpoints. An ONNX engine returns the file's own tensors: for detections, build from the .pt."
+    ),
+    Needs.TENSORFLOW: (
+        "an ONNX engine has the file's own inputs and outputs. To cut a model, use onnx.utils.extract_model."
+    ),
+    Needs.GRAPH: "an ONNX model goes to TensorRT's parser whole, so it cannot run in patches.",
+    Needs.CALIBRATION: "an ONNX model is not calibrated here.",
+}
 
 
-@dataclass(frozen=True)
-class OnnxSource:
+@dataclass(frozen=True, kw_only=True)
+class OnnxSource(Source):
     content: bytes
     """The file, as the bundle stores it."""
-    model: onnx.ModelProto
-    rewritten: onnx.ModelProto
-    """What TensorRT is given. It is `model` itself unless that was converted to FP16."""
-    options: BuildOptions
-    requested: dict[str, Any]
-    inputs: tuple[TensorInfo, ...]
-    batched_inputs: tuple[str, ...]
-    inferred: dict[Shapes, Inferred]
-    """For the smallest, the tuned-for and the largest inputs."""
-    plugins: tuple[str, ...]
-    notes: tuple[str, ...]
+    model: ir.Model
+    half: ir.Model | None
+    """What TensorRT is given in its place, if it was converted to FP16."""
+    inferred: list[Inferred]
+    """For the smallest, the opt and the largest inputs."""
 
-    @functools.cached_property
+    @cached_property
     def reference(self) -> OnnxExecutor:
         return OnnxExecutor(self.model)
 
-    @functools.cached_property
-    def outputs(self) -> tuple[TensorInfo, ...]:
-        """This may run the model, so check any limit on its inputs first."""
-        found = {corner: self._output_shapes(corner) for corner in self.inferred}
-        outputs = []
-        for index, y in enumerate(self.model.graph.output):
-            shapes = [found[corner][index] for corner in _corners(self.inputs)]
-            if len(set(map(len, shapes))) > 1:
-                raise InputError(
-                    f"The rank of {y.name!r} changes with the inputs' shapes. Build for one shape."
-                )
-            low, high = (tuple(map(pick, *shapes)) for pick in (min, max))
-            outputs.append(TensorInfo.spanning(y.name, dtype_of(y), low, shapes[1], high))
-        return tuple(outputs)
-
     @property
-    def nodes(self) -> list[onnx.NodeProto]:
-        return all_nodes(self.model.graph)
+    def node_count(self) -> int:
+        return len(list(self.model.graph.all_nodes()))
 
     def largest_tensors(self) -> Iterator[tuple[Shape, DTypeLike]]:
         """Each activation whose shape is known. The outputs come last, as finding them may run the model."""
-        graph = self.model.graph
-        for codes, shapes in self.inferred.values():
-            for name in (*(x.name for x in graph.input), *(y for node in graph.node for y in node.output)):
-                if name in shapes and codes[name]:
-                    yield shapes[name], onnx.helper.tensor_dtype_to_np_dtype(codes[name])
-        yield from ((y.max_shape, y.dtype) for y in self.outputs)
+        for found in self.inferred:
+            for name in (*names(self.model.graph.inputs), *self._made()):
+                if name in found.shapes and name in found.dtypes:
+                    yield found.shapes[name], found.dtypes[name].numpy()
+        yield from ((y.max_shape, y.dtype) for y in self._outputs)
 
-    def _output_shapes(self, corner: Shapes) -> list[Shape]:
-        names, known = [y.name for y in self.model.graph.output], self.inferred[corner].shapes
-        if all(name in known for name in names):
-            return [known[name] for name in names]
-        return [y.shape for y in self.reference.probe(_by_name(self.inputs, corner)).values()]
+    def check(self, toolchain: Toolchain) -> None:
+        with self.define(toolchain):
+            pass
+
+    def signature(self) -> Signature:
+        most = self.options.max_batch
+        return Signature(self.inputs, self._outputs, rows_are_independent(self.model, self.inputs, most))
+
+    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        return parsed_network(self.half or self.model, toolchain, self.options.plugins != "off")
+
+    def subject(self, manifest: Manifest, samples: "Samples | None") -> "Subject":
+        from trtbuild.quality.verification.run import Subject
+        from trtbuild.quality.verification.tensors import TensorExaminer
+
+        half, largest = self.half, self.inferred[-1]
+        rounded = half and (lambda: OnnxExecutor(with_rounding(half, self.model), optimize=False).infer)
+        jumping = after_a_choice(self.model.graph, largest.dtypes)
+        examiner = TensorExaminer(manifest, self.reference.infer, samples, rounded, jumping=jumping)
+        shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
+        shapes += [x.max_shape for x in (*self.inputs, *self._outputs)]
+        return Subject("ONNX Runtime", examiner, list(map(math.prod, shapes)), rounded)
+
+    def stored(self) -> tuple[str, bytes]:
+        return ONNX_SOURCE, self.content
+
+    def _made(self) -> list[str]:
+        return names(y for node in self.model.graph for y in node.outputs)
+
+    @cached_property
+    def _outputs(self) -> tuple[TensorInfo, ...]:
+        wanted, found = names(self.model.graph.outputs), {}
+        for known, inputs in dict(zip(self.inferred, _corners(self.inputs), strict=True)).items():
+            found[known] = known.shapes
+            if not all(name in known.shapes for name in wanted):
+                found[known] = {name: y.shape for name, y in self.reference.probe(inputs).items()}
+        outputs = []
+        for name, y in zip(wanted, self.model.graph.outputs, strict=True):
+            shapes = [found[known][name] for known in self.inferred]
+            if len(set(map(len, shapes))) > 1:
+                raise InputError(
+                    f"The rank of {name!r} changes with the inputs' shapes. Build for one shape."
+                )
+            low, high = (tuple(map(pick, *shapes)) for pick in (min, max))
+            outputs.append(TensorInfo.spanning(name, dtype_of(y), low, shapes[1], high))
+        return tuple(outputs)
 
 
-def read_onnx(given: Any, options: BuildOptions, weights: Any = None) -> tuple[OnnxSource, Toolchain]:
-    refuse_inapplicable(options, weights)
-    old, content = _stored(given)
-    if old:
-        options = inherit(old, options)
-        refuse_inapplicable(options, None)
-    model = load_model(content)
+def from_onnx(file: Path | bytes, options: BuildOptions, old_size: Size | None = None) -> OnnxSource:
+    """`old_size` is that of the bundle being rebuilt."""
+    notes = [note for lacking, reason in _LACKS.items() for note in options.refuse(lacking, reason)]
+    content, model = read_file(file) if isinstance(file, Path) else (file, load_model(file))
+    _check_constants(model)
     own = own_precision(model)
     precision = resolve_precision(own, options)
-    toolchain = resolve_toolchain(options.model_copy(update={"precision": precision}))
+    toolchain = resolve_toolchain(options)
     check_ops(model, toolchain)
-    inputs, batched, resolved = resolve_inputs(model.graph, options, old.options.size if old else None)
-    model = with_input_shapes(model, {x.name: x.shape for x in inputs})
-    _check_graph(model)
-    inferred = {corner: infer(model, _by_name(inputs, corner)) for corner in dict.fromkeys(_corners(inputs))}
-
-    rewritten, notes = model, []
-    if precision != own:
-        rewritten = onnx.ModelProto()
-        rewritten.CopyFrom(model)
-        if not to_half(rewritten, next(iter(inferred.values())).codes):
-            rewritten, precision, notes = model, own, [_NOTHING_TO_HALVE]
-    plugins = plugins_used(rewritten, toolchain)
-    if plugins and options.plugins == "off":
-        raise InputError(f"plugins=off: TensorRT's parser builds {', '.join(plugins)} only as plugins.")
-    resolved |= {"precision": precision, "nms": "none", "flavor": toolchain.kit.flavor}
-    source = OnnxSource(
+    inputs, batched, resolved = resolve_inputs(model.graph, options, old_size)
+    _check_graph(set_input_shapes(model, {x.name: x.shape for x in inputs}))
+    corners = _corners(inputs)
+    inferred: list[Inferred] = []
+    for index, shapes in enumerate(corners):
+        inferred.append(inferred[-1] if index and shapes == corners[index - 1] else Inferred(model, shapes))
+    half = to_half(model, inferred[0].dtypes) if precision != own else None
+    if precision != own and half is None:
+        precision, notes = own, [*notes, _NOTHING_TO_HALVE]
+    return OnnxSource(
         content=content,
         model=model,
-        rewritten=rewritten,
-        options=options.model_copy(update=resolved),
+        half=half,
+        inferred=inferred,
+        options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),
         requested=options.given(),
         inputs=inputs,
         batched_inputs=batched,
-        inferred=inferred,
-        plugins=plugins,
         notes=tuple(notes),
     )
-    return source, toolchain
 
 
-def _stored(given: Any) -> tuple[Manifest | None, bytes]:
-    if isinstance(given, Bundle):
-        return given.manifest, given.source
-    path = Path(given)
-    return (None, self_contained(path)) if is_onnx_file(path) else read_source(path)
+def _corners(inputs: tuple[TensorInfo, ...]) -> list[dict[str, Shape]]:
+    return [{x.name: x.profile[corner] for x in inputs} for corner in range(3)]
 
 
-def _corners(inputs: tuple[TensorInfo, ...]) -> list[Shapes]:
-    return list(zip(*(x.profile for x in inputs), strict=True))
+def _check_constants(model: ir.Model) -> None:
+    """ONNX's checker lets a tensor hold too many values."""
+    try:
+        for tensor in (tensor for graph in model.graphs() for tensor in constants(graph).values()):
+            tensor.numpy()
+    except (ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
+        raise not_valid(error) from None
 
 
-def _by_name(inputs: tuple[TensorInfo, ...], corner: Shapes) -> dict[str, Shape]:
-    return {x.name: shape for x, shape in zip(inputs, corner, strict=True)}
-
-
-def _check_graph(model: onnx.ModelProto) -> None:
+def _check_graph(model: ir.Model) -> None:
     graph = model.graph
-    names = [x.name for x in (*graph.input, *graph.output)]
-    if not graph.input or not graph.output or len(set(names)) < len(names):
+    ends = [x.name for x in (*graph.inputs, *graph.outputs)]
+    if not graph.inputs or not graph.outputs or len(set(ends)) < len(ends):
         raise InputError(
             "An engine needs an input and an output, and a different name for each. To return a tensor twice, "
             "or an input as it is, pass it through an Identity node."
         )
-    made = {*(name for node in graph.node for name in node.output), *(x.name for x in graph.initializer)}
-    for y in graph.output:
+    for y in graph.outputs:
         dtype_of(y)
-        if y.name not in made:
-            raise InputError(f"The ONNX model is not valid: no node makes its output {y.name[:80]!r}.")
+        if not (y.producer() or y.is_initializer()):
+            raise InputError(f"The ONNX model is not valid: no node makes its output {str(y.name)[:80]!r}.")
     context = onnx.checker.C.CheckerContext()
     context.ir_version = model.ir_version
     context.opset_imports = {
-        "" if entry.domain in STANDARD_DOMAINS else entry.domain: entry.version
-        for entry in model.opset_import
+        "" if domain in STANDARD_DOMAINS else domain: version
+        for domain, version in model.opset_imports.items()
     }
-    checked = onnx.GraphProto(name="model", node=graph.node, input=graph.input, initializer=graph.initializer)
-    try:  # without the outputs, whose shapes are not known yet
+    try:
+        checked = ir.to_proto(graph)
+        checked.name = "model"
+        checked.ClearField("output")  # their shapes are not known yet
         onnx.checker.check_graph(checked, context)
-        for tensor in constants(graph).values():  # the checker lets a tensor hold too many values
-            onnx.numpy_helper.to_array(tensor)
-    except (onnx.checker.ValidationError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"The ONNX model is not valid: {brief(error)}") from None
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise not_valid(error) from None
     if open_ended := sized_by_data(graph):
         heading = (
             "These nodes give a shape that depends on the inputs' values, and an engine's buffers are sized "

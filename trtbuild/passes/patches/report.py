@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trtbuild.bundle.manifest import Patches
 from trtbuild.graph.liveness import layers_of, memory_profile
 from trtbuild.passes.patches.stage import Stage
-from trtbuild.passes.patches.tiles import tile
+from trtbuild.passes.patches.tiles import Tiled, tile
 
 _LEAST_SAVING = 0.05
 
@@ -19,8 +19,8 @@ class Comparison(NamedTuple):
     """The sum over its tiles."""
 
 
-def compare(stage: Stage) -> Comparison:
-    whole, (graph, numbers) = [*stage.layers, *stage.rest], tile(stage)
+def compare(stage: Stage, tiled: Tiled | None = None) -> Comparison:
+    whole, (graph, numbers) = [*stage.layers, *stage.rest], tiled or tile(stage)
     layers = layers_of(graph)
     held, work = [0] * len(whole), [0] * len(whole)
     for layer, live in zip(layers, memory_profile(graph, layers), strict=True):

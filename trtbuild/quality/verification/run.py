@@ -47,12 +47,11 @@ class Examiner(Protocol):
 
 @dataclass(frozen=True)
 class Subject:
-    """What stands beside the plan, or in for it."""
+    """How a source's build is verified."""
 
-    toolchain: Toolchain
-    network: NetworkRecord | None
-    """What TensorRT compiled, if no GPU here can run the plan."""
-    taps: Mapping[str, str]
+    reference: str
+    """What it is compared with, for messages."""
+    examiner: Examiner
     sizes: list[int]
     """How many elements each tensor has at the largest shapes."""
     stand_in: Callable[[], Run] | None
@@ -60,10 +59,19 @@ class Subject:
     graph: Graph | None = None
 
 
-def verify(bundle: Bundle, subject: Subject, examiner: Examiner, reference: str) -> Bundle:
-    """The bundle with its report and its self-check. Raises `VerificationError` if a check is over its limit."""
-    options, gpu = bundle.manifest.options, subject.toolchain.gpu
-    arithmetic = arithmetic_of(options, subject.toolchain)
+def verify(
+    bundle: Bundle,
+    subject: Subject,
+    toolchain: Toolchain,
+    network: NetworkRecord | None,
+    taps: Mapping[str, str],
+) -> Bundle:
+    """The bundle with its report and its self-check. Raises `VerificationError` if a check is over its limit.
+
+    `network` is what TensorRT compiled, if no GPU here can run the plan.
+    """
+    options, gpu, examiner = bundle.manifest.options, toolchain.gpu, subject.examiner
+    arithmetic = arithmetic_of(options, toolchain)
     wanted = sorted({1, options.opt_batch or 1, options.max_batch})
     most = options.max_batch if gpu else _affordable_batch(subject.sizes, options.max_batch)
     batches = sorted({min(rows, most) for rows in wanted})
@@ -71,13 +79,13 @@ def verify(bundle: Bundle, subject: Subject, examiner: Examiner, reference: str)
     with ExitStack() as stack:
         network_run = False
         try:
-            run = _engine(bundle, subject, stack) if gpu else _network(subject)
+            run = (
+                ReadBack(network, taps=taps).infer if network else _engine(bundle, subject, toolchain, stack)
+            )
             found, network_run = examiner.compare(run, arithmetic, batches), not gpu
         except (UnknownLayerError, EvaluationError) as error:
-            if gpu or (
-                subject.graph and isinstance(error, EvaluationError)
-            ):  # the lowering is ours, and wrong
-                raise
+            if gpu or (subject.graph and isinstance(error, EvaluationError)):
+                raise  # the lowering is ours, and wrong
             run = subject.stand_in() if subject.stand_in else None
             found = examiner.compare(run, arithmetic, batches) if run else Findings("nothing", [])
             (found.doubts if isinstance(error, EvaluationError) else found.notes).insert(
@@ -85,7 +93,7 @@ def verify(bundle: Bundle, subject: Subject, examiner: Examiner, reference: str)
             )
         if failed := failures(found.checks):
             advice = ". Try precision=fp32" if options.precision != "fp32" and subject.stand_in else ""
-            heading = f"The build disagrees with {reference} on {found.samples}{advice}"
+            heading = f"The build disagrees with {subject.reference} on {found.samples}{advice}"
             raise VerificationError(listed(heading, map(describe_failure, failed)))
         probes = _firm_probes(
             examiner.probes(arithmetic, most), bundle.manifest, run, arithmetic, found.checks
@@ -120,18 +128,12 @@ def _affordable_batch(sizes: list[int], max_batch: int) -> int:
     return min(max(int(share * max_batch), 2), max_batch)
 
 
-def _network(subject: Subject) -> Run:
-    assert subject.network
-    return ReadBack(subject.network, taps=subject.taps).infer
-
-
-def _engine(bundle: Bundle, subject: Subject, stack: ExitStack) -> Run:
-    manifest, toolchain = bundle.manifest, subject.toolchain
+def _engine(bundle: Bundle, subject: Subject, toolchain: Toolchain, stack: ExitStack) -> Run:
+    manifest = bundle.manifest
     assert toolchain.gpu
     executors = []
-    if (
-        subject.graph and subject.graph.taps
-    ):  # the plan does not expose them, so a twin with more outputs does
+    # The plan does not expose the taps, so a twin with more outputs does.
+    if subject.graph and subject.graph.taps:
         tapped = subject.graph.with_taps()
         twin = EngineExecutor.for_graph(tapped, compile_graph(tapped, toolchain), toolchain)
         executors.append(stack.enter_context(closing(twin)))

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from trtbuild.errors import VerificationError
+from trtbuild.reference.network import arithmetic, shaping, windows  # noqa: F401 (they fill MEANINGS)
 from trtbuild.reference.network.record import Layer, NetworkRecord, UnknownLayerError, read_network
 from trtbuild.reference.network.registry import MEANINGS, Meaning, choose, widened
 

@@ -1,51 +1,36 @@
 """The lowest integer divided by -1 traps the CPU, so one request could end a server that runs ONNX Runtime."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
-from trtbuild.reference.onnx.nodes import all_graphs, all_nodes, subgraphs
+from trtbuild.reference.onnx.shapes import forget_inner_shapes
 
 _DIVISIONS = ("Div", "Mod")
-_TRAPPING = (TensorProto.INT32, TensorProto.INT64)
+_TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
 
-def with_safe_division(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_safe_division(model: ir.Model) -> ir.Model:
     """The same function, in which no integer is divided by -1."""
-    if not any(node.op_type in _DIVISIONS for node in all_nodes(model.graph)):
+    if not any(node.op_type in _DIVISIONS for node in model.graph.all_nodes()):
         return model
-    typed = onnx.shape_inference.infer_shapes(model)
-    _rewrite(typed.graph, {}, (f"trtbuild division {n}" for n in itertools.count()))
-    for graph in all_graphs(typed.graph):
-        graph.ClearField("value_info")
+    typed, numbers = ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model))), itertools.count()
+
+    def add(op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        result = ir.Value(name=f"trtbuild division {next(numbers)}")
+        node.prepend(ir.node(op, inputs, attributes, outputs=[result], name=result.name))
+        return result
+
+    for node in [node for node in typed.graph.all_nodes() if node.op_type in _DIVISIONS]:
+        dividend, divisor = node.inputs
+        if divisor and divisor.dtype in _TRAPPING:
+            one = add("Cast", add("Constant", value=ir.tensor(1.0)), to=divisor.dtype)
+            flips = add("Cast", add("Equal", divisor, add("Neg", one)), to=divisor.dtype)
+            sign = add("Sub", add("Sub", one, flips), flips)  # -1 where the divisor is -1, else 1
+            if node.op_type == "Div":
+                node.replace_input_with(0, add("Mul", dividend, sign))
+            node.replace_input_with(1, add("Mul", divisor, sign))
+    forget_inner_shapes(typed)
     return typed
-
-
-def _rewrite(graph: onnx.GraphProto, outer: dict[str, int], fresh: Iterator[str]) -> None:
-    values = (*graph.input, *graph.value_info, *graph.output)
-    codes = outer | {x.name: x.data_type for x in graph.initializer}
-    codes |= {x.name: x.type.tensor_type.elem_type for x in values}
-    made = onnx.GraphProto()
-
-    def add(op: str, *inputs: str, **attributes: Any) -> str:
-        made.node.append(helper.make_node(op, inputs, [name := next(fresh)], **attributes))
-        return name
-
-    for node in graph.node:
-        for inner in subgraphs(node):
-            _rewrite(inner, codes, fresh)
-        if node.op_type not in _DIVISIONS or (code := codes.get(node.input[1], 0)) not in _TRAPPING:
-            made.node.append(node)
-            continue
-        one = add("Cast", add("Constant", value=helper.make_tensor("", TensorProto.FLOAT, [], [1])), to=code)
-        flips = add("Cast", add("Equal", node.input[1], add("Neg", one)), to=code)
-        sign = add("Sub", add("Sub", one, flips), flips)  # -1 where the divisor is -1, else 1
-        if node.op_type == "Div":
-            node.input[0] = add("Mul", node.input[0], sign)
-        node.input[1] = add("Mul", node.input[1], sign)
-        made.node.append(node)
-    graph.ClearField("node")
-    graph.node.extend(made.node)

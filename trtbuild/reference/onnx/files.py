@@ -1,68 +1,79 @@
 """Read an untrusted ONNX file. What leaves here names no other file, so no library has one to open."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx.inliner
+import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from trtbuild.errors import InputError, LimitError
 from trtbuild.files import read_bytes
-from trtbuild.reference.onnx.nodes import sort_nodes
+from trtbuild.reference.onnx.shapes import forget_inner_shapes
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 _MOST_BYTES = (1 << 31) - 1  # of one protobuf message
 _TOO_LARGE = "With its weights the model is over 2 GiB, which one ONNX file cannot hold. Export it in FP16."
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # what it warns of is refused, with the cause
 
 
-def self_contained(path: Path) -> bytes:
-    """The file's bytes, with any external data from its own folder moved inside."""
+def read_file(path: Path) -> tuple[bytes, ir.Model]:
+    """The file's bytes, with any external data from its own folder moved inside, and its model."""
     content = read_bytes(path)
-    model = _decode(content)
-    if not (tensors := _external_tensors(model)):
-        return content
+    model, external = _decode(content)
     room = _MOST_BYTES - len(content)
-    for tensor in tensors:
+    for tensor in external:
         tensor.raw_data = data = _read_beside(path, tensor, room)
         room -= len(data)
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-    return bytes(model.SerializeToString())
+    return model.SerializeToString() if external else content, _tidied(model)
 
 
-def load_model(content: bytes) -> onnx.ModelProto:
-    """The model with its functions inlined, its nodes in order, and only its true inputs listed as inputs."""
-    model = _decode(content)
-    if external := _external_tensors(model):
+def load_model(content: bytes) -> ir.Model:
+    model, external = _decode(content)
+    if external:
         raise InputError(
             f"The ONNX tensor {external[0].name[:80]!r} is in an external file, which an upload or a bundle cannot "
             "refer to. Save the model as one file: onnx.save(onnx.load('model.onnx'), 'whole.onnx')."
         )
-    _check_versions(model)
-    if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model)
-        except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-            raise InputError(f"The ONNX model's functions cannot be inlined: {brief(error)}") from None
-    graph = model.graph
-    sort_nodes(graph)
-    weights = {tensor.name for tensor in graph.initializer}
-    for index in reversed(range(len(graph.input))):
-        if graph.input[index].name in weights:
-            del graph.input[index]
+    return _tidied(model)
+
+
+def _tidied(proto: onnx.ModelProto) -> ir.Model:
+    """With its functions inlined, its nodes in order, and only its true inputs listed as inputs."""
+    _check_versions(proto)
+    try:
+        model = ir.from_proto(onnx.inliner.inline_local_functions(proto) if proto.functions else proto)
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise not_valid(error) from None
+    with suppress(ValueError):  # a cycle, which ONNX's checker names
+        model.graph.sort()  # ONNX requires it, and some FP16 converters do not keep to that
+    for x in [x for x in model.graph.inputs if x.is_initializer()]:
+        model.graph.inputs.remove(x)
     model.ir_version = max(model.ir_version, 4)  # before it, every weight had to be an input too
+    forget_inner_shapes(model)
     return model
 
 
-def brief(error: Exception) -> str:
+def not_valid(error: BaseException) -> InputError:
+    """onnx-ir wraps the cause once for each level of the model."""
+    cause = error.__cause__
+    return not_valid(cause) if cause else InputError(f"The ONNX model is not valid: {brief(error)}")
+
+
+def brief(error: BaseException) -> str:
     """A library's message on one line."""
     return " ".join(str(error).split())[:600]
 
 
-def _decode(content: bytes) -> onnx.ModelProto:
+def _decode(content: bytes) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
+    """The model, and those of its tensors that are in other files."""
     if len(content) > _MOST_BYTES:
         raise LimitError(_TOO_LARGE)
     model = onnx.ModelProto()
@@ -71,7 +82,8 @@ def _decode(content: bytes) -> onnx.ModelProto:
     except DecodeError:
         raise InputError("The ONNX file is truncated or damaged. Copy or export it again.") from None
     model.DiscardUnknownFields()  # another library's copy of the schema might know them
-    return model
+    tensors = (part for part in _parts(model) if isinstance(part, onnx.TensorProto))
+    return model, [x for x in tensors if x.external_data or x.data_location != onnx.TensorProto.DEFAULT]
 
 
 def _check_versions(model: onnx.ModelProto) -> None:
@@ -107,11 +119,6 @@ def _parts(message: Any) -> Iterator[Any]:
                 raise InputError(
                     f"The ONNX file is damaged: a {field.full_name} is not UTF-8. Export it again."
                 )
-
-
-def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    tensors = (part for part in _parts(model) if isinstance(part, onnx.TensorProto))
-    return [x for x in tensors if x.external_data or x.data_location != onnx.TensorProto.DEFAULT]
 
 
 def _read_beside(model: Path, tensor: onnx.TensorProto, room: int) -> bytes:

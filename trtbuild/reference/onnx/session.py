@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from trtbuild.bundle.files import Bundle
@@ -13,7 +13,7 @@ from trtbuild.errors import InputError
 from trtbuild.graph import Shape
 from trtbuild.reference.onnx.division import with_safe_division
 from trtbuild.reference.onnx.files import brief, load_model
-from trtbuild.reference.onnx.shapes import does_not_hold, with_input_shapes
+from trtbuild.reference.onnx.shapes import does_not_hold, set_input_shapes
 from trtbuild.runtime.tensors import to_host
 
 _FATAL_ONLY = 4  # its errors reach us as exceptions
@@ -22,7 +22,7 @@ _FATAL_ONLY = 4  # its errors reach us as exceptions
 class OnnxExecutor:
     device = "cpu"
 
-    def __init__(self, model: onnx.ModelProto, *, optimize: bool = True) -> None:
+    def __init__(self, model: ir.Model, *, optimize: bool = True) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the library loads
         import onnxruntime
 
@@ -37,14 +37,11 @@ class OnnxExecutor:
         settings.add_session_config_entry("session.load_model_format", "ONNX")
         # Its fused 8-bit kernels saturate on some CPUs, and a reference must not.
         settings.add_session_config_entry("session.disable_quant_qdq", "1")
-        self._dtypes = {
-            x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type)
-            for x in model.graph.input
-        }
-        self._names = [y.name for y in model.graph.output]
+        self._dtypes = {str(x.name): x.dtype.numpy() for x in model.graph.inputs if x.dtype}
+        self._names = [str(y.name) for y in model.graph.outputs]
         try:
             self._session = onnxruntime.InferenceSession(
-                with_safe_division(model).SerializeToString(),
+                ir.to_proto(with_safe_division(model)).SerializeToString(),
                 settings,
                 ["CPUExecutionProvider"],
                 enable_fallback=False,
@@ -58,7 +55,7 @@ class OnnxExecutor:
     @classmethod
     def for_bundle(cls, bundle: Bundle) -> Self:
         shapes = {x.name: x.shape for x in bundle.manifest.inputs}
-        return cls(with_input_shapes(load_model(bundle.source), shapes))
+        return cls(set_input_shapes(load_model(bundle.source), shapes))
 
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         tensors = {name: to_host(x) for name, x in inputs.items()}

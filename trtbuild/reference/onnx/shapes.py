@@ -1,58 +1,50 @@
 """The shapes inside a model, for given input shapes."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import onnx
+import onnx_ir as ir
 
 from trtbuild.errors import InputError
 from trtbuild.graph import Shape
-from trtbuild.reference.onnx.nodes import all_graphs
 
 
-class Inferred(NamedTuple):
-    codes: dict[str, int]
-    """ONNX's element types."""
-    shapes: dict[str, Shape]
-    """Only those that ONNX's shape inference works out in full."""
+def forget_inner_shapes(model: ir.Model) -> None:
+    """An exporter's often hold for one size only."""
+    for y in (y for node in model.graph.all_nodes() for y in node.outputs if not y.is_graph_output()):
+        y.type = y.shape = None
+    for y in (y for y in model.graph.outputs if y.producer()):
+        y.shape = None
 
 
-def with_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> onnx.ModelProto:
-    """A copy, with -1 as an open axis. The exporter's other shapes go: they often hold for one size only."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    for graph in all_graphs(copy.graph):
-        graph.ClearField("value_info")
-    for y in copy.graph.output:
-        y.type.tensor_type.ClearField("shape")
-    for x in copy.graph.input:
-        shape = x.type.tensor_type.shape
-        shape.Clear()
-        shape.SetInParent()
-        for side in shapes[x.name]:
-            shape.dim.add(dim_value=None if side == -1 else side)
-    return copy
+def set_input_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> ir.Model:
+    """-1 is an open axis."""
+    for x in model.graph.inputs:
+        x.shape = ir.Shape(None if side == -1 else side for side in shapes[str(x.name)])
+    return model
 
 
-def infer(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Inferred:
-    try:
-        graph = onnx.shape_inference.infer_shapes(
-            with_input_shapes(model, shapes), check_type=True, strict_mode=True, data_prop=True
-        ).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-        # The lines after the first only follow from it.
-        raise does_not_hold(shapes, str(error).partition("\n")[0][:600]) from None
-    found = Inferred({}, {})
-    for weight in graph.initializer:
-        found.codes[weight.name], found.shapes[weight.name] = weight.data_type, tuple(weight.dims)
-    for x in (*graph.input, *graph.value_info, *graph.output):
-        tensor = x.type.tensor_type
-        found.codes[x.name] = tensor.elem_type
-        if tensor.HasField("shape") and all(side.HasField("dim_value") for side in tensor.shape.dim):
-            found.shapes[x.name] = tuple(side.dim_value for side in tensor.shape.dim)
-    if empty := [name for name, shape in found.shapes.items() if min(shape, default=0) < 0]:
-        raise does_not_hold(shapes, f"{empty[0]!r} would have the shape {list(found.shapes[empty[0]])}")
-    return found
+class Inferred:
+    """What ONNX's inference works out for each tensor, by name: its type, and its shape if that is whole."""
+
+    def __init__(self, model: ir.Model, shapes: Mapping[str, Shape]) -> None:
+        sized = ir.to_proto(set_input_shapes(model.clone(), shapes))
+        try:
+            typed = onnx.shape_inference.infer_shapes(
+                sized, check_type=True, strict_mode=True, data_prop=True
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+            # The lines after the first only follow from it.
+            raise does_not_hold(shapes, str(error).partition("\n")[0][:600]) from None
+        values = ir.convenience.create_value_mapping(
+            ir.from_proto(typed.graph), include_subgraphs=False
+        ).items()
+        self.dtypes = {name: x.dtype for name, x in values if x.dtype}
+        self.shapes = {
+            name: x.shape.numpy() for name, x in values if x.shape is not None and x.shape.is_static()
+        }
+        if empty := [name for name, shape in self.shapes.items() if min(shape, default=0) < 0]:
+            raise does_not_hold(shapes, f"{empty[0]!r} would have the shape {list(self.shapes[empty[0]])}")
 
 
 def does_not_hold(shapes: Mapping[str, Shape], reason: str) -> InputError:

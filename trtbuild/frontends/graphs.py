@@ -1,0 +1,84 @@
+"""The source that a `Graph` is: trtbuild's passes rewrite it, and torch is its reference."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from numpy.typing import DTypeLike
+
+from trtbuild.bundle.files import SOURCE
+from trtbuild.bundle.manifest import Manifest, Patches, TensorInfo
+from trtbuild.compiler import Toolchain
+from trtbuild.compiler.network import Network
+from trtbuild.compiler.plan import graph_network
+from trtbuild.frontends.source import Signature, Source
+from trtbuild.graph import Graph, Shape
+from trtbuild.graph.storage import dump_graph
+from trtbuild.passes.pipeline import as_layers, check_patches, in_patches
+from trtbuild.passes.rows import rows_are_independent
+from trtbuild.quantize.request import resolve_budget
+
+if TYPE_CHECKING:
+    from trtbuild.quality.verification.run import Subject
+    from trtbuild.vision.samples import Samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphSource(Source):
+    graph: Graph
+
+    @property
+    def node_count(self) -> int:
+        return len(self.graph.nodes)
+
+    def largest_tensors(self) -> Iterator[tuple[Shape, DTypeLike]]:
+        values = [*self.graph.inputs.values(), *(y for node in self.graph.nodes for y in node.outputs)]
+        return ((x.profile.max, x.dtype) for x in values)
+
+    def settled(self, toolchain: Toolchain, old: Manifest | None, has_calibration: bool) -> Self:
+        minimum, scales = resolve_budget(self.options, self.letterbox is not None, old, has_calibration)
+        nms = toolchain.resolve_nms(self.options) if self.head else "none"
+        options = self.options.resolved(nms=nms, flavor=toolchain.kit.flavor, min_agreement=minimum)
+        return replace(self, options=options, quantization=scales)
+
+    def check(self, toolchain: Toolchain) -> None:
+        check_patches(self.graph, self.options)
+
+    def calibrated(self, samples: "Samples") -> Self:
+        from trtbuild.quantize.budget import calibrate  # imports torch
+
+        assert self.letterbox
+        check_patches(self.graph, self.options)  # before the slow part
+        return replace(
+            self, quantization=calibrate(self.graph, self.options, self.letterbox, samples.loaders)
+        )
+
+    @cached_property
+    def _lowered(self) -> tuple[Graph, Patches | None]:
+        graph, patches = in_patches(self.graph, self.options, self.quantization)
+        return as_layers(graph, self.options), patches
+
+    def signature(self) -> Signature:
+        graph, patches = self._lowered
+        outputs = tuple(TensorInfo.of(*output) for output in graph.outputs.items())
+        batchable = self.options.max_batch > 1 and rows_are_independent(graph)
+        return Signature(described_inputs(graph, self.graph), outputs, batchable, patches)
+
+    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        return graph_network(self._lowered[0], toolchain)
+
+    def subject(self, manifest: Manifest, samples: "Samples | None") -> "Subject":
+        from trtbuild.quality.verification.graphs import graph_subject
+
+        return graph_subject(manifest, self.graph, self._lowered[0], samples)
+
+    def stored(self) -> tuple[str, bytes]:
+        return SOURCE, dump_graph(self.graph)
+
+
+def described_inputs(graph: Graph, source: Graph) -> tuple[TensorInfo, ...]:
+    """`source` shows which are counts: passes may have replaced the ops that read them."""
+    counts = {node.inputs[index].name for node in source.nodes for index in node.kind.counts}
+    return tuple(TensorInfo.of(name, x, 0 if name in counts else None) for name, x in graph.inputs.items())

@@ -1,0 +1,86 @@
+"""`Source`: what a build asks of a model, whatever it was read from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from numpy.typing import DTypeLike
+
+from trtbuild.bundle.head import Head
+from trtbuild.bundle.manifest import Manifest, Patches, Quantization, TensorInfo
+from trtbuild.bundle.options import BuiltOptions
+from trtbuild.bundle.preparation import Letterbox
+from trtbuild.compiler import Toolchain
+from trtbuild.compiler.network import Network
+from trtbuild.graph import Graph, Shape
+
+if TYPE_CHECKING:
+    from trtbuild.quality.verification.run import Subject
+    from trtbuild.vision.samples import Samples
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What an engine takes and gives."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    batchable: bool
+    """Row i of each output depends on row i of the inputs alone."""
+    patches: Patches | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    options: BuiltOptions
+    """Resolved against the model. `settled` resolves the few that depend on the toolchain."""
+    requested: dict[str, Any]
+    inputs: tuple[TensorInfo, ...]
+    batched_inputs: tuple[str, ...]
+    graph: Graph | None = None
+    """`None` if TensorRT's parser reads the layers, and trtbuild does not."""
+    letterbox: Letterbox | None = None
+    """Only a model that takes images has one."""
+    head: Head | None = None
+    quantization: Quantization | None = None
+    assumptions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    @abstractmethod
+    def node_count(self) -> int: ...
+
+    @abstractmethod
+    def largest_tensors(self) -> Iterator[tuple[Shape, DTypeLike]]: ...
+
+    def settled(self, toolchain: Toolchain, old: Manifest | None, has_calibration: bool) -> Self:
+        """With every option resolved. `old` is the manifest of the bundle being rebuilt."""
+        return self
+
+    @abstractmethod
+    def check(self, toolchain: Toolchain) -> None:
+        """Refuse, without building, what would otherwise be refused only during the build."""
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.options.min_agreement is not None and self.quantization is None
+
+    def calibrated(self, samples: "Samples") -> Self:
+        return self
+
+    @abstractmethod
+    def signature(self) -> Signature:
+        """This may run the model, so check any limit on its inputs first."""
+
+    @abstractmethod
+    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]: ...
+
+    @abstractmethod
+    def subject(self, manifest: Manifest, samples: "Samples | None") -> "Subject":
+        """Its reference, and how a build is compared with that. This imports torch."""
+
+    @abstractmethod
+    def stored(self) -> tuple[str, bytes]:
+        """The name and content of the file that a bundle keeps to rebuild from."""
