@@ -5,6 +5,7 @@ python -m benchmarks.onnx_readback yolov8n.onnx size=640
 
 import sys
 import time
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from trtbuild.reference.stored import cpu_executor
 
 
 def main(path: str, *settings: str) -> None:
-    options = dict(setting.split("=", 1) for setting in settings)
+    options: Any = dict(setting.split("=", 1) for setting in settings)
     for precision in ("fp32", "fp16"):
         started = time.process_time()
         bundle = trtbuild.build(path, precision=precision, verify=False, **options)

@@ -22,7 +22,7 @@ from trtbuild.ops import OPS, load_graph
 from trtbuild.passes.patches import choose_stage, compare, tile
 from trtbuild.passes.pipeline import as_layers, for_cpu, for_tensorrt, in_patches
 from trtbuild.passes.precision import to_half
-from trtbuild.quantize.placement import quantizable, quantize
+from trtbuild.passes.qdq import quantizable, quantize
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {"w": RANDOM.normal(scale=0.2, size=(3, 3, 3, 3)).astype("f"), "b": np.float32([1, 2, 3])}

@@ -9,9 +9,9 @@ from trtbuild.errors import InputError
 from trtbuild.graph import Graph
 from trtbuild.ops import OPS
 from trtbuild.ops.quantized import FORMATS
+from trtbuild.passes.filters import round_filters
 from trtbuild.passes.precision import to_half
-from trtbuild.quantize.filters import round_filters
-from trtbuild.quantize.placement import convolutions, quantizable, quantize, scale_groups
+from trtbuild.passes.qdq import convolutions, quantizable, quantize, scale_groups
 from trtbuild.reference.meanings import primitives
 
 

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.tensors import Array
+from numpy.typing import NDArray
 
+from trtbuild.errors import InputError
+
+Array = NDArray[Any]
 MAX_DEPTH = 32
 WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
 
@@ -16,6 +18,15 @@ def unwrappings(tensors: Mapping[str, Array]) -> Iterator[Mapping[str, Array]]:
     while tensors:
         yield tensors
         tensors = {key.partition(".")[2]: x for key, x in tensors.items() if key.startswith(WRAPPER_PREFIXES)}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One of the transforms that a model was trained with."""
+
+    name: str
+    """The class, with its module."""
+    settings: dict[str, Any]
 
 
 @dataclass(eq=False)

@@ -129,7 +129,7 @@ def _is_json(path: Path, head: bytes) -> bool:
 def _with_names_read(options: BuildOptions) -> BuildOptions:
     if not isinstance(options.names, NamesFile):
         return options
-    from trtbuild.frontends.checkpoints.text import read_names  # imports PyYAML
+    from trtbuild.bundle.text import read_names  # imports PyYAML
 
     if not os.path.exists(path := options.names[0]):  # noqa: PTH110 (it never raises)
         raise InputError(f"names: there is no file {path}. For a class with that name, give a list, or JSON.")

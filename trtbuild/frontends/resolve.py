@@ -7,7 +7,11 @@ from trtbuild.bundle.options import BuildOptions, Needs
 from trtbuild.bundle.preparation import Letterbox, check_multiple
 from trtbuild.errors import InputError
 from trtbuild.frontends.graphs import GraphSource, described_inputs
-from trtbuild.frontends.sizes import (
+from trtbuild.graph import Graph, GraphError
+from trtbuild.passes.detection import default_candidates
+from trtbuild.passes.inputs import as_one_image, rebatch
+from trtbuild.passes.resize import is_global_pool
+from trtbuild.passes.sizes import (
     SIZE_OPTIONS,
     Size,
     at_shapes,
@@ -16,11 +20,6 @@ from trtbuild.frontends.sizes import (
     own_size,
     size_range,
 )
-from trtbuild.frontends.source import Source as Source
-from trtbuild.graph import Graph, GraphError
-from trtbuild.passes.detection import default_candidates
-from trtbuild.passes.inputs import as_one_image, rebatch
-from trtbuild.passes.resize import is_global_pool
 
 
 class ImageModel(NamedTuple):

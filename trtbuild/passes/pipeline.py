@@ -11,7 +11,7 @@ from trtbuild.passes.inputs import accept_bytes
 from trtbuild.passes.layout import cancel_transposes
 from trtbuild.passes.patches import Stage, choose_stage, compare, tile
 from trtbuild.passes.precision import to_half
-from trtbuild.quantize.placement import quantize
+from trtbuild.passes.qdq import quantize
 
 _NMS_SETTINGS = {"conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label"}
 

@@ -14,9 +14,9 @@ from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node
 from trtbuild.passes.pipeline import folded
+from trtbuild.passes.qdq import convolutions, quantizable, quantize, scale_groups
 from trtbuild.quantize.agreement import Judge
 from trtbuild.quantize.gradients import Tracer
-from trtbuild.quantize.placement import convolutions, quantizable, quantize, scale_groups
 from trtbuild.quantize.request import Source
 from trtbuild.quantize.scales import ScaleCosts, best_scale
 from trtbuild.vision.letterbox import letterbox

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trtbuild.ops.quantized import FORMATS
-from trtbuild.quantize.filters import as_scale
+from trtbuild.passes.filters import as_scale
 from trtbuild.quantize.gradients import Traced
 
 _SCALES = as_scale(2 ** np.arange(-14, 9, 1 / 24))

@@ -7,7 +7,7 @@ import pytest
 from tests.support import shapes
 from trtbuild import BuildOptions, InputError
 from trtbuild.bundle.notation import parse_names
-from trtbuild.frontends.checkpoints.text import read_names
+from trtbuild.bundle.text import read_names
 from trtbuild.frontends.read import read_model
 
 NAMES = ["#1", "no", "café, noir"]

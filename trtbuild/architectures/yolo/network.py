@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtbuild.architectures.module import Module
+from trtbuild.architectures.module import Module, Step
 from trtbuild.architectures.yolo.assembly import Assembly
 from trtbuild.architectures.yolo.blocks import BLOCKS, apply
 from trtbuild.architectures.yolo.heads import HEADS, choose_branches
@@ -11,7 +11,6 @@ from trtbuild.architectures.yolo.strides import largest_stride
 from trtbuild.architectures.yolo.topologies import check_family, restore
 from trtbuild.architectures.yolo.transform import Transform, follow
 from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.transforms import Step
 from trtbuild.graph import Graph, GraphError, Value
 
 # Shapes are only inferred here. The graph is resized afterwards, once its stride is known.

@@ -7,10 +7,10 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.architectures.module import Step
 from trtbuild.bundle.notation import parse_size
 from trtbuild.bundle.preparation import MAX_ZOOM, Interpolation
 from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.transforms import Step
 
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 

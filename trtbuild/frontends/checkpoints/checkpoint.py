@@ -7,12 +7,12 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from trtbuild.architectures.module import MAX_DEPTH, Module
+from trtbuild.architectures.module import MAX_DEPTH, Module, Step
 from trtbuild.errors import InputError, LimitError
 from trtbuild.frontends.checkpoints.containers import open_weights
 from trtbuild.frontends.checkpoints.inert_pickle import Record, as_dict
 from trtbuild.frontends.checkpoints.tensors import TensorReader, is_tensor
-from trtbuild.frontends.checkpoints.transforms import Step, read_steps
+from trtbuild.frontends.checkpoints.transforms import read_steps
 
 # In order of preference: the moving average is what Ultralytics validates and predicts with.
 _MODEL_KEYS = ("ema", "model", "state_dict", "model_state_dict")

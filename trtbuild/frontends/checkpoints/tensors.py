@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from trtbuild.architectures.module import Array as Array
 from trtbuild.errors import InputError, LimitError
 from trtbuild.files import MIB
 from trtbuild.frontends.checkpoints.inert_pickle import PERSISTENT, Record
 
-Array = NDArray[Any]
 BFLOAT16 = "bfloat16"
 _STORAGE_DTYPES = {
     "Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": BFLOAT16,

@@ -1,20 +1,13 @@
 """A model's pickled `transforms`, as a flat list of steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from trtbuild.architectures.module import Step
 from trtbuild.errors import LimitError
 from trtbuild.frontends.checkpoints.inert_pickle import Record, as_dict
 
 _MAX_STEPS = 1000
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    """The class, with its module."""
-    settings: dict[str, Any]
 
 
 def read_steps(model: Record, plain: Callable[[Any], Any]) -> list[Step]:

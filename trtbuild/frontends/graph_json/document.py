@@ -1,6 +1,5 @@
 """The document's structure, and the order of its nodes."""
 
-import codecs
 import graphlib
 import json
 from collections.abc import Mapping
@@ -11,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trtbuild.errors import InputError, LimitError, listed
 from trtbuild.files import MIB, read_bytes
-from trtbuild.frontends.checkpoints.containers import file_head, is_safetensors
 
 MAX_DOCUMENT_BYTES = 64 * MIB
 INVALID = "The graph is not valid"
@@ -85,17 +83,6 @@ class Document(_Entry):
         except graphlib.CycleError as error:
             cycle = " -> ".join(self.nodes[index].label for index in error.args[1][:20])
             raise InputError(f"{INVALID}: it has a cycle, {cycle}.") from None
-
-
-def is_graph_json(model: Path | Mapping[str, Any]) -> bool:
-    if isinstance(model, Mapping):
-        return isinstance(model.get("nodes"), list)
-    head = file_head(model)
-    text = (
-        head.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF16_LE).removeprefix(codecs.BOM_UTF16_BE)
-    )
-    starts_like_json = text.replace(b"\0", b"").lstrip().startswith((b"{", b"[")) and not is_safetensors(head)
-    return starts_like_json or (model.suffix.lower() == ".json" and bool(head))
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

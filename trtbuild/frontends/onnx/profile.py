@@ -8,8 +8,8 @@ import onnx_ir as ir
 from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError, listed
-from trtbuild.frontends.sizes import Size, size_range
 from trtbuild.graph.types import DTYPES
+from trtbuild.passes.sizes import Size, size_range
 
 Range = tuple[int, int, int]
 _CHANNELS = range(1, 5)

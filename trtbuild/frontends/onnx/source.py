@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,14 +22,15 @@ from trtbuild.frontends.onnx.parser import check_ops, parsed_network
 from trtbuild.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
 from trtbuild.frontends.onnx.profile import dtype_of, resolve_inputs
 from trtbuild.frontends.onnx.rows import rows_are_independent
-from trtbuild.frontends.sizes import Size
 from trtbuild.frontends.source import Signature, Source
 from trtbuild.graph import Shape
+from trtbuild.passes.sizes import Size
 from trtbuild.reference.onnx.files import STANDARD_DOMAINS, load_model, not_valid, read_file
 from trtbuild.reference.onnx.session import OnnxExecutor
 from trtbuild.reference.onnx.shapes import Inferred, set_input_shapes
 
 if TYPE_CHECKING:
+    from trtbuild.quality.verification.compare import Run
     from trtbuild.quality.verification.run import Subject
     from trtbuild.vision.samples import Samples
 
@@ -87,8 +88,7 @@ class OnnxSource(Source):
         from trtbuild.quality.verification.run import Subject
         from trtbuild.quality.verification.tensors import TensorExaminer
 
-        half, largest = self.half, self.inferred[-1]
-        rounded = half and (lambda: OnnxExecutor(with_rounding(half, self.model), optimize=False).infer)
+        largest, rounded = self.inferred[-1], partial(self._rounded, self.half) if self.half else None
         jumping = after_a_choice(self.model.graph, largest.dtypes)
         examiner = TensorExaminer(manifest, self.reference.infer, samples, rounded, jumping=jumping)
         shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
@@ -97,6 +97,9 @@ class OnnxSource(Source):
 
     def stored(self) -> tuple[str, bytes]:
         return ONNX_SOURCE, self.content
+
+    def _rounded(self, half: ir.Model) -> "Run":
+        return OnnxExecutor(with_rounding(half, self.model), optimize=False).infer
 
     def _made(self) -> list[str]:
         return names(y for node in self.model.graph for y in node.outputs)

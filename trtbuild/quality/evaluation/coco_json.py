@@ -9,8 +9,8 @@ import numpy as np
 from faster_coco_eval import mask as rle
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, ValidationError
 
+from trtbuild.bundle.text import read_text
 from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.text import read_text
 from trtbuild.quality.evaluation.classes import match_classes
 from trtbuild.quality.evaluation.coco import Rle
 from trtbuild.quality.evaluation.dataset import Annotation, Dataset, Example, Subject, portable_path, some

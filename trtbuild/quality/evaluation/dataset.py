@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trtbuild.frontends.checkpoints.text import read_text
+from trtbuild.bundle.text import read_text
 from trtbuild.quality.evaluation.coco import Rle
 from trtbuild.tasks import TASKS
 from trtbuild.tasks.detect import Detect

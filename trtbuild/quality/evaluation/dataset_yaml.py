@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
+from trtbuild.bundle.text import YAML_SUFFIXES, names_in, read_yaml
 from trtbuild.errors import InputError
 from trtbuild.files import read_bytes
-from trtbuild.frontends.checkpoints.text import YAML_SUFFIXES, names_in, read_yaml
 from trtbuild.quality.evaluation.dataset import portable_path, read_lines, some
 from trtbuild.quality.evaluation.splits import CONTENTS, holds_dataset, matching, usual_split
 

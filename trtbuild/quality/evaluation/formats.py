@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from trtbuild.bundle.text import YAML_SUFFIXES
 from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.text import YAML_SUFFIXES
 from trtbuild.quality.evaluation.classes import match_classes
 from trtbuild.quality.evaluation.coco_json import read_coco
 from trtbuild.quality.evaluation.dataset import Annotation, Dataset, Example, Subject, some

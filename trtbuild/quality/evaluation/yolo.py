@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from trtbuild.bundle.text import read_names
 from trtbuild.errors import InputError
-from trtbuild.frontends.checkpoints.text import read_names
 from trtbuild.quality.evaluation.classes import match_classes
 from trtbuild.quality.evaluation.dataset import Dataset, Example, Subject, some
 from trtbuild.quality.evaluation.dataset_yaml import DatasetYaml, listed_pictures

@@ -14,10 +14,10 @@ import torch
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import InputError
-from trtbuild.frontends.sizes import at_sizes
 from trtbuild.graph import Graph, GraphError, prune, rewrite
 from trtbuild.passes.detection import logit
 from trtbuild.passes.inputs import as_one_image
+from trtbuild.passes.sizes import at_sizes
 from trtbuild.reference.meanings.primitives import MEANINGS
 from trtbuild.vision.decode import Picture
 from trtbuild.vision.samples import synthetic_images, variants

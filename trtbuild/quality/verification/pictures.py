@@ -1,6 +1,7 @@
 """Compare a model that takes images with its reference."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,15 @@ from trtbuild.bundle.options import BuildOptions
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.graph import Graph
 from trtbuild.passes.detection import logit
-from trtbuild.passes.pipeline import as_truth, for_cpu
+from trtbuild.passes.pipeline import as_truth, folded
+from trtbuild.passes.qdq import quantize
 from trtbuild.quality.verification.compare import Comparison, Outputs, Run, row_of, with_limits
 from trtbuild.quality.verification.lures import probe_images
 from trtbuild.quality.verification.probes import Probe, image_input, image_probe, sure_candidates
 from trtbuild.quality.verification.run import Findings
 from trtbuild.quality.verification.tolerances import TOLERANCES
 from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.vision.decode import Picture
 from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import Samples, variants
 
@@ -28,6 +31,9 @@ _NO_DETECTION = (
 _QUANTISED = "The reference was the quantised graph. Agreement, not this report, says how near it is to FP32."
 # After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
 _FLIPS = 2
+_Size = tuple[int, int]
+_Answer = Callable[[int, _Size], Outputs]
+"""The outputs for one sample at one size."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,14 @@ class PictureExaminer:
     samples: Samples
 
     def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
-        options, reference = self.manifest.options, self._reference(self.manifest.options)
-        comparison = Comparison(options, arithmetic)
-        candidates = self._run(reference, run, self.recipe, batches, comparison)
+        options, comparison = self.manifest.options, Comparison(self.manifest.options, arithmetic)
+        reference = self._answers(self._as_built(as_truth(self.graph, options)))
+        candidates = 0
+        for indices, size in self._groups(batches):
+            actual = run(self._inputs(indices, self.recipe, size))
+            for row, index in enumerate(indices):
+                self._add(comparison, row_of(actual, row), expected := reference(index, size))
+                candidates = max(candidates, _candidates(expected["class_logits"], options))
         found = Findings(str(self.samples), comparison.checks(), batches=set(batches))
         if self.manifest.quantization:
             found.checks = self._allowing_for_flips(found.checks, reference)
@@ -57,7 +68,7 @@ class PictureExaminer:
 
     def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
         options = self.manifest.options
-        before_nms = self._reference(options.model_copy(update={"nms": "none"}))
+        before_nms = ReferenceExecutor(self._as_built(self.graph).with_taps()).infer
         for image in probe_images(self.graph, self.recipe, options):
             expected = before_nms({"images": image_input(image, self.recipe.plain())})
             probe = image_probe(image, expected, self.manifest)
@@ -65,50 +76,48 @@ class PictureExaminer:
             if options.nms == "none" or sure_candidates(probe, options, TOLERANCES[arithmetic]).scores.size:
                 yield probe
 
-    def _reference(self, options: BuildOptions) -> Run:
-        truth = as_truth(self.graph, options)
-        if quantization := self.manifest.quantization:
-            truth = for_cpu(self.graph, options.model_copy(update={"input": "float32"}), quantization)
-        return ReferenceExecutor(truth.with_taps()).infer
+    def _as_built(self, truth: Graph) -> Graph:
+        """An 8-bit build is compared with a graph that rounds where it does."""
+        found = self.manifest.quantization
+        return quantize(folded(truth), self.manifest.options.precision, found.scales) if found else truth
 
-    def _run(
-        self, reference: Run, run: Run, form: Letterbox, batches: list[int], comparison: Comparison
-    ) -> int:
-        """The reference takes each image alone, once. Returns the most candidates that one had."""
-        options, pictures = self.manifest.options, variants(self.samples.pictures)
-        answers: dict[tuple[int, tuple[int, int]], Outputs] = {}
-        for indices, size in self._groups(batches, len(pictures)):
-            sized = form.model_copy(update={"size": size})
-            actual = run({"images": letterbox([pictures[index] for index in indices], sized)[0]})
-            for row, index in enumerate(indices):
-                if (index, size) not in answers:
-                    answers[index, size] = reference(
-                        {"images": letterbox([pictures[index]], sized.plain())[0]}
-                    )
-                expected, own = answers[index, size], row_of(actual, row)
-                for name in expected if options.nms == "none" else self.graph.taps:
-                    comparison.add_tensor(name, own[name], expected[name])
-                if options.nms != "none":
-                    comparison.add_detections(own, expected)
-        most = max(_candidates(expected["class_logits"], options) for expected in answers.values())
-        return most if options.iou < 1 else min(most, options.max_det)
+    @functools.cached_property
+    def _pictures(self) -> list[Picture]:
+        return variants(self.samples.pictures)
 
-    def _groups(self, batches: list[int], distinct: int) -> Iterator[tuple[list[int], tuple[int, int]]]:
+    def _inputs(self, indices: list[int], form: Letterbox, size: _Size) -> Outputs:
+        sized = form.model_copy(update={"size": size})
+        return {"images": letterbox([self._pictures[index] for index in indices], sized)[0]}
+
+    def _answers(self, graph: Graph) -> _Answer:
+        """A reference takes each image alone, once."""
+        infer, plain = ReferenceExecutor(graph.with_taps()).infer, self.recipe.plain()
+        return functools.cache(lambda index, size: infer(self._inputs([index], plain, size)))
+
+    def _add(self, comparison: Comparison, actual: Outputs, expected: Outputs) -> None:
+        selects = self.manifest.options.nms != "none"
+        for name in self.graph.taps if selects else expected:
+            comparison.add_tensor(name, actual[name], expected[name])
+        if selects:
+            comparison.add_detections(actual, expected)
+
+    def _groups(self, batches: list[int]) -> Iterator[tuple[list[int], _Size]]:
         """Each batch size and every sample at the opt size, and one sample at each extreme."""
         options, count, start = self.manifest.options, len(self.samples.pictures), 0
         for rows in [*batches, *[1] * (count - sum(batches))]:
-            yield [(start + row) % distinct for row in range(rows)], self.recipe.size
+            yield [(start + row) % len(self._pictures) for row in range(rows)], self.recipe.size
             start += rows
         for size in (options.min_size, options.max_size):
             if size and size != self.recipe.size:
                 yield [count - 1], size
 
-    def _allowing_for_flips(self, checks: list[Check], quantised: Run) -> list[Check]:
+    def _allowing_for_flips(self, checks: list[Check], quantised: _Answer) -> list[Check]:
         """Raise each limit to a multiple of how far the quantised graph itself is from the FP32 one."""
         options = self.manifest.options
         noise = Comparison(options, options.precision)
-        exact = ReferenceExecutor(as_truth(self.graph, options).with_taps())
-        self._run(exact.infer, quantised, self.recipe.plain(), [1], noise)
+        exact = self._answers(as_truth(self.graph, options))
+        for (index,), size in self._groups([1]):
+            self._add(noise, quantised(index, size), exact(index, size))
         return with_limits(
             checks, {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
         )
@@ -118,4 +127,5 @@ def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:
     if class_logits.ndim == 2:  # a classifier always has an answer
         return 1
     above = class_logits > logit(options.conf)
-    return int(np.sum(above if options.multi_label else above.any(axis=2)))
+    count = int(np.sum(above if options.multi_label else above.any(axis=2)))
+    return count if options.iou < 1 else min(count, options.max_det)

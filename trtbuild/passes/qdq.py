@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from trtbuild.errors import InputError
 from trtbuild.graph import Graph, Node, Trait, Value, prune, rewrite
-from trtbuild.quantize.filters import round_filters
+from trtbuild.passes.filters import round_filters
 
 _FEWEST_CHANNELS = 8
 
