@@ -9,10 +9,10 @@ import pytest
 
 from tests.support.outputs import PICTURE, manifest_for, model_for, outputs_for
 from trtbuild.bundle.head import Head
-from trtbuild.bundle.manifest import TensorInfo
+from trtbuild.bundle.manifest import Manifest, TensorInfo
 from trtbuild.graph import Graph
 from trtbuild.ops import OPS
-from trtbuild.tasks import TASKS, gives_results, task_for, task_of
+from trtbuild.tasks import TASKS, gives_results, task_of
 
 
 @pytest.mark.parametrize("name", ["detect", "segment", "pose", "obb", "classify"])
@@ -40,10 +40,11 @@ def test_a_head_is_read_from_its_graph():
     )
 
 
-def test_a_stored_manifests_outputs_are_a_decoded_head(bundle):
+def test_a_manifest_stored_without_a_head_has_its_outputs_as_one(bundle):
     points = TensorInfo.spanning("keypoints", "float32", *[(1, 300, 17, 3)] * 3)
-    manifest = manifest_for("pose", bundle).model_copy(update={"outputs": (points,)})
-    assert task_for(manifest).output_head(manifest) == Head(extra="keypoints", extra_shape=(17, 3))
+    stored = bundle.manifest.model_dump(exclude={"head"})
+    manifest = Manifest.model_validate(stored | {"outputs": (*stored["outputs"], points)})
+    assert manifest.head == Head(extra="keypoints", extra_shape=(17, 3))
 
 
 def test_what_a_program_adds_to_a_result_is_kept(bundle):

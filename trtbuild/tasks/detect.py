@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trtbuild.bundle.head import Head
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.task import Array, Columns, Outputs, Task, caption, rounded
@@ -29,10 +28,6 @@ class Detect(Task):
 
     def gives_results(self, manifest: Manifest) -> bool:
         return manifest.options.nms != "none"
-
-    def output_head(self, manifest: Manifest) -> Head:
-        shape = next((y.shape[2:] for y in manifest.outputs if y.name == self.extra), ())
-        return Head(extra=self.extra or None, extra_shape=shape, end_to_end=manifest.options.iou == 1)
 
     def result(self, outputs: Outputs, index: int, at: Placement, **about: Any) -> Result:
         own = self.kept(outputs, index)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from trtbuild.bundle.head import Head
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.tasks.results import Result
 from trtbuild.vision.placement import Placement
@@ -38,10 +37,6 @@ class Task:
     def gives_results(self, manifest: Manifest) -> bool:
         """False for an engine whose outputs are raw tensors."""
         return True
-
-    def output_head(self, manifest: Manifest) -> Head | None:
-        """The head as `model.engine` gives it, decoded. It stands in where a stored manifest has none."""
-        return None
 
     def result(self, outputs: Outputs, index: int, at: Placement, **about: Any) -> Result:
         """One item of an engine's batch, in its image's own pixels. `about` has the fields that all share."""

@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 
 from trtbuild.bundle.files import Bundle
@@ -14,6 +13,7 @@ from trtbuild.quality.evaluation.dataset import Example, Subject
 from trtbuild.quality.evaluation.formats import read_dataset
 from trtbuild.quality.evaluation.scoring import Predict, Report, score
 from trtbuild.tasks import task_for
+from trtbuild.tasks.pose import Pose
 
 _EVALUATION_CONF = 0.001
 
@@ -55,12 +55,8 @@ def _subject(manifest: Manifest, bundle: Path) -> Subject:
         raise InputError(
             f"This engine has no NMS. Score this rebuild:\n  {_rebuild_command(bundle)} --nms auto"
         )
-    subject, head = Subject(task.name, manifest.names), task.output_head(manifest)
-    return (
-        replace(subject, keypoints=head.extra_shape[0])
-        if head and subject.overlap == "keypoints"
-        else subject
-    )
+    points = manifest.head.extra_shape[0] if manifest.head and manifest.head.extra == Pose.extra else 0
+    return Subject(task.name, manifest.names, points)
 
 
 def _rebuild_command(bundle: Path) -> str:
