@@ -5,6 +5,7 @@ import typing
 import pytest
 
 from tests.support import shapes
+from tests.support.graphs import document, node
 from trtbuild import BuildOptions, InputError
 from trtbuild.bundle.keywords import BuildKeywords
 from trtbuild.bundle.options import Needs, Replaces
@@ -37,12 +38,7 @@ def test_an_option_that_does_not_apply_is_refused_unless_it_is_the_default():
 
 
 def test_a_source_notes_the_defaults_that_had_no_effect():
-    document = {
-        "inputs": [{"name": "x", "shape": [4]}],
-        "nodes": [{"name": "y", "op": "relu", "inputs": ["x"]}],
-        "outputs": ["y"],
-    }
-    notes = read_model(document, BuildOptions(conf=0.25, head="auto")).notes
+    notes = read_model(document({"x": [4]}, node("relu", "x")), BuildOptions(conf=0.25, head="auto")).notes
     assert [note.partition(":")[0] for note in notes] == ["head had no effect", "conf had no effect"]
 
 

@@ -38,6 +38,7 @@ class Source(ABC):
     """Resolved against the model. `settled` resolves the few that depend on the toolchain."""
     requested: dict[str, Any]
     inputs: tuple[TensorInfo, ...]
+    """The model's own. The engine's differ where the option `input` changes their form."""
     batched_inputs: tuple[str, ...]
     graph: Graph | None = None
     """`None` if TensorRT's parser reads the layers, and trtbuild does not."""

@@ -91,6 +91,12 @@ def test_fp16_leaves_coordinates_and_large_weights_in_fp32(build):
     np.testing.assert_allclose(outputs["z"], x @ large, rtol=1e-5)
 
 
+def test_the_ops_between_two_products_are_in_fp16_too(build):
+    text = "(float[1,4] x) => (float[1,5] y) { p = MatMul(x, m)  r = Relu(p)  y = MatMul(r, square) }"
+    source = prepare(build(model(text, square=draw(5, 5))), None, None, {}).source
+    assert [node.op_type for node in source.half.graph] == ["Cast", "MatMul", "Relu", "MatMul", "Cast"]
+
+
 def test_an_overflow_in_fp16_fails_verification(build):
     made = model("(float[1,4] x) => (float[1,5] y) { y = MatMul(x, m) }", m=np.full((4, 5), 6e4, np.float32))
     with pytest.raises(VerificationError, match="Try precision=fp32"):

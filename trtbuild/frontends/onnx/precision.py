@@ -64,7 +64,7 @@ def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | No
     model = original.clone()
     graph, taken = model.graph, ir.convenience.create_value_mapping(model.graph)
     fixed, data = constants(graph), from_input_values(graph)
-    fresh = (name for n in itertools.count() if (name := f"fp16_{n}") not in taken)
+    fresh = (f"fp16_{n}" for n in itertools.count() if f"fp16_{n}" not in taken)
     twins: dict[str, ir.Value] = {}
     born_half: set[str] = set()
 
