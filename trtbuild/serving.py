@@ -41,9 +41,10 @@ class Devices:
     def load(self, bundle: Bundle) -> list[Replica]:
         """A warm replica on each GPU that the plan was built for."""
         fitting = [gpu for gpu in self._gpus if gpu.target in bundle.manifest.targets] or self._gpus[:1]
+        devices: list[Gpu | None] = [*fitting] or [None]
         replicas = []
         with ExitStack() as on_failure:
-            for gpu in fitting or [None]:
+            for gpu in devices:
                 executor = on_failure.enter_context(closing(open_executor(bundle, gpu)))
                 pipeline = pipeline_for(bundle.manifest, executor, self._jpeg.get(gpu))
                 replicas.append(

@@ -3,8 +3,7 @@
 import subprocess
 import sys
 
-import pytest
-
+import trtbuild
 from tests.support import shapes
 from trtbuild import facade
 
@@ -14,7 +13,7 @@ import trtbuild
 from trtbuild import facade
 
 with trtbuild.load(sys.argv[1], "cuda") as model:
-    assert len(model.predict(sys.argv[2])[0])
+    print(model.predict(sys.argv[2])[0].device)
 print([name for name in sys.modules if name.startswith(("trtbuild.frontends", "trtbuild.architectures"))])
 
 import trtbuild_api.app
@@ -22,18 +21,19 @@ import trtbuild_api.app
 (replica,) = facade.Devices(facade.select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
 pipeline, content = replica.pipeline, open(sys.argv[2], "rb").read()
 replica.batcher.submit(job := facade.Job(*pipeline.prepare_image(content, "a", pipeline.recipe(None), 10**6)))
-assert len(job.future.result())
+print(job.future.result().device)
 replica.close()
 print("torch" in sys.modules)
 """
 
 
-@pytest.mark.gpu
-def test_a_gpu_is_served_without_torch_and_loads_without_a_frontend(bundle, tmp_path):
+def test_a_gpu_is_served_without_torch_and_loads_without_a_frontend(simulated, tmp_path):
+    bundle = trtbuild.build(shapes.WEIGHTS, size=64, verify=False)
+    simulated.change(idle=True)  # a simulated engine that did its work would need torch itself
     (image := tmp_path / "a.jpg").write_bytes(shapes.encode(shapes.scene(0)[0], "JPEG"))
     command = [sys.executable, "-c", SERVE, bundle.save(tmp_path / "bundle"), image]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == "[]\nFalse\n", done.stderr
+    assert done.stdout == "cuda:0\n[]\ncuda:0\nFalse\n", done.stderr
 
 
 def test_every_name_of_the_facade_exists():

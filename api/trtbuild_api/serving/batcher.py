@@ -1,7 +1,6 @@
 """The library's batcher, as the event loop uses it."""
 
 import asyncio
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,7 +13,6 @@ class LoopBatcher:
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher, self._loop = batcher, asyncio.get_running_loop()
-        self._deliver: Any = functools.partial(self._loop.call_soon_threadsafe, _deliver)
         self._arrived: list[Job] = []
 
     def submit(self, kind: Hashable, payload: Any, rows: int) -> asyncio.Future[Any]:
@@ -23,12 +21,15 @@ class LoopBatcher:
         self._arrived.append(Job(kind, payload, rows, future := self._loop.create_future(), self._deliver))
         return future
 
+    def _deliver(self, batch: list[Job], started: float, ended: float) -> None:
+        self._loop.call_soon_threadsafe(_settle, batch, started, ended)
+
     def _hand_over(self) -> None:
         self._batcher.submit(*self._arrived)
         self._arrived.clear()
 
 
-def _deliver(batch: list[Job], started: float, ended: float) -> None:
+def _settle(batch: list[Job], started: float, ended: float) -> None:
     observe.RUN.observe(ended - started)
     observe.BATCH_SIZE.observe(sum(job.rows for job in batch))
     for job in batch:
