@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def peer() -> tuple[Predict, Subject]:
     return predict, Subject("detect", names)
 
 
-def ours(precision: str) -> tuple[trtbuild.Model, str]:
+def ours(precision: Any) -> tuple[trtbuild.Model, str]:
     """The model, and what runs it."""
     bundle = trtbuild.build(weights(), precision=precision, conf=CONF, iou=IOU, verify=False)
     if gpus():

@@ -59,7 +59,7 @@ def measure() -> Iterator[Ratio]:
     yield Ratio("int8 verified build on 128 images, against 3 minutes", "CPU s", cpu_seconds, 180)
 
 
-def _build(precision: str, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
+def _build(precision: Any, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
     bundle = trtbuild.build(weights(), precision=precision, calibration=images, **_FOR_MAP)
     return bundle, time.process_time(), _peak_mib()
 

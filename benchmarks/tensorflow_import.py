@@ -56,7 +56,9 @@ def _least_cpu_seconds(run: Callable[[], object]) -> float:
 
 def _steps(path: Path) -> dict[str, float]:
     source = read_model(path, OPTIONS)
-    lowered = for_tensorrt(source.graph, source.options)
+    graph = source.graph
+    assert graph
+    lowered = for_tensorrt(graph, source.options)
 
     def define() -> None:
         with open_network(lowered, toolkit("rtx")):
@@ -64,8 +66,8 @@ def _steps(path: Path) -> dict[str, float]:
 
     return {
         "import": _least_cpu_seconds(lambda: read_model(path, OPTIONS)),
-        "passes": _least_cpu_seconds(lambda: for_tensorrt(source.graph, source.options)),
-        "store and load": _least_cpu_seconds(lambda: load_graph(dump_graph(source.graph))),
+        "passes": _least_cpu_seconds(lambda: for_tensorrt(graph, source.options)),
+        "store and load": _least_cpu_seconds(lambda: load_graph(dump_graph(graph))),
         "define the network": _least_cpu_seconds(define),
     }
 

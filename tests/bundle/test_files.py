@@ -7,6 +7,7 @@ import trtbuild
 from tests.support import shapes
 from trtbuild import files
 from trtbuild.bundle.files import describe_file
+from trtbuild.bundle.head import Head
 from trtbuild.bundle.manifest import Manifest
 
 
@@ -20,6 +21,15 @@ def test_round_trip_by_folder_and_zip(bundle, tmp_path):
     ]
     assert trtbuild.Bundle.open(bundle.save(folder)) == bundle
     assert trtbuild.Bundle.open(shutil.make_archive(tmp_path / "z", "zip", folder.parent)) == bundle
+
+
+def test_a_manifest_with_no_head_gets_the_one_that_its_plan_gives(bundle):
+    fields = bundle.manifest.model_dump(mode="json")
+    assert fields.pop("head")["boxes"] == "distances"
+    assert Manifest.model_validate(fields).head == Head()
+    fields["outputs"].append(fields["outputs"][1] | {"name": "keypoints", "shape": [1, 300, 17, 3]})
+    assert Manifest.model_validate(fields).head == Head(extra="keypoints", extra_shape=(17, 3))
+    assert Manifest.model_validate(fields | {"outputs": fields["outputs"][-1:]}).head is None
 
 
 def test_a_later_releases_bundle_opens_serves_is_copied_whole_and_rebuilds(bundle, model, tmp_path):

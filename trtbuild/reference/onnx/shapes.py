@@ -37,7 +37,7 @@ class Inferred:
             # The lines after the first only follow from it.
             raise does_not_hold(shapes, str(error).partition("\n")[0][:600]) from None
         values = ir.convenience.create_value_mapping(
-            ir.from_proto(typed.graph), include_subgraphs=False
+            ir.from_proto(typed).graph, include_subgraphs=False
         ).items()
         self.dtypes = {name: x.dtype for name, x in values if x.dtype}
         self.shapes = {
