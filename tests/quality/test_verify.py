@@ -11,6 +11,7 @@ import trtbuild
 from tests.frontends.onnx.models import model
 from tests.support import shapes
 from trtbuild import builder
+from trtbuild.frontends import graphs
 from trtbuild.graph import rewrite
 from trtbuild.ops import OPS
 from trtbuild.passes import detection
@@ -105,9 +106,9 @@ def test_a_wrong_layer_fails_even_with_no_detections(precision, monkeypatch):
     def wrong_activation(g, node, inputs):
         return [g.op("relu", *inputs)] if node.op == "silu" and node.scope == "model.3.conv" else None
 
-    lower = builder.for_tensorrt
+    lower = graphs.as_layers
     monkeypatch.setattr(
-        builder, "for_tensorrt", lambda *arguments: rewrite(lower(*arguments), wrong_activation)
+        graphs, "as_layers", lambda *arguments: rewrite(lower(*arguments), wrong_activation)
     )
     with pytest.raises(trtbuild.VerificationError, match="class_logits: RMS error"):
         build(precision=precision, calibration=[BLANK])
