@@ -107,9 +107,7 @@ def test_a_wrong_layer_fails_even_with_no_detections(precision, monkeypatch):
         return [g.op("relu", *inputs)] if node.op == "silu" and node.scope == "model.3.conv" else None
 
     lower = graphs.as_layers
-    monkeypatch.setattr(
-        graphs, "as_layers", lambda *arguments: rewrite(lower(*arguments), wrong_activation)
-    )
+    monkeypatch.setattr(graphs, "as_layers", lambda *arguments: rewrite(lower(*arguments), wrong_activation))
     with pytest.raises(trtbuild.VerificationError, match="class_logits: RMS error"):
         build(precision=precision, calibration=[BLANK])
 
