@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 import trtbuild
 from benchmarks.common import data, weights
-from trtbuild.evaluation.dataset import Subject
-from trtbuild.evaluation.formats import read_dataset
-from trtbuild.evaluation.scoring import Predict, score
 from trtbuild.gpu import gpus
-from trtbuild.graph.storage import load_graph
+from trtbuild.ops import load_graph
 from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.runtime.reference import ReferenceExecutor
+from trtbuild.quality.evaluation.dataset import Subject
+from trtbuild.quality.evaluation.formats import read_dataset
+from trtbuild.quality.evaluation.scoring import Predict, score
+from trtbuild.reference.executor import ReferenceExecutor
 from trtbuild.vision.decode import Picture
 
 CONF, IOU = 0.001, 0.7  # with one class for each anchor, which is all that Ultralytics' `predict` offers
@@ -62,7 +63,7 @@ def peer() -> tuple[Predict, Subject]:
     return predict, Subject("detect", names)
 
 
-def ours(precision: str) -> tuple[trtbuild.Model, str]:
+def ours(precision: Any) -> tuple[trtbuild.Model, str]:
     """The model, and what runs it."""
     bundle = trtbuild.build(weights(), precision=precision, conf=CONF, iou=IOU, verify=False)
     if gpus():

@@ -12,10 +12,10 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, data, photos, weights
-from trtbuild.evaluation.coco import Scores, box_map
-from trtbuild.evaluation.dataset import Subject
-from trtbuild.evaluation.formats import read_dataset
-from trtbuild.evaluation.scoring import score
+from trtbuild.quality.evaluation.coco import Scores, box_map
+from trtbuild.quality.evaluation.dataset import Subject
+from trtbuild.quality.evaluation.formats import read_dataset
+from trtbuild.quality.evaluation.scoring import score
 from trtbuild.vision.boxes import pairwise_iou
 
 _CALIBRATION_IMAGES = 32
@@ -59,7 +59,7 @@ def measure() -> Iterator[Ratio]:
     yield Ratio("int8 verified build on 128 images, against 3 minutes", "CPU s", cpu_seconds, 180)
 
 
-def _build(precision: str, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
+def _build(precision: Any, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
     bundle = trtbuild.build(weights(), precision=precision, calibration=images, **_FOR_MAP)
     return bundle, time.process_time(), _peak_mib()
 

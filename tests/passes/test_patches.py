@@ -13,16 +13,16 @@ from tests.support.graphs import check_everywhere, document, node, read
 from tests.support.networks import assert_outputs_close, read_back_model, run_reference
 from tests.support.random_networks import random_network
 from trtbuild import builder
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.frontends import graphs
+from trtbuild.frontends.read import read_model
 from trtbuild.graph import Graph, prune, rewrite
-from trtbuild.graph.cost import multiply_adds
 from trtbuild.graph.liveness import layers_of, memory_profile
-from trtbuild.graph.storage import load_graph
-from trtbuild.options import BuildOptions
+from trtbuild.ops import OPS, load_graph
 from trtbuild.passes.patches import choose_stage, compare, tile
-from trtbuild.passes.pipeline import describe_patches, for_cpu, for_tensorrt
+from trtbuild.passes.pipeline import as_layers, for_cpu, for_tensorrt, in_patches
 from trtbuild.passes.precision import to_half
-from trtbuild.passes.quantize import quantizable, quantize
-from trtbuild.source import read_model
+from trtbuild.passes.qdq import quantizable, quantize
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {"w": RANDOM.normal(scale=0.2, size=(3, 3, 3, 3)).astype("f"), "b": np.float32([1, 2, 3])}
@@ -163,13 +163,13 @@ def test_verification_sees_a_wrong_halo(monkeypatch):
                 )
             ]
 
-    monkeypatch.setattr(builder, "for_tensorrt", lambda *given: rewrite(for_tensorrt(*given), shifted))
+    monkeypatch.setattr(graphs, "as_layers", lambda *given: rewrite(as_layers(*given), shifted))
     with pytest.raises(trtbuild.VerificationError):
         trtbuild.build(EXCITED, weights=WEIGHTS, patches=2, target="sm89")
 
 
 def test_liveness_of_a_residual_block():
-    g = Graph()
+    g = Graph(OPS)
     x, pixels = g.input("x", "float32", (1, 2, 4, 4)), 4 * 4 * 4
 
     def widen(x, channels):
@@ -183,7 +183,7 @@ def test_liveness_of_a_residual_block():
 def test_mobilenet_saves_memory_for_little_arithmetic():
     graph, weights = mobilenet_v2()
     source = read(graph, weights, precision="fp16", patches="4x4")
-    found = describe_patches(source.graph, source.options, None)
+    found = in_patches(source.graph, source.options)[1]
     assert found.whole_peak_bytes == 2 * 96 * (112**2 + 56**2)
     assert found.whole_peak_bytes >= 4 * found.peak_bytes
     assert 1 < found.multiply_adds / found.whole_multiply_adds <= 1.17
@@ -215,7 +215,7 @@ def test_tiles_share_weights_and_scales(detector, run_network):
     rounded = [n for n in tiled.nodes if n.op == "quantized_conv"]
     assert len(rounded) > sum(n.op == "quantized_conv" for n in whole.nodes)
     assert {tiled.producer(n.inputs[0]).attrs.get("scale") for n in rounded} == {1 / 8}
-    assert sum(compare(stage).multiply_adds) == sum(map(multiply_adds, tiled.nodes))
+    assert sum(compare(stage).multiply_adds) == sum(node.multiply_adds for node in tiled.nodes)
     inputs = {"images": np.abs(noise(*whole.inputs["images"].shape)) / 3}
     (expected,), (found,) = (run_network(g, inputs) for g in map(only_taps, (whole, tiled)))
     for name, array in expected.items():

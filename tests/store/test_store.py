@@ -12,9 +12,9 @@ from alembic.migration import MigrationContext
 
 import trtbuild
 from tests.support.graphs import document, node
+from trtbuild.facade import Offer
 from trtbuild_api.jobs.intake import part_for
 from trtbuild_api.problems import ConflictError, NotFoundError, StoreError
-from trtbuild_api.schemas import Offer
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.builds import NewPart
@@ -250,6 +250,15 @@ def test_the_journal_keeps_order_and_any_text(store):
     store.journal.append(build.id, {"log": "två\n", "events": ""})
     assert list(store.journal.read(build.id, "log").values()) == ["one \\x00\n", "två\n"]
     assert list(store.journal.read(build.id, "events").values()) == ["{}\n"]
+
+
+def test_a_reader_of_the_journal_gets_each_run_once(store):
+    build = add(store)
+    for line in ("one\n", "two\n", "three\n"):
+        store.journal.append(build.id, {"log": line})
+    first, second, third = store.journal.read(build.id, "log")
+    assert store.journal.read(build.id, "log", {first, second}) == {third: "three\n"}
+    assert store.journal.read(build.id, "log", {first, third}) == {second: "two\n"}  # it was committed late
 
 
 def test_workers_are_listed_while_they_speak(store):

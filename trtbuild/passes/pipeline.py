@@ -1,21 +1,24 @@
 """The passes, in order, for a set of resolved options."""
 
+from trtbuild.bundle.manifest import Patches, Quantization
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError
-from trtbuild.graph import Graph
-from trtbuild.manifest import Patches, Quantization
-from trtbuild.options import BuildOptions
-from trtbuild.passes.convolutions import lower_convolutions
-from trtbuild.passes.decompose import decompose
+from trtbuild.graph import Graph, Node, expand
+from trtbuild.ops.plugins.records import has_kernel
 from trtbuild.passes.detection import add_nms, is_detector, lower_detection
 from trtbuild.passes.fold import fold_batch_norm, fold_constants
-from trtbuild.passes.geometry import lower_geometry
 from trtbuild.passes.inputs import accept_bytes
 from trtbuild.passes.layout import cancel_transposes
 from trtbuild.passes.patches import Stage, choose_stage, compare, tile
 from trtbuild.passes.precision import to_half
-from trtbuild.passes.quantize import quantize
+from trtbuild.passes.qdq import quantize
 
 _NMS_SETTINGS = {"conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label"}
+
+
+def _is_shorthand(node: Node) -> bool:
+    """BatchNorm waits until no transpose hides the convolution before it."""
+    return node.kind.lower is None and node.kind.expand is not None and node.op != "batch_norm"
 
 
 def as_truth(source: Graph, options: BuildOptions) -> Graph:
@@ -25,16 +28,17 @@ def as_truth(source: Graph, options: BuildOptions) -> Graph:
     return add_nms(source, **options.model_dump(include=_NMS_SETTINGS))
 
 
-def for_cpu(source: Graph, options: BuildOptions, quantization: Quantization | None = None) -> Graph:
-    """The engine's inputs and outputs, in FP32, with detection and the plugin ops left whole.
+def folded(graph: Graph, input: str = "float32") -> Graph:
+    """In FP32, with BatchNorm and constants folded, and with detection and the plugin ops left whole."""
+    graph = fold_batch_norm(cancel_transposes(expand(graph, _is_shorthand)))
+    if input != "float32":
+        graph = accept_bytes(graph, bgr=input == "uint8_bgr")
+    return fold_constants(graph)
 
-    For INT8 and FP8 it rounds where the engine does, and so simulates it.
-    """
-    graph = lower_geometry(lower_convolutions(as_truth(source, options)))
-    graph = fold_batch_norm(cancel_transposes(graph))
-    if options.input != "float32":
-        graph = accept_bytes(graph, bgr=options.input == "uint8_bgr")
-    graph = fold_constants(graph)
+
+def for_cpu(source: Graph, options: BuildOptions, quantization: Quantization | None = None) -> Graph:
+    """With the engine's inputs and outputs. For INT8 and FP8 it rounds where the engine does, and so simulates it."""
+    graph = folded(as_truth(source, options), options.input)
     if not options.is_quantized:
         return graph
     if quantization is None:
@@ -49,6 +53,8 @@ def in_precision(source: Graph, options: BuildOptions, quantization: Quantizatio
 
 
 def patched_stage(graph: Graph, options: BuildOptions) -> Stage | None:
+    if options.patches == (1, 1) and options.patch_layers:
+        raise InputError("patch_layers cannot apply: patches=1x1 is the whole image. Use 2x2 or more.")
     if options.patches is None or options.patches == (1, 1):
         return None
     return choose_stage(graph, options.patches, options.patch_layers)
@@ -56,23 +62,27 @@ def patched_stage(graph: Graph, options: BuildOptions) -> Stage | None:
 
 def check_patches(source: Graph, options: BuildOptions) -> None:
     """Needs no scales: the same cuts are possible at every precision."""
-    if options.patches == (1, 1) and options.patch_layers:
-        raise InputError("patch_layers cannot apply: patches=1x1 is the whole image. Use 2x2 or more.")
     if options.patches:
-        patched_stage(for_cpu(source, options.model_copy(update={"precision": "fp32"})), options)
+        patched_stage(folded(as_truth(source, options), options.input), options)
 
 
-def describe_patches(
-    source: Graph, options: BuildOptions, quantization: Quantization | None
-) -> Patches | None:
-    stage = options.patches and patched_stage(in_precision(source, options, quantization), options)
-    return compare(stage).summary if stage else None
+def in_patches(
+    source: Graph, options: BuildOptions, quantization: Quantization | None = None
+) -> tuple[Graph, Patches | None]:
+    graph = in_precision(source, options, quantization)
+    if (stage := patched_stage(graph, options)) is None:
+        return graph, None
+    tiled = tile(stage)
+    return tiled.graph, compare(stage, tiled).summary
 
 
 def for_tensorrt(source: Graph, options: BuildOptions, quantization: Quantization | None = None) -> Graph:
-    graph = in_precision(source, options, quantization)
-    if stage := patched_stage(graph, options):
-        graph = tile(stage).graph
+    return as_layers(in_patches(source, options, quantization)[0], options)
+
+
+def as_layers(graph: Graph, options: BuildOptions) -> Graph:
+    """With only the ops that TensorRT has a layer or a plugin for."""
     graph = lower_detection(graph, efficient=options.nms == "efficient")
-    graph = decompose(graph, keep_plugins=options.flavor == "tensorrt" and options.plugins != "off")
+    use_plugins = options.flavor == "tensorrt" and options.plugins != "off"
+    graph = expand(graph, lambda node: node.kind.plugin and not (use_plugins and has_kernel(node)))
     return fold_constants(cancel_transposes(fold_constants(graph)))

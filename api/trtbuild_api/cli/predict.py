@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import trtbuild
-from trtbuild.files import write_file
+from trtbuild import facade
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 
 
@@ -22,11 +22,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Run a bundle on pictures. One that cannot be read is reported, and the others still run."""
-    from trtbuild.vision.decode import read_image
-    from trtbuild.vision.draw import encode_jpeg
-    from trtbuild.vision.listing import image_files
-
-    paths = [file for path in images for file in (image_files(path) if path.is_dir() else [path])]
+    paths = [file for path in images for file in (facade.image_files(path) if path.is_dir() else [path])]
     if not paths:
         raise trtbuild.InputError(f"There are no pictures in {', '.join(map(str, images))}.")
     taken = {Path(os.path.realpath(path)) for path in paths}  # `resolve` raises on a loop of links
@@ -37,7 +33,7 @@ def predict(
         tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
         for path in paths:
             try:
-                picture = read_image(path)
+                picture = facade.read_image(path)
             except trtbuild.InputError as error:
                 tell(f"error: {one_line(error)}")
                 failed = True
@@ -48,21 +44,21 @@ def predict(
             if as_json:
                 records.append({"image": str(path), **result.to_dict()})
             else:
-                _print(path, result)
+                _print(path, result, facade.task_for(manifest))
             if save:
-                write_file(_unused_path(save, path.stem, taken), encode_jpeg(result.draw(picture)))
+                facade.write_file(
+                    _unused_path(save, path.stem, taken), facade.encode_jpeg(result.draw(picture))
+                )
     if as_json:
         print(json.dumps({"device": model.device, "results": records}))
     if failed:
         raise typer.Exit(1)
 
 
-def _print(path: Path, result: "trtbuild.Result") -> None:
-    from trtbuild.vision.results import TOP_CLASSES
-
+def _print(path: Path, result: "trtbuild.Result", task: "facade.Task") -> None:
     rows = [f"  {name:<16} {score:.3f}" for name, score in zip(result.names, result.scores, strict=True)]
-    if result.probabilities is not None:
-        for line in [f"{path}: {result.names[0]}", *rows[:TOP_CLASSES]]:
+    if task.ranks_classes:
+        for line in [f"{path}: {result.names[0]}", *rows[: task.shown_rows]]:
             say(one_line(line))
         return
     say(f"{one_line(path)}: {len(result)} detection(s)")

@@ -1,25 +1,29 @@
 """From a request to a build's record. Bad input is refused before a build exists."""
 
 import asyncio
+import functools
 import hashlib
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from starlette.datastructures import UploadFile
 
-from trtbuild import __version__
-from trtbuild.bundle import is_bundle
-from trtbuild.compiler import installed_flavors
-from trtbuild.onnx_model import is_onnx, is_onnx_file
-from trtbuild.options import BuildOptions
+from trtbuild import BuildOptions, __version__
+from trtbuild.facade import (
+    Offer,
+    identify,
+    local_offer,
+    local_offers,
+)
 from trtbuild_api.jobs.attempt import UNCHECKED
 from trtbuild_api.jobs.folder import JobFolder, safe_filename
-from trtbuild_api.jobs.offers import choose_offer, local_offer, local_offers
+from trtbuild_api.jobs.offers import choose_offer
 from trtbuild_api.jobs.process import run_child
-from trtbuild_api.problems import OverloadError
-from trtbuild_api.schemas import Build, Offer
+from trtbuild_api.problems import ConflictError, OverloadError
+from trtbuild_api.schemas import Build
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.builds import NewPart
@@ -60,17 +64,25 @@ class Intake:
         try:
             request = await asyncio.to_thread(_stage, job, uploads, variants[0])
             parts = {offer: part_for(request, offer) for offer in offers}
-            for offer, part in parts.items():
-                is_cached = await asyncio.to_thread(has_whole_engine, store, part.key)
-                if not is_cached and not await self._check(job, options | part.options, offer):
-                    part.options[UNCHECKED] = True
-            await asyncio.to_thread(store.files.put, uploads_key(build_id), job.inputs)
+            missing = [x for x in parts if not await asyncio.to_thread(has_whole_engine, store, parts[x].key)]
+            for offer in missing:
+                if not await self._check(job, options | parts[offer].options, offer):
+                    parts[offer].options[UNCHECKED] = True
+            filename = safe_filename(uploads["model"][0].filename)
+            record = functools.partial(
+                store.builds.add, build_id, list(parts.values()), name, filename, options
+            )
+            if not missing:
+                with suppress(ConflictError):  # an engine was deleted just now
+                    return await asyncio.to_thread(record, has_uploads=False)
+            try:
+                await asyncio.to_thread(store.files.put, uploads_key(build_id), job.inputs)
+                return await asyncio.to_thread(record)
+            except Exception:
+                await asyncio.to_thread(store.files.delete, uploads_key(build_id))
+                raise
         finally:
             await asyncio.to_thread(job.remove)
-        filename = safe_filename(uploads["model"][0].filename)
-        return await asyncio.to_thread(
-            store.builds.add, build_id, list(parts.values()), name, filename, options
-        )
 
     def _offers(self, variants: Sequence[BuildOptions]) -> list[Offer]:
         if not self._settings.broker_url:
@@ -82,7 +94,7 @@ class Intake:
         """False leaves it to the worker."""
         if self._settings.broker_url and not await asyncio.to_thread(_is_offered_here, offer):
             # Only the worker has that toolchain. RTX stands in for it, except where the parser decides.
-            if "rtx" not in installed_flavors() or await asyncio.to_thread(is_onnx, job.uploads("model")[0]):
+            if not await asyncio.to_thread(_rtx_can_check, job.uploads("model")[0]):
                 return False
             options = options | {"flavor": "rtx", "target": "portable"}
             options |= {"nms": "native"} if options.get("nms") == "efficient" else {}
@@ -93,6 +105,10 @@ class Intake:
 
 def _is_offered_here(offer: Offer) -> bool:
     return any((own.flavor, own.target) == (offer.flavor, offer.target) for own in local_offers())
+
+
+def _rtx_can_check(model: Path) -> bool:
+    return any(own.flavor == "rtx" for own in local_offers()) and not identify(model).needs_parser
 
 
 def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str, Any]:
@@ -106,9 +122,8 @@ def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str,
     return {
         "files": hashes,
         "options": options.model_dump(mode="json", exclude={"flavor", "target"}),
-        # These bring their own options, so a default that is given differs from one left out.
         "given": sorted(options.given().keys() - {"flavor", "target"})
-        if is_bundle(model) or is_onnx_file(model)
+        if identify(model).brings_options
         else None,
         "trtbuild": __version__,
     }

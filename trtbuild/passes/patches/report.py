@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trtbuild.graph.cost import multiply_adds
+from trtbuild.bundle.manifest import Patches
 from trtbuild.graph.liveness import layers_of, memory_profile
-from trtbuild.manifest import Patches
 from trtbuild.passes.patches.stage import Stage
-from trtbuild.passes.patches.tiles import tile
+from trtbuild.passes.patches.tiles import Tiled, tile
 
 _LEAST_SAVING = 0.05
 
@@ -20,14 +19,14 @@ class Comparison(NamedTuple):
     """The sum over its tiles."""
 
 
-def compare(stage: Stage) -> Comparison:
-    whole, (graph, numbers) = [*stage.layers, *stage.rest], tile(stage)
+def compare(stage: Stage, tiled: Tiled | None = None) -> Comparison:
+    whole, (graph, numbers) = [*stage.layers, *stage.rest], tiled or tile(stage)
     layers = layers_of(graph)
     held, work = [0] * len(whole), [0] * len(whole)
     for layer, live in zip(layers, memory_profile(graph, layers), strict=True):
         index = numbers[layer.lead] - 1
         held[index] = max(held[index], live)
-        work[index] += multiply_adds(layer.lead)
+        work[index] += layer.lead.multiply_adds
     summary = Patches(
         grid=stage.grid,
         layers=len(stage.layers),
@@ -35,7 +34,7 @@ def compare(stage: Stage) -> Comparison:
         peak_bytes=max(held),
         whole_peak_bytes=max(memory_profile(stage.graph, whole)),
         multiply_adds=sum(work),
-        whole_multiply_adds=sum(multiply_adds(layer.lead) for layer in whole),
+        whole_multiply_adds=sum(layer.lead.multiply_adds for layer in whole),
     )
     return Comparison(summary, held, work)
 

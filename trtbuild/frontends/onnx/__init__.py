@@ -1,0 +1,1 @@
+"""ONNX models. These modules import only with the `onnx` extra."""

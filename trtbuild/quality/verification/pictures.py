@@ -1,0 +1,131 @@
+"""Compare a model that takes images with its reference."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtbuild.bundle.manifest import Check, Manifest
+from trtbuild.bundle.options import BuildOptions
+from trtbuild.bundle.preparation import Letterbox
+from trtbuild.graph import Graph
+from trtbuild.passes.detection import logit
+from trtbuild.passes.pipeline import as_truth, folded
+from trtbuild.passes.qdq import quantize
+from trtbuild.quality.verification.compare import Comparison, Outputs, Run, row_of, with_limits
+from trtbuild.quality.verification.lures import probe_images
+from trtbuild.quality.verification.probes import Probe, image_input, image_probe, sure_candidates
+from trtbuild.quality.verification.run import Findings
+from trtbuild.quality.verification.tolerances import TOLERANCES
+from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.vision.decode import Picture
+from trtbuild.vision.letterbox import letterbox
+from trtbuild.vision.samples import Samples, variants
+
+_NO_DETECTION = (
+    "The head's tensors agree, but no sample had a detection. Give calibration images of your objects."
+)
+_QUANTISED = "The reference was the quantised graph. Agreement, not this report, says how near it is to FP32."
+# After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
+_FLIPS = 2
+_Size = tuple[int, int]
+_Answer = Callable[[int, _Size], Outputs]
+"""The outputs for one sample at one size."""
+
+
+@dataclass(frozen=True)
+class PictureExaminer:
+    manifest: Manifest
+    graph: Graph
+    recipe: Letterbox
+    samples: Samples
+
+    def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
+        options, comparison = self.manifest.options, Comparison(self.manifest.options, arithmetic)
+        reference = self._answers(self._as_built(as_truth(self.graph, options)))
+        candidates = 0
+        for indices, size in self._groups(batches):
+            actual = run(self._inputs(indices, self.recipe, size))
+            for row, index in enumerate(indices):
+                self._add(comparison, row_of(actual, row), expected := reference(index, size))
+                candidates = max(candidates, _candidates(expected["class_logits"], options))
+        found = Findings(str(self.samples), comparison.checks(), batches=set(batches))
+        if self.manifest.quantization:
+            found.checks = self._allowing_for_flips(found.checks, reference)
+            found.notes.append(_QUANTISED)
+        if options.nms != "none":
+            found.detections = comparison.matched
+            if candidates > (options.max_candidates or 0):
+                found.notes.append(
+                    f"A sample had {candidates} candidates, over max_candidates: NMS saw only the best."
+                )
+        if not (candidates if found.detections is None else found.detections):
+            found.doubts.append(_NO_DETECTION)
+        return found
+
+    def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
+        options = self.manifest.options
+        before_nms = ReferenceExecutor(self._as_built(self.graph).with_taps()).infer
+        for image in probe_images(self.graph, self.recipe, options):
+            expected = before_nms({"images": image_input(image, self.recipe.plain())})
+            probe = image_probe(image, expected, self.manifest)
+            # With no detection to find, an engine that returns none would pass.
+            if options.nms == "none" or sure_candidates(probe, options, TOLERANCES[arithmetic]).scores.size:
+                yield probe
+
+    def _as_built(self, truth: Graph) -> Graph:
+        """An 8-bit build is compared with a graph that rounds where it does."""
+        found = self.manifest.quantization
+        return quantize(folded(truth), self.manifest.options.precision, found.scales) if found else truth
+
+    @functools.cached_property
+    def _pictures(self) -> list[Picture]:
+        return variants(self.samples.pictures)
+
+    def _inputs(self, indices: list[int], form: Letterbox, size: _Size) -> Outputs:
+        sized = form.model_copy(update={"size": size})
+        return {"images": letterbox([self._pictures[index] for index in indices], sized)[0]}
+
+    def _answers(self, graph: Graph) -> _Answer:
+        """A reference takes each image alone, once."""
+        infer, plain = ReferenceExecutor(graph.with_taps()).infer, self.recipe.plain()
+        return functools.cache(lambda index, size: infer(self._inputs([index], plain, size)))
+
+    def _add(self, comparison: Comparison, actual: Outputs, expected: Outputs) -> None:
+        selects = self.manifest.options.nms != "none"
+        for name in self.graph.taps if selects else expected:
+            comparison.add_tensor(name, actual[name], expected[name])
+        if selects:
+            comparison.add_detections(actual, expected)
+
+    def _groups(self, batches: list[int]) -> Iterator[tuple[list[int], _Size]]:
+        """Each batch size and every sample at the opt size, and one sample at each extreme."""
+        options, count, start = self.manifest.options, len(self.samples.pictures), 0
+        for rows in [*batches, *[1] * (count - sum(batches))]:
+            yield [(start + row) % len(self._pictures) for row in range(rows)], self.recipe.size
+            start += rows
+        for size in (options.min_size, options.max_size):
+            if size and size != self.recipe.size:
+                yield [count - 1], size
+
+    def _allowing_for_flips(self, checks: list[Check], quantised: _Answer) -> list[Check]:
+        """Raise each limit to a multiple of how far the quantised graph itself is from the FP32 one."""
+        options = self.manifest.options
+        noise = Comparison(options, options.precision)
+        exact = self._answers(as_truth(self.graph, options))
+        for (index,), size in self._groups([1]):
+            self._add(noise, quantised(index, size), exact(index, size))
+        return with_limits(
+            checks, {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
+        )
+
+
+def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:
+    if class_logits.ndim == 2:  # a classifier always has an answer
+        return 1
+    above = class_logits > logit(options.conf)
+    count = int(np.sum(above if options.multi_label else above.any(axis=2)))
+    return count if options.iou < 1 else min(count, options.max_det)
