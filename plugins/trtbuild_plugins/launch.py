@@ -18,10 +18,12 @@ class Kernel:
 
     name: str
     defines: tuple[tuple[str, str], ...]
+    headers: tuple[str, ...] = ("common",)
 
     def source(self) -> str:
         macros = "".join(f"#define {name} {value}\n" for name, value in self.defines)
-        return macros + (_KERNELS / "common.cuh").read_text() + (_KERNELS / f"{self.name}.cu").read_text()
+        files = [*(f"{header}.cuh" for header in self.headers), f"{self.name}.cu"]
+        return macros + "".join((_KERNELS / name).read_text() for name in files)
 
 
 def kernel(name: str, dtype: str, width: int, **defines: int) -> Kernel:
