@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 import warnings
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(200_000)  # with torch imported, each full collection takes a second
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     os.environ.update(

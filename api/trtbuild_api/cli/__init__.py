@@ -62,10 +62,8 @@ def __getattr__(name: str) -> typer.Typer:
 
 def main() -> None:
     show_warnings()
-    gc.disable()  # imports make many objects and no garbage
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
     app = _app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)
-    gc.freeze()
-    gc.enable()
     try:
         app(prog_name="trtbuild")
     except (TrtbuildError, OSError) as error:

@@ -3,6 +3,7 @@
 Uploads are parsed, and TensorRT builds, only here, so that a crash takes nothing else with it.
 """
 
+import gc
 import json
 import logging
 import os
@@ -35,9 +36,8 @@ def main(action: str, job: JobFolder) -> int:
     weights, options = next(iter(job.uploads("weights")), None), json.loads(job.options.read_bytes())
     try:
         if action == "check":
-            check_build(
-                Limits(), model, weights, calibration, options
-            )  # the parent's environment is ours too
+            limits = Limits()  # the parent's environment is ours too
+            check_build(limits, model, weights, calibration, options)
         else:
             logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
             events = _EventWriter(job.events)
@@ -55,4 +55,8 @@ def main(action: str, job: JobFolder) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], JobFolder(*map(Path, sys.argv[2:]))))
+    # Importing torch makes a million objects and no garbage. Searching them for cycles would double its time.
+    gc.set_threshold(200_000)
+    status = main(sys.argv[1], JobFolder(*map(Path, sys.argv[2:])))
+    gc.freeze()
+    sys.exit(status)

@@ -76,7 +76,10 @@ def _measure(
     graph.extend(
         [ir.node("Shape", [x], outputs=[y], name="") for x, y in zip(values, graph.outputs, strict=True)]
     )
-    executor, weights = OnnxExecutor(probe), {name: tuple(x.shape.numpy()) for name, x in constants(graph).items()}
+    executor, weights = (
+        OnnxExecutor(probe),
+        {name: tuple(x.shape.numpy()) for name, x in constants(graph).items()},
+    )
     cases = {(1, 0), (2, 0), (most, 0)}
     if any(-1 in x.shape[1:] for x in inputs):
         cases |= {(2, 1), (2, 2)}
