@@ -20,11 +20,11 @@ _NAMES = {
     "frontends.read": "identify",
     "gpu": "Gpu check_device_name select_gpus",
     "limits": "check_build",
-    "quality.diagnosis": "diagnose",
+    "tools.diagnosis": "diagnose",
     "quality.evaluation.plot": "check_plot_path save_plot",
     "quality.evaluation.run": "evaluate",
-    "quality.inspection": "Analysis inspect_model",
-    "quality.timing": "time_stages",
+    "tools.inspection": "Analysis inspect_model",
+    "tools.timing": "time_stages",
     "runtime.batcher": "Batcher Job",
     "serving": "Devices Replica plan_fit",
     "tasks": "task_for",
@@ -47,16 +47,16 @@ if TYPE_CHECKING:
     from trtbuild.frontends.read import identify
     from trtbuild.gpu import Gpu, check_device_name, select_gpus
     from trtbuild.limits import check_build
-    from trtbuild.quality.diagnosis import diagnose
     from trtbuild.quality.evaluation.plot import check_plot_path, save_plot
     from trtbuild.quality.evaluation.run import evaluate
-    from trtbuild.quality.inspection import Analysis, inspect_model
-    from trtbuild.quality.timing import time_stages
     from trtbuild.runtime.batcher import Batcher, Job
     from trtbuild.serving import Devices, Replica, plan_fit
     from trtbuild.tasks import task_for
     from trtbuild.tasks.results import labels_of
     from trtbuild.tasks.task import Task
+    from trtbuild.tools.diagnosis import diagnose
+    from trtbuild.tools.inspection import Analysis, inspect_model
+    from trtbuild.tools.timing import time_stages
     from trtbuild.triton import DATATYPES
     from trtbuild.triton.repository import export_to_triton
     from trtbuild.vision.decode import decode_image, read_image

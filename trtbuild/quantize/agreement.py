@@ -10,7 +10,6 @@ from trtbuild.bundle.options import BuildOptions
 from trtbuild.graph import Graph
 from trtbuild.passes.pipeline import as_truth
 from trtbuild.quality.evaluation.coco import box_map
-from trtbuild.quantize.request import Source
 from trtbuild.reference.executor import ReferenceExecutor
 from trtbuild.tasks import task_of
 
@@ -21,12 +20,14 @@ _NMS = {"nms": "native", "max_det": 300, "max_candidates": 3840}
 
 
 class Judge:
-    def __init__(self, source: Source, held_out: Callable[[], Iterable[NDArray[Any]]]) -> None:
-        self._held_out, self._task = held_out, task_of(source.graph.outputs)
-        self._nms = _NMS | source.options.model_dump(include={"iou", "agnostic"})
+    def __init__(
+        self, source: Graph, options: BuildOptions, held_out: Callable[[], Iterable[NDArray[Any]]]
+    ) -> None:
+        self._held_out, self._task = held_out, task_of(source.outputs)
+        self._nms = _NMS | options.model_dump(include={"iou", "agnostic"})
         self.metric = "mAP50-95" if self._task.has_boxes else "top-1"
         # From the source itself, so that a fault in any pass shows as disagreement too.
-        self._truth = self._answers(source.graph, TRUE_CONF, fuse=False)
+        self._truth = self._answers(source, TRUE_CONF, fuse=False)
         self.results = sum(len(labels) for *_, labels in self._truth)
         """How many detections or classifications agreement rests on."""
 

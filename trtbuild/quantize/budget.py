@@ -17,7 +17,6 @@ from trtbuild.passes.pipeline import folded
 from trtbuild.passes.qdq import convolutions, quantizable, quantize, scale_groups
 from trtbuild.quantize.agreement import Judge
 from trtbuild.quantize.gradients import Tracer
-from trtbuild.quantize.request import Source
 from trtbuild.quantize.scales import ScaleCosts, best_scale
 from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import Loader, spread
@@ -45,7 +44,7 @@ def calibrate(
     worst_first = sorted(layers, key=lambda name: -sensitivity[name])
 
     _log.info("Measuring agreement with the FP32 model")
-    judge = Judge(Source(source, options), lambda: _batches(held_out, recipe))
+    judge = Judge(source, options, lambda: _batches(held_out, recipe))
 
     @functools.cache
     def agreement(count: int) -> float:

@@ -1,21 +1,12 @@
 """What a build does about INT8 and FP8: check the request, find the scales, and say what came of it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from trtbuild.bundle.manifest import Manifest, Quantization
 from trtbuild.bundle.options import DEFAULT_MIN_AGREEMENT, BuildOptions
 from trtbuild.errors import InputError
-from trtbuild.graph import Graph
 
 _ENOUGH_RESULTS = 200
-
-
-class Source(NamedTuple):
-    """The model to calibrate."""
-
-    graph: Graph
-    options: BuildOptions
 
 
 def resolve_budget(

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from trtbuild.files import in_units, write_file
-from trtbuild.quality.inspection import Analysis
+from trtbuild.tools.inspection import Analysis
 
 
 def save_memory_plot(analysis: Analysis, path: Path) -> None:

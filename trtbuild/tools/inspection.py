@@ -84,7 +84,7 @@ def inspect_model(
         graph, resolved = source.graph, source.options
     analysis = analyse(graph, resolved, built.quantization if built else None)
     if plot:
-        from trtbuild.quality.memory_plot import save_memory_plot
+        from trtbuild.tools.memory_plot import save_memory_plot
 
         save_memory_plot(analysis, plot)
     estimate = "Memory is from trtbuild's own liveness analysis. TensorRT's figure will differ."
