@@ -1,5 +1,6 @@
 """The HTTP application."""
 
+import importlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -9,7 +10,7 @@ from trtbuild import __version__
 from trtbuild_api.access import accepted_scopes
 from trtbuild_api.gate import Gate
 from trtbuild_api.problems import DOCUMENTED, install_handlers
-from trtbuild_api.routes import builds, engines, inference, names, page, predict, probes, schema, workers
+from trtbuild_api.routes import MODULES
 from trtbuild_api.service import Service
 from trtbuild_api.settings import Settings
 
@@ -34,8 +35,8 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.service = service
     install_handlers(app)
-    for module in (inference, predict, builds, schema, engines, names, workers, probes, page):
-        app.include_router(module.router)
+    for module in MODULES:
+        app.include_router(importlib.import_module(f"trtbuild_api.routes.{module}").router)
     app.add_middleware(Gate, settings=settings)
     if settings.api_keys:
         bearer = {"bearer": {"type": "http", "scheme": "bearer"}}

@@ -1,1 +1,4 @@
 """One module for each group of routes."""
+
+MODULES = ("inference", "predict", "builds", "schema", "engines", "names", "workers", "probes", "page")
+"""The modules here whose `router` the app serves, in this order."""
