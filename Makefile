@@ -9,7 +9,7 @@ OLDEST_LEAN := $(if $(findstring Linux x86_64,$(shell uname -sm)),$(VENV)/oldest
 # The tests start hundreds of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-cluster test-gpu test-image gpu-report lint oracle bench schema
+.PHONY: demo install test test-models test-cluster test-gpu test-image gpu-report lint oracle bench schema
 
 demo: $(VENV)/.test
 	@$(BIN)/python -m examples.demo $(if $(WEIGHTS),--weights "$$WEIGHTS") $(if $(IMAGE),--image "$$IMAGE")
@@ -17,7 +17,11 @@ demo: $(VENV)/.test
 install: $(VENV)/.test $(VENV)/.lint $(VENV)/.cluster $(OLDEST_LEAN)
 
 test: $(VENV)/.test $(OLDEST_LEAN)
-	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 -m 'not models' $(PYTEST_ARGS)
+
+# Whole models against their own libraries. Without Ultralytics or the extra `models`, those comparisons skip.
+test-models: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 -m models $(PYTEST_ARGS)
 
 # Starts PostgreSQL, Valkey and MinIO from PATH, or from the folder TRTBUILD_TEST_SERVICES.
 test-cluster: $(VENV)/.test $(VENV)/.cluster

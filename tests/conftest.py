@@ -17,6 +17,7 @@ from trtbuild.gpu import gpus
 pytest_plugins = ["tests.simulated.fixtures"]
 DATA = Path(os.environ.get("TRTBUILD_TEST_DATA") or Path(__file__).parents[2] / "shared/data").resolve()
 SLOWEST_FIRST = ("tests/test_real_", "tests/api/", "tests/frontends/checkpoints/", "")
+WHOLE_MODELS = ("tests/test_real_", "tests/architectures/", "tests/quantize/test_builds.py")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -68,6 +69,11 @@ def needs_services(item):
 def runs_on_a_real_gpu(item):
     marked = any(item.get_closest_marker(name) for name in ("gpu", "hardware"))
     return marked and "simulated" not in item.fixturenames
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(WHOLE_MODELS):
+        item.add_marker(pytest.mark.models)
 
 
 def pytest_collection_modifyitems(config, items):
