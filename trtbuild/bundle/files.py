@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import zipfile
@@ -18,8 +19,14 @@ from trtbuild.errors import InputError
 from trtbuild.files import open_archive, read_bytes, read_entry, write_folder
 
 PLAN, SOURCE, MANIFEST = "model.engine", "graph.safetensors", "manifest.json"
-SELF_CHECK = "selfcheck.safetensors"
-FILES = (PLAN, SOURCE, ONNX_SOURCE, MANIFEST, SELF_CHECK)
+HEAD_PLAN, SELF_CHECK = "head.engine", "selfcheck.safetensors"
+FILES = (PLAN, SOURCE, ONNX_SOURCE, MANIFEST, HEAD_PLAN, SELF_CHECK)
+# The files that a bundle can do without: their fields in the manifest, and what is lost with them.
+_OPTIONAL = {
+    HEAD_PLAN: (("head_plan", "head_outputs"), "its thresholds are the built ones"),
+    SELF_CHECK: (("self_check",), "it does not check itself at load"),
+}
+_log = logging.getLogger("trtbuild.bundle")
 
 
 def source_name(manifest: Manifest) -> str:
@@ -28,7 +35,8 @@ def source_name(manifest: Manifest) -> str:
 
 def stored_files(manifest: Manifest) -> dict[str, StoredFile]:
     """Every file but the manifest itself."""
-    return manifest.files | ({SELF_CHECK: manifest.self_check} if manifest.self_check else {})
+    optional = {name: getattr(manifest, fields[0]) for name, (fields, _) in _OPTIONAL.items()}
+    return manifest.files | {name: file for name, file in optional.items() if file}
 
 
 def describe_file(content: bytes) -> StoredFile:
@@ -43,9 +51,22 @@ class Bundle:
     source: bytes = field(repr=False)
     """The FP32 graph from before any pass, as safetensors; or the ONNX model."""
     _others: dict[str, bytes] = field(default_factory=dict, repr=False)
-    """The self-check, and any file that a later release added."""
+    """The head plan, the self-check, and any file that a later release added."""
     _manifest_file: bytes = field(default=b"", repr=False, compare=False)
     """As it was read, so that a copy keeps the keys that a later release added."""
+
+    def __post_init__(self) -> None:
+        """The manifest promises only the optional files that are here."""
+        absent = (stored_files(self.manifest).keys() & _OPTIONAL) - self._others.keys()
+        if fields := [key for name in absent for key in _OPTIONAL[name][0]]:
+            object.__setattr__(self, "manifest", self.manifest.model_copy(update=dict.fromkeys(fields)))
+
+    @property
+    def head_plan(self) -> bytes | None:
+        """The plan that ends in `manifest.head_outputs`. With `nms=kernel`, it is `plan`."""
+        if self.manifest.plan_is_head:
+            return self.plan
+        return self._others[HEAD_PLAN] if self.manifest.head_plan else None
 
     def files(self) -> dict[str, bytes]:
         """The folder's contents, by file name."""
@@ -76,6 +97,10 @@ class Bundle:
             main = PLAN, source_name(manifest)
             plan, source = (_checked(read, manifest, name) for name in main)
             others = [name for name in stored_files(manifest) if name not in main and _is_plain(name)]
+            for name in [name for name in others if name in _OPTIONAL and not _holds(Path(path), name)]:
+                lost = _OPTIONAL[name][1]
+                _log.warning("%s has no %s, so %s. Copy that file too, or rebuild it.", path, name, lost)
+                others.remove(name)
             return cls(
                 manifest, plan, source, {name: _checked(read, manifest, name) for name in others}, as_read
             )
@@ -126,6 +151,13 @@ def check_destination(folder: Path) -> Path:
 def _folder_in(archive: zipfile.ZipFile) -> str | None:
     manifests = [name for name in archive.namelist() if name.rpartition("/")[2] == MANIFEST]
     return manifests[0].removesuffix(MANIFEST) if len(manifests) == 1 else None
+
+
+def _holds(path: Path, name: str) -> bool:
+    if path.is_dir():
+        return (path / name).exists()
+    with open_archive(path) as archive:
+        return f"{_folder_in(archive)}{name}" in archive.namelist()
 
 
 @contextmanager

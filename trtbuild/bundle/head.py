@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict
 
 from trtbuild.graph import Graph
 
+HEAD_TENSORS = ("box_logits", "class_logits", "anchors", "extra_logits")
+"""The outputs of a head plan that the selection kernel reads. Only the anchors have no batch axis."""
+
 
 class Head(BaseModel):
     """What a head gives for each anchor. The defaults describe one that the model has decoded itself."""

@@ -24,7 +24,7 @@ class BuildKeywords(TypedDict, total=False):
     head: Literal["auto", "one2one", "one2many"] | None
     agnostic: bool | None
     multi_label: bool | None
-    nms: Literal["auto", "efficient", "native", "none"] | None
+    nms: Literal["auto", "efficient", "native", "kernel", "none"] | None
     plugins: Literal["auto", "off"] | None
     input: Literal["float32", "uint8", "uint8_bgr"] | None
     inputs: Sequence[str] | None

@@ -9,7 +9,8 @@ from trtbuild.bundle.options import BuildOptions, BuiltOptions, Flavor
 from trtbuild.bundle.preparation import Letterbox as Letterbox
 from trtbuild.graph import Shape, Value
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that this release reads. A bundle is written in the oldest that can describe it."""
 ONNX_SOURCE = "model.onnx"
 
 
@@ -107,7 +108,7 @@ class Patches(_Part):
 
 
 class Manifest(_Part):
-    format: int = FORMAT
+    format: int = 1
     trtbuild_version: str
     flavor: Flavor
     tensorrt_version: str
@@ -135,6 +136,12 @@ class Manifest(_Part):
     files: dict[str, StoredFile]
     self_check: StoredFile | None = None
     """The inputs and answers for the check at load. The first release allows no third entry in `files`."""
+    head_plan: StoredFile | None = None
+    """A second plan, which ends in the head's raw tensors. With `nms=kernel`, the only plan is that one."""
+    head_outputs: tuple[TensorInfo, ...] | None = None
+    """Of the head plan, if the bundle has one."""
+    objects_covered: int | None = None
+    """About how many objects the NMS in the plan has candidates for. `None` if it cannot run out of them."""
     _unknown_options: tuple[str, ...] = ()
 
     @model_validator(mode="wrap")
@@ -161,6 +168,11 @@ class Manifest(_Part):
     def unknown_options(self) -> list[str]:
         """Those that a later release stored."""
         return sorted({*self._unknown_options, *self.requested} - BuildOptions.model_fields.keys())
+
+    @property
+    def plan_is_head(self) -> bool:
+        """The only plan is the head plan, so `outputs` are the head's raw tensors."""
+        return self.options.nms == "kernel"
 
     @property
     def is_onnx(self) -> bool:

@@ -110,7 +110,10 @@ class BuildOptions(BaseModel):
         300, ge=1, le=MAX_TOP_K, description="Most detections for one image."
     )
     max_candidates: Annotated[int | None, _DETECTOR] = Field(
-        None, ge=1, le=MAX_TOP_K, description="How many boxes NMS considers. Default: by conf."
+        None,
+        ge=1,
+        le=MAX_TOP_K,
+        description="How many boxes the NMS in the plan considers. Default: by size and conf.",
     )
     names: Annotated[Annotated[Names, WrapValidator(_names_or_file)] | None, Needs.IMAGES] = Field(
         None,
@@ -126,8 +129,10 @@ class BuildOptions(BaseModel):
     multi_label: Annotated[bool, _DETECTOR] = Field(
         False, description="Allow several classes for one anchor."
     )
-    nms: Annotated[Literal["auto", "efficient", "native", "none"], _DETECTOR] = Field(
-        "auto", description="EfficientNMS_TRT, plain layers, or raw boxes and scores."
+    nms: Annotated[Literal["auto", "efficient", "native", "kernel", "none"], _DETECTOR] = Field(
+        "auto",
+        description="efficient (EfficientNMS_TRT) and native (plain layers) put NMS in the plan. kernel runs it "
+        "after the plan, with thresholds for each request. auto builds both plans. none gives raw boxes and scores.",
     )
     plugins: Literal["auto", "off"] = Field("auto", description="off: the plan needs no plugin.")
     input: Annotated[Literal["float32", "uint8", "uint8_bgr"], Needs.IMAGES] = Field(

@@ -30,6 +30,8 @@ class Signature:
     batchable: bool
     """Row i of each output depends on row i of the inputs alone."""
     patches: Patches | None = None
+    head_outputs: tuple[TensorInfo, ...] | None = None
+    """Of the head plan, if `Source.has_head_plan`. It has the same inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,15 @@ class Source(ABC):
 
     @abstractmethod
     def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]: ...
+
+    @property
+    def has_head_plan(self) -> bool:
+        """A source that sets `head` gives `define_head` too."""
+        return self.head is not None and self.requested.get("nms", "auto") in ("auto", "kernel")
+
+    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        """The network that ends in `Signature.head_outputs`. With `nms=kernel`, `define` is not called."""
+        raise NotImplementedError
 
     @abstractmethod
     def subject(self, manifest: Manifest, samples: "Samples | None") -> "Subject":

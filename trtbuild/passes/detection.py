@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trtbuild.bundle.head import HEAD_TENSORS
 from trtbuild.graph import Graph, Node, Value, prune, rewrite
 from trtbuild.graph.types import MAX_TOP_K
 from trtbuild.passes.anchors import decode_boxes, decode_extra
@@ -47,6 +48,32 @@ def add_nms(graph: Graph, **settings: Any) -> Graph:
     kept = dict(zip(names, g.node("detect", decode.inputs, **settings, **attrs), strict=True))
     g.outputs = kept | {name: y for name, y in g.outputs.items() if name not in kept}
     return prune(g)
+
+
+def _head_and_others(graph: Graph) -> tuple[Node, dict[str, Value]]:
+    """The node that reads the head, and what a head plan gives: its operands, and the outputs that bypass it."""
+    node = next(node for node in graph.nodes if node.op in ("decode", "detect"))
+    others = {name: y for name, y in graph.outputs.items() if y not in node.outputs}
+    return node, dict(zip(HEAD_TENSORS, node.inputs, strict=False)) | others
+
+
+def up_to_head(graph: Graph) -> Graph:
+    """End a detector in its head's raw tensors, which are all in the precision of the network."""
+    g = rewrite(graph)
+    g.outputs, g.taps = _head_and_others(g)[1], {}
+    return prune(g)
+
+
+def after_head(graph: Graph) -> Graph:
+    """The rest of a detector, whose inputs are the outputs of `up_to_head`."""
+    node, tensors = _head_and_others(graph)
+    g = Graph(graph.ops)
+    moved = {x: g.input(name, x.dtype, x.profile) for name, x in tensors.items()}
+    moved.update(
+        zip(node.outputs, g.node(node.op, [moved[x] for x in node.inputs], **node.attrs), strict=True)
+    )
+    g.outputs = {name: moved[y] for name, y in graph.outputs.items()}
+    return g
 
 
 def lower_detection(graph: Graph, *, efficient: bool) -> Graph:

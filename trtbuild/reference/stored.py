@@ -1,12 +1,37 @@
 """Run what a bundle stores, without a GPU."""
 
+from collections.abc import Callable, Mapping, Sequence
+
 from trtbuild.bundle.files import Bundle
+from trtbuild.bundle.manifest import Manifest
 from trtbuild.reference.onnx import require_extra
-from trtbuild.runtime.tensors import Executor
+from trtbuild.reference.selection import select
+from trtbuild.runtime.tensors import Executor, Outputs, TensorLike
+from trtbuild.tasks.selection import Selected, kernel_head
+from trtbuild.tasks.thresholds import Thresholds
+
+
+class SelectingExecutor:
+    """For a bundle with a head plan. The model is run once, to its head, and `finish` does the rest of `infer`."""
+
+    device = "cpu"
+
+    def __init__(self, manifest: Manifest, head: Executor, finish: Callable[[Outputs], Outputs]) -> None:
+        self._settings, self._head, self._finish = kernel_head(manifest), head, finish
+
+    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+        return self._finish(self._head.infer(inputs))
+
+    def select(self, inputs: Mapping[str, TensorLike], thresholds: Sequence[Thresholds]) -> list[Selected]:
+        """One answer for each of `thresholds`, which are those of the batch's first images."""
+        return select(self._settings, self._head.infer(inputs), thresholds)
+
+    def close(self) -> None:
+        self._head.close()
 
 
 def cpu_executor(bundle: Bundle) -> Executor:
-    """Each kind imports only its own library: ONNX Runtime, or torch."""
+    """A `SelectingExecutor` if it has a head plan. Each kind imports only its own library: ONNX Runtime, or torch."""
     manifest = bundle.manifest
     if manifest.is_onnx:
         require_extra()
@@ -14,8 +39,16 @@ def cpu_executor(bundle: Bundle) -> Executor:
 
         return OnnxExecutor.for_bundle(bundle)
     from trtbuild.ops import load_graph
+    from trtbuild.passes.detection import after_head, up_to_head
     from trtbuild.passes.pipeline import for_cpu
     from trtbuild.reference.executor import ReferenceExecutor
 
     graph = for_cpu(load_graph(bundle.source), manifest.options, manifest.quantization)
-    return ReferenceExecutor(graph, fuse=True)
+    if manifest.head_outputs is None:
+        return ReferenceExecutor(graph, fuse=True)
+
+    def as_the_plan_gives(head: Outputs) -> Outputs:
+        return {y.name: head[y.name].astype(y.dtype, copy=False) for y in manifest.outputs}
+
+    finish = as_the_plan_gives if manifest.plan_is_head else ReferenceExecutor(after_head(graph)).infer
+    return SelectingExecutor(manifest, ReferenceExecutor(up_to_head(graph), fuse=True), finish)

@@ -1,6 +1,6 @@
 """The table of tasks. It imports no torch, OpenCV, Pillow or COCO tools, because every build and load reads it."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.tasks.classify import Classify
@@ -33,7 +33,16 @@ def gives_results(manifest: Manifest) -> bool:
     return task_for(manifest).gives_results(manifest)
 
 
-def result_of(outputs: Outputs, index: int, at: Placement, manifest: Manifest, device: str = "cpu") -> Result:
+def result_of(
+    outputs: Outputs,
+    index: int,
+    at: Placement,
+    manifest: Manifest,
+    device: str = "cpu",
+    notes: Iterable[str] | None = None,
+) -> Result:
+    """`notes` say what selection left out. By default, they are those of the NMS in the plan."""
+    task = task_for(manifest)
     about = {"class_names": manifest.names, "width": at.width, "height": at.height, "device": device}
-    notes = (_FIRST_FRAME,) if at.first_frame else ()
-    return task_for(manifest).result(outputs, index, at, notes=notes, **about)
+    notes = task.losses(outputs, index, manifest) if notes is None else notes
+    return task.result(outputs, index, at, notes=(*[_FIRST_FRAME] * at.first_frame, *notes), **about)

@@ -34,6 +34,16 @@ class Detect(Task):
         whole = {name: y[index] for name, y in outputs.items() if name not in own}
         return Result(scores=own["scores"], labels=own["labels"], **self.placed(own | whole, at), **about)
 
+    def losses(self, outputs: Outputs, index: int, manifest: Manifest) -> list[str]:
+        """The plan does not say how many candidates there were, so the number of detections stands in."""
+        covered = manifest.objects_covered
+        if covered is None or not covered <= outputs["num_dets"][index, 0] < manifest.options.max_det:
+            return []
+        return [
+            f"Some objects may be missing: the NMS in this plan sees the best {manifest.options.max_candidates:,} "
+            f"candidates, enough for about {covered} objects. Rebuild with nms=auto, or a higher max_candidates."
+        ]
+
     def kept(self, outputs: Outputs, index: int) -> dict[str, Array]:
         """One item's detections, without their padding."""
         count = int(outputs["num_dets"][index, 0])

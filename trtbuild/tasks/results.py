@@ -75,8 +75,11 @@ class Result:
         kept = np.ones(len(self), bool) if conf is None else self.scores > conf
         if labels is not None:
             kept &= np.isin(self.labels, labels_of(labels, self.class_names))
+        return self._taken(kept)
+
+    def _taken(self, rows: NDArray[Any]) -> Self:
         per_row = {name for task in self._tasks for name in task.per_row}
-        return dataclasses.replace(self, **{name: getattr(self, name)[kept] for name in per_row})
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in per_row})
 
     def to_dict(self) -> dict[str, Any]:
         """As the HTTP service returns it."""

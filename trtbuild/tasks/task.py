@@ -42,6 +42,10 @@ class Task:
         """One item of an engine's batch, in its image's own pixels. `about` has the fields that all share."""
         raise NotImplementedError
 
+    def losses(self, outputs: Outputs, index: int, manifest: Manifest) -> list[str]:
+        """Notes on what the plan may have left out of one item's outputs."""
+        return []
+
     def columns(self, result: Result) -> Columns:
         """The JSON of each row, by key."""
         return {"score": rounded(result.scores, 5), "label": result.labels.tolist(), "name": result.names}
