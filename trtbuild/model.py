@@ -19,6 +19,7 @@ from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.pipeline import Pipeline, pipeline_for, served_batches
 from trtbuild.runtime.tensors import Executor, Outputs, TensorLike
 from trtbuild.tasks.results import Result
+from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.decode import ImageInput
 
 _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
@@ -34,13 +35,31 @@ class Model:
         self._executor, self._pipeline = executor, pipeline_for(manifest, executor)
         self._closed = False
 
-    def predict(self, images: ImageInput | Iterable[ImageInput], *, size: Any = None) -> list[Result]:
-        """One result for each image: a path, a file's bytes or an RGB array. `size` is for dynamic engines."""
+    def predict(
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        *,
+        size: Any = None,
+        conf: float | None = None,
+        iou: float | None = None,
+        max_det: int | None = None,
+        classes: Iterable[int | str] | int | str | None = None,
+        agnostic: bool | None = None,
+    ) -> list[Result]:
+        """One result for each image: a path, a file's bytes or an RGB array. `size` is for dynamic engines.
+
+        The thresholds default to the built ones. `classes` are names or labels.
+        """
+        thresholds = None
+        if not (conf is iou is max_det is classes is agnostic is None):
+            thresholds = Thresholds.of(
+                self.manifest, conf=conf, iou=iou, max_det=max_det, classes=classes, agnostic=agnostic
+            )
         single = isinstance(images, str | bytes | os.PathLike) or (
             isinstance(images, np.ndarray) and images.ndim < 4
         )
         sources: Any = [images] if single or not isinstance(images, Iterable) else images
-        return self._open_pipeline().predict(sources, size)
+        return self._open_pipeline().predict(sources, size, thresholds)
 
     def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
         """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`."""

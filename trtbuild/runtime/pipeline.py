@@ -1,8 +1,9 @@
 """Prepare, run and select: in the caller's thread for `Model`, or in shared batches for the service."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +19,22 @@ from trtbuild.runtime.pictures import JpegDecoder
 from trtbuild.runtime.tensors import Executor, Outputs, TensorLike, check_inputs
 from trtbuild.tasks import gives_results, result_of
 from trtbuild.tasks.results import Result
+from trtbuild.tasks.selection import Selected, result_of_rows
+from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.decode import ImageInput, decode_image, read_image
 from trtbuild.vision.letterbox import Placed, input_batch, place
+from trtbuild.vision.placement import Placement
 
 # A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
 _MOST_GPU_PIXELS = 25_000_000
 Work = tuple[Hashable, Any, int]
 """The kind, payload and rows of a `Job` for a pipeline's batcher."""
+
+
+class ImageJob(NamedTuple):
+    pixels: Any
+    at: Placement
+    thresholds: Thresholds
 
 
 class Pipeline:
@@ -41,11 +51,17 @@ class Pipeline:
     def memory_bytes(self) -> int:
         return 2 * self.manifest.files[source_name(self.manifest)].bytes  # the weights, and a packed copy
 
-    def predict(self, images: Iterable[ImageInput], size: Any = None) -> list[Result]:
-        recipe = self.recipe(size)
-        placed = (place(read_image(image, f"Image {index}"), recipe) for index, image in enumerate(images))
+    @functools.cached_property
+    def defaults(self) -> Thresholds:
+        return Thresholds.of(self.manifest)
+
+    def predict(
+        self, images: Iterable[ImageInput], size: Any = None, thresholds: Thresholds | None = None
+    ) -> list[Result]:
+        recipe, wanted = self.recipe(size), thresholds or self.defaults
+        jobs = (ImageJob(*place(read_image(x, f"Image {i}"), recipe), wanted) for i, x in enumerate(images))
         results: list[Result] = []
-        while batch := list(itertools.islice(placed, self.manifest.options.max_batch)):
+        while batch := list(itertools.islice(jobs, self.manifest.options.max_batch)):
             results += self._run_images(batch, recipe, len(batch))
         return results
 
@@ -76,12 +92,23 @@ class Pipeline:
         """Warm up, and start the threads that run `Work`. Close the batcher before the executor."""
         if gives_results(self.manifest):
             recipe = self.recipe(None)
-            self._run_images([place(np.zeros((1, 1, 3), np.uint8), recipe)], recipe, 1)
+            self._run_images([self.prepare_picture(np.zeros((1, 1, 3), np.uint8), recipe)[1]], recipe, 1)
         return Batcher([self._run_batch] * self.lanes, self.most_rows)
 
-    def prepare_image(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Work:
+    def prepare_image(
+        self,
+        content: bytes,
+        label: str,
+        recipe: Letterbox,
+        max_pixels: int,
+        thresholds: Thresholds | None = None,
+    ) -> Work:
         """From an image's file. It needs no batch, so any thread can do it. The job's answer is a `Result`."""
-        return recipe, place(decode_image(content, label, max_pixels), recipe), 1
+        return self.prepare_picture(self._decode(content, label, recipe, max_pixels), recipe, thresholds)
+
+    def prepare_picture(self, picture: Any, recipe: Letterbox, thresholds: Thresholds | None = None) -> Work:
+        """From an RGB array or, on a GPU, a `DevicePicture`. Jobs with different thresholds share a batch."""
+        return recipe, ImageJob(*place(picture, recipe), thresholds or self.defaults), 1
 
     def prepare_tensors(self, tensors: Outputs) -> Work:
         """The job's answer is the outputs by name."""
@@ -115,12 +142,32 @@ class Pipeline:
         outputs = self.executor.infer(joined)
         return [{name: y[a:b] for name, y in outputs.items()} for a, b in itertools.pairwise([0, *ends])]
 
-    def _run_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> list[Result]:
-        outputs = self._infer_images(placed, recipe, batch)
-        return [result_of(outputs, i, at, self.manifest, self.device) for i, (_, at) in enumerate(placed)]
+    def _decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
+        return decode_image(content, label, max_pixels)
+
+    def _run_images(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
+        placed = [Placed(job.pixels, job.at) for job in jobs]
+        if select := getattr(self.executor, "select", None):
+            selected = select({"images": input_batch(placed, recipe)}, [job.thresholds for job in jobs])
+            return self._results_of_rows(selected, jobs)
+        return self._filtered_results(self._infer_images(placed, recipe, batch), jobs)
 
     def _infer_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> Outputs:
         return self.executor.infer({"images": input_batch(placed, recipe)})
+
+    def _results_of_rows(self, selected: Sequence[Selected], jobs: Sequence[ImageJob]) -> list[Result]:
+        return [
+            result_of_rows(*own, job.at, self.manifest, self.device)
+            for own, job in zip(selected, jobs, strict=True)
+        ]
+
+    def _filtered_results(self, outputs: Outputs, jobs: Sequence[ImageJob]) -> list[Result]:
+        """From a plan that has applied the built thresholds itself."""
+        results = []
+        for index, (_, at, wanted) in enumerate(jobs):
+            result = result_of(outputs, index, at, self.manifest, self.device)
+            results.append(result if wanted == self.defaults else wanted.applied(result))
+        return results
 
     def _compiled_batch(self, rows: int) -> int:
         """`rows`, rounded up to a batch size that `start_batching` has prepared."""
@@ -151,11 +198,10 @@ class GpuPipeline(Pipeline):
         )
         return super().start_batching()
 
-    def prepare_image(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Work:
+    def _decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
         decoder = self._jpeg if recipe.fit == "pad" else None  # only the CPU can crop
-        if decoder and (on_gpu := decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))):
-            return recipe, place(on_gpu, recipe), 1
-        return super().prepare_image(content, label, recipe, max_pixels)
+        on_gpu = decoder and decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))
+        return on_gpu or decode_image(content, label, max_pixels)
 
     def _infer_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> Outputs:
         # A cropped image already has the input's size, so the kernel only converts it.
