@@ -1,21 +1,25 @@
 """`build`: read, calibrate, compile, verify."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from trtbuild.bundle.files import PLAN, Bundle, describe_file
+from trtbuild.bundle.files import HEAD_PLAN, PLAN, Bundle, describe_file
 from trtbuild.bundle.keywords import BuildKeywords
-from trtbuild.bundle.manifest import Manifest, Patches, Verification
+from trtbuild.bundle.manifest import Manifest, Patches, Verification, objects_covered
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import Toolchain, resolve_toolchain
+from trtbuild.compiler.flavors import each_warning_once
+from trtbuild.compiler.network import Network
 from trtbuild.compiler.plan import compile_network
 from trtbuild.errors import InputError
 from trtbuild.frontends.read import ModelInput, WeightsInput, identify
-from trtbuild.frontends.source import Source
+from trtbuild.frontends.source import Signature, Source
 from trtbuild.passes.patches import patch_notes
 from trtbuild.quantize.request import caveats
-from trtbuild.reference.network.record import read_network
+from trtbuild.reference.network.record import NetworkRecord, read_network
 from trtbuild.tasks import task_of
 from trtbuild.tasks.tensors import Tensors
 from trtbuild.version import __version__
@@ -27,6 +31,10 @@ _log = logging.getLogger("trtbuild.build")
 _RTX_NOTE = (
     "This plan loads only in TensorRT-RTX. For trtexec, Triton or DeepStream, build with flavor=tensorrt."
 )
+_KERNEL_NOTE = (
+    "With nms=kernel, only predict gives detections. The plan ends in the head's raw tensors, so infer, /v2, "
+    "the downloaded plan and Triton give those. nms=auto adds a plan that ends in detections."
+)
 
 
 class Prepared(NamedTuple):
@@ -36,6 +44,14 @@ class Prepared(NamedTuple):
     """The caller's, or drawn images if the model takes images and is to be verified."""
     old: Manifest | None
     """Of the bundle being rebuilt."""
+
+
+class _Built(NamedTuple):
+    plan: bytes
+    network: NetworkRecord | None
+    """To verify in its place, if no GPU here can run it."""
+    taps: dict[str, str]
+    plugins: set[str]
 
 
 def prepare(
@@ -51,6 +67,7 @@ def prepare(
     return prepared
 
 
+@each_warning_once()
 def build(
     model: ModelInput,
     *,
@@ -71,21 +88,18 @@ def build(
         source = source.calibrated(samples)
     kit, verifies = toolchain.kit, source.options.verify
     signature = source.signature()  # first, because it names a shape that the model cannot take
-    with source.define(toolchain) as net:
-        _log.info("Building with %s %s for %s", kit.flavor, kit.version, ", ".join(toolchain.targets))
-        plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain)
-        network = read_network(net.trt, net.definition) if verifies and not toolchain.gpu else None
-        taps, plugins = net.taps, net.plugins
-    del net  # it holds a copy of the weights
+    _log.info("Building with %s %s for %s", kit.flavor, kit.version, ", ".join(toolchain.targets))
+    (plan, network, taps, plugins), head = _compile(source, signature, toolchain)
 
     name, content = source.stored()
     manifest = Manifest(
+        format=2 if source.options.nms == "kernel" else 1,
         trtbuild_version=__version__,
         flavor=kit.flavor,
         tensorrt_version=kit.version,
         targets=toolchain.targets,
         plugins=tuple(sorted(plugins)),
-        task=task_of([y.name for y in signature.outputs]).name if source.letterbox else Tensors.name,
+        task=_task(source, signature),
         options=source.options,
         requested=source.requested,
         inputs=signature.inputs,
@@ -101,15 +115,45 @@ def build(
         patches=signature.patches,
         verification=Verification(status="skipped"),
         files={PLAN: describe_file(plan), name: describe_file(content)},
+        head_plan=describe_file(head.plan) if head else None,
+        head_outputs=signature.head_outputs,
+        objects_covered=objects_covered(source.options, source.head),
     )
-    bundle = Bundle(manifest, plan, content)
+    bundle = Bundle(manifest, plan, content, {HEAD_PLAN: head.plan} if head else {})
     if not verifies:
         return bundle
     from trtbuild.quality.verification.run import verify  # imports torch
 
     subject = source.subject(manifest, samples)
     _log.info("Verifying against %s", subject.reference)
-    return verify(bundle, subject, toolchain, network, taps)
+    return verify(bundle, subject, toolchain, network, taps, head.network if head else None)
+
+
+def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tuple[_Built, _Built | None]:
+    """The bundle's plan, and the head plan if that is a second one."""
+
+    def built(define: Callable[[Toolchain], AbstractContextManager[Network]], reports: bool) -> _Built:
+        with define(toolchain) as net:
+            plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain, reports)
+            reads_back = source.options.verify and not toolchain.gpu
+            network = read_network(net.trt, net.definition) if reads_back else None
+            return _Built(plan, network, net.taps, net.plugins)
+
+    if source.options.nms == "kernel":
+        return built(source.define_head, True), None
+    if not source.has_head_plan:
+        return built(source.define, True), None
+    if toolchain.times_kernels:  # the second finds most of its timings in the cache
+        return built(source.define, True), built(source.define_head, False)
+    with ThreadPoolExecutor(1) as thread:
+        head = thread.submit(built, source.define_head, False)
+        return built(source.define, True), head.result()
+
+
+def _task(source: Source, signature: Signature) -> str:
+    if source.head:  # a head plan's outputs do not tell
+        return task_of(["bboxes", "scores", source.head.extra]).name
+    return task_of([y.name for y in signature.outputs]).name if source.letterbox else Tensors.name
 
 
 def _read(
@@ -146,6 +190,8 @@ def _samples(source: Source, calibration: "Calibration | None", max_pixels: int 
 def _notes(source: Source, old: Manifest | None, patches: Patches | None) -> Iterator[str]:
     if source.options.flavor == "rtx":
         yield _RTX_NOTE
+    if source.options.nms == "kernel":
+        yield _KERNEL_NOTE
     if old and old.unknown_options:
         note = (
             f"This rebuild leaves out options of trtbuild {old.trtbuild_version} that {__version__} does not know: "

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -64,10 +65,12 @@ def test_yolo_and_coco_labels_give_the_same_table_json_and_plot(folder):
         assert (31, 119, 180) in {colour for _, colour in plot.convert("RGB").getcolors(1 << 20)}
 
 
-def test_the_printed_rebuild_command_runs_and_ends_the_warning(folder):
+def test_the_printed_rebuild_command_runs_and_ends_the_warning(folder, bundle):
+    assert "Warning" not in run("eval", BUNDLE, ".").stderr
+    trtbuild.Bundle(bundle.manifest, bundle.plan, bundle.source).save(BUNDLE)
     (command,) = (line for line in run("eval", BUNDLE, ".").stderr.splitlines() if "trtbuild build" in line)
     rebuilt = run(*shlex.split(command)[1:], "--no-verify").stdout.strip()
-    assert trtbuild.Bundle.open(rebuilt).manifest.options.conf == 0.001
+    assert trtbuild.Bundle.open(rebuilt).head_plan
     done = run("eval", rebuilt, ".")
     assert done.exit_code == 0
     assert "Warning" not in done.stderr
@@ -88,6 +91,51 @@ def test_labels_with_no_image_are_reported_and_strict_counts_them(folder):
     assert "There is no image for 0.txt" in lenient["notes"][-1]
     assert strict["metrics"]["box"]["objects"] - lenient["metrics"]["box"]["objects"] == len(SCENES[0][2])
     assert strict["metrics"]["box"]["map50"] < 0.95 < lenient["metrics"]["box"]["map50"]
+
+
+def box_map(*flags):
+    return json.loads(run("eval", BUNDLE, ".", "--json", *flags).stdout)["metrics"]["box"]["map50_95"]
+
+
+def test_thresholds_need_no_rebuild(folder):
+    assert box_map() == box_map("--conf", 0.001) > max(box_map("--conf", 0.999), box_map("--max-det", 1))
+
+
+def test_the_exit_status_says_whether_the_minimum_was_reached(folder):
+    passed, failed = (run("eval", BUNDLE, ".", "--min-map", least) for least in (0.5, 0.999))
+    assert (passed.exit_code, passed.stdout.splitlines()[-1]) == (0, "Passed.")
+    assert (failed.exit_code, "under the minimum of 0.999" in failed.stdout) == (3, True)
+
+
+def test_a_model_that_lost_a_class_fails_against_the_old_one(folder, bundle):
+    names = ("other", *NAMES[1:], "spare")
+    replace(bundle, manifest=bundle.manifest.model_copy(update={"names": names})).save("new.trt")
+    compare = ("eval", "new.trt", "coco.json", "--against", BUNDLE)
+    done = run(*compare, "--json", "--max-drop", 1)
+    gate = json.loads(done.stdout)["gate"]
+    assert (done.exit_code, gate["passed"]) == (3, False)
+    assert [x["name"] for x in gate["classes"] if x["score"] != x["baseline"]] == [NAMES[0]]
+    assert [f"of {NAMES[0]} fell" in why for why in gate["failures"]] == [True]
+    assert "Failed: mAP50-95 of all classes fell" in run(*compare, "--max-class-drop", 1).stdout
+    assert run("eval", BUNDLE, "coco.json", "--against", "new.trt").exit_code == 0
+
+
+def test_bundles_are_compared_only_at_one_conf(folder, bundle):
+    trtbuild.Bundle(bundle.manifest, bundle.plan, bundle.source).save("old.trt")
+    with pytest.raises(trtbuild.InputError, match=r"old\.trt drops.*Add --conf 0\.25"):
+        run("eval", BUNDLE, ".", "--against", "old.trt")
+    assert run("eval", BUNDLE, ".", "--against", "old.trt", "--conf", 0.25).exit_code == 0
+
+
+def test_predict_takes_thresholds(folder):
+    def names(*flags):
+        (result,) = json.loads(run("predict", BUNDLE, "images/0.png", "--json", *flags).stdout)["results"]
+        return [x["name"] for x in result["detections"]]
+
+    usual = names()
+    assert min(len(names("--conf", 0.0001)), len(names("--iou", 1))) > len(usual) > 1
+    assert names("--max-det", 1, "--agnostic") == usual[:1]
+    assert set(names("--conf", 0, "--classes", f"{NAMES[0]}, 2")) == {NAMES[0], NAMES[2]}
 
 
 def test_a_plot_cannot_be_any_file(folder):

@@ -86,12 +86,12 @@ def test_a_bundle_with_no_answers_loads_with_a_log_line(simulated, tensors, capl
 def test_checking_imports_no_torch(bundle, tmp_path):
     """The simulated engine needs torch itself, so here an engine that finds nothing stands in."""
     script = """if True:
-        import sys, types, numpy as np, trtbuild
+        import sys, numpy as np, trtbuild
         from trtbuild.quality.verification.selfcheck import _faults
         bundle = trtbuild.Bundle.open(sys.argv[1])
         def infer(inputs):
             return {y.name: np.zeros((len(inputs["images"]), *y.shape[1:]), y.dtype) for y in bundle.manifest.outputs}
-        print(_faults(bundle, types.SimpleNamespace(infer=infer), "fp16", [4])[-1], "torch" in sys.modules)
+        print(_faults(bundle, infer, "fp16", [4])[-1], "torch" in sys.modules)
     """
     done = subprocess.run(
         [sys.executable, "-c", script, bundle.save(tmp_path / "b")], capture_output=True, text=True
@@ -114,6 +114,19 @@ def test_a_detector_that_sees_nothing_in_the_drawn_images_is_still_checked(simul
     with trtbuild.load(bundle, "cuda") as loaded:
         assert len(loaded.predict(grey)[0].scores) == 0
     assert faults(bundle, probes_of(bundle)[0], []) == ["share missed"]
+
+
+def test_an_fp32_plan_keeps_only_answers_that_are_firm_in_tf32(tmp_path):
+    """In FP32 the two filters differ by a little, and in TF32 by nothing."""
+    body = "a = Conv(x, w)  b = Conv(x, v)  y = Sub(a, b)"
+    w = np.ones((4, 3, 1, 1), np.float32)
+    kept = []
+    for factor in (1.0004, 2):
+        net = model(f"(float[1,3,8,8] x) => (float[] y) {{ {body} }}", w=w, v=w * np.float32(factor))
+        onnx.save(net, tmp_path / "net.onnx")
+        manifest = trtbuild.build(tmp_path / "net.onnx", precision="fp32").manifest
+        kept.append((manifest.verification.status, manifest.self_check is not None))
+    assert kept == [("passed", False), ("passed", True)]
 
 
 def faults(bundle, probe, detections):

@@ -33,7 +33,7 @@ def test_the_report_says_what_was_compared(bundle):
     assert (report.status, report.engine_run, report.ran_on) == ("passed", False, "cpu")
     assert (report.network_run, report.batches) == (True, (1, 4))
     assert report.detections >= 3
-    assert {check.what for check in report.checks} == {"box_logits", "class_logits", "detections"}
+    assert {check.what for check in report.checks} == {"box_logits", "class_logits", "anchors", "detections"}
     assert "engine itself was not run" in report.notes[0]
 
 

@@ -12,6 +12,7 @@ from trtbuild.graph import Shape, Value
 FORMAT = 2
 """The newest that this release reads. A bundle is written in the oldest that can describe it."""
 ONNX_SOURCE = "model.onnx"
+_CANDIDATES_OF_AN_OBJECT = 10  # YOLO's training assigns each object this many anchors
 
 
 class _Part(BaseModel):
@@ -107,6 +108,12 @@ class Patches(_Part):
     whole_multiply_adds: int
 
 
+def objects_covered(options: BuildOptions, head: Head | None) -> int | None:
+    if head is None or head.end_to_end or options.nms in ("none", "kernel"):
+        return None
+    return max((options.max_candidates or 0) // _CANDIDATES_OF_AN_OBJECT, 1)
+
+
 class Manifest(_Part):
     format: int = 1
     trtbuild_version: str
@@ -141,7 +148,7 @@ class Manifest(_Part):
     head_outputs: tuple[TensorInfo, ...] | None = None
     """Of the head plan, if the bundle has one."""
     objects_covered: int | None = None
-    """About how many objects the NMS in the plan has candidates for. `None` if it cannot run out of them."""
+    """About how many objects the NMS in the plan has candidates for. `None` if it has no NMS."""
     _unknown_options: tuple[str, ...] = ()
 
     @model_validator(mode="wrap")
@@ -153,6 +160,9 @@ class Manifest(_Part):
         manifest = validate(fields)
         if "head" not in fields and manifest.letterbox:
             manifest = manifest.model_copy(update={"head": manifest._decoded_head()})
+        if "objects_covered" not in fields:
+            covered = objects_covered(manifest.options, manifest.head)
+            manifest = manifest.model_copy(update={"objects_covered": covered})
         manifest._unknown_options = tuple(name for name in stored if name not in BuildOptions.model_fields)
         return manifest
 

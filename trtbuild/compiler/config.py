@@ -18,9 +18,10 @@ Profiles = Mapping[str, Sequence[Shape]]
 _log = logging.getLogger("trtbuild.tensorrt")
 
 
-def configure(net: Network, profiles: Profiles, toolchain: Toolchain) -> Any:
+def configure(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> Any:
     config = net.builder.create_builder_config()
-    config.progress_monitor = net.keep(make_monitor(net.trt))
+    if reports:
+        config.progress_monitor = net.keep(make_monitor(net.trt))
     config.clear_flag(net.trt.BuilderFlag.TF32)
     if workspace := _workspace_bytes(toolchain):
         config.set_memory_pool_limit(net.trt.MemoryPoolType.WORKSPACE, workspace)

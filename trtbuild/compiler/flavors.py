@@ -99,6 +99,21 @@ def toolkit(flavor: Flavor) -> Toolkit:
     return Toolkit(flavor)
 
 
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """TensorRT repeats a warning for every layer that it applies to, and again for a second plan."""
+    first: dict[str, logging.LogRecord] = {}
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING or first.setdefault(record.getMessage(), record) is record
+
+    _log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        _log.removeFilter(is_new)
+
+
 def reasons(messages: list[str]) -> str:
     # RTX follows any error with complaints about the missing driver, which a build does not need.
     causes = [message for message in dict.fromkeys(messages) if "catchCudaError" not in message] or messages

@@ -53,8 +53,9 @@ def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
         return compile_network(net, {name: x.profile for name, x in graph.inputs.items()}, toolchain)
 
 
-def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain) -> bytes:
-    config = configure(net, profiles, toolchain)
+def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> bytes:
+    """Of plans that are built together, only one `reports` its progress."""
+    config = configure(net, profiles, toolchain, reports)
     with timing_cache(config, toolchain):
         plan = net.builder.build_serialized_network(net.definition, config)
         if plan is None:

@@ -16,6 +16,7 @@ from trtbuild.compiler.plan import graph_network
 from trtbuild.frontends.source import Signature, Source
 from trtbuild.graph import Graph, Shape
 from trtbuild.graph.storage import dump_graph
+from trtbuild.passes.detection import up_to_head
 from trtbuild.passes.pipeline import as_layers, check_patches, in_patches
 from trtbuild.passes.rows import rows_are_independent
 from trtbuild.quantize.request import resolve_budget
@@ -56,26 +57,47 @@ class GraphSource(Source):
         )
 
     @cached_property
-    def _lowered(self) -> tuple[Graph, Patches | None]:
-        graph, patches = in_patches(self.graph, self.options, self.quantization)
-        return as_layers(graph, self.options), patches
+    def _patched(self) -> tuple[Graph, Patches | None]:
+        return in_patches(self.graph, self.options, self.quantization)
+
+    @cached_property
+    def _whole(self) -> Graph:
+        return as_layers(self._patched[0], self.options)
+
+    @cached_property
+    def _head(self) -> Graph:
+        return as_layers(up_to_head(self._patched[0]), self.options)
+
+    @property
+    def _lowered(self) -> Graph:
+        return self._head if self.options.nms == "kernel" else self._whole
 
     def signature(self) -> Signature:
-        graph, patches = self._lowered
-        outputs = tuple(TensorInfo.of(*output) for output in graph.outputs.items())
-        batchable = self.options.max_batch > 1 and rows_are_independent(graph)
-        return Signature(described_inputs(graph, self.graph), outputs, batchable, patches)
+        return Signature(
+            described_inputs(self._lowered, self.graph),
+            _described_outputs(self._lowered),
+            self.options.max_batch > 1 and rows_are_independent(self._whole),
+            self._patched[1],
+            _described_outputs(self._head) if self.has_head_plan else None,
+        )
 
     def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
-        return graph_network(self._lowered[0], toolchain)
+        return graph_network(self._lowered, toolchain)
+
+    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        return graph_network(self._head, toolchain)
 
     def subject(self, manifest: Manifest, samples: "Samples | None") -> "Subject":
         from trtbuild.quality.verification.graphs import graph_subject
 
-        return graph_subject(manifest, self.graph, self._lowered[0], samples)
+        return graph_subject(manifest, self.graph, self._lowered, samples)
 
     def stored(self) -> tuple[str, bytes]:
         return SOURCE, dump_graph(self.graph)
+
+
+def _described_outputs(graph: Graph) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo.of(*output) for output in graph.outputs.items())
 
 
 def described_inputs(graph: Graph, source: Graph) -> tuple[TensorInfo, ...]:

@@ -1,5 +1,6 @@
 """Resolve every default of the options against a graph, and refuse those that cannot apply to it."""
 
+import math
 from typing import Any, NamedTuple
 
 from trtbuild.bundle.head import Head
@@ -99,9 +100,11 @@ def resolve_images(
         notes += options.refuse(Needs.BOXES, "only for detectors, and this model is a classifier.")
     elif head.end_to_end:
         notes += options.refuse(Needs.NMS, "this head is end to end and has no NMS. head=one2many has.")
+    if options.nms == "kernel" and options.max_candidates:
+        notes += ("max_candidates had no effect: it is for the NMS in a plan, and nms=kernel has none.",)
     resolved = options.resolved(
         **sizes._asdict(),
-        **(_selection(head, options) if head else {"nms": "none"}),
+        **(_selection(head, options, sizes.max_size) if head else {"nms": "none"}),
         opt_batch=options.batch[1],
         names=_names(options.names, model.names, classes=graph.taps["class_logits"].shape[-1]),
         family=model.family,
@@ -128,7 +131,7 @@ def resolve_images(
     )
 
 
-def _selection(head: Head, options: BuildOptions) -> dict[str, Any]:
+def _selection(head: Head, options: BuildOptions, largest: Size) -> dict[str, Any]:
     """How this head's boxes are chosen."""
     chosen: dict[str, Any] = {}
     if head.end_to_end:
@@ -138,7 +141,8 @@ def _selection(head: Head, options: BuildOptions) -> dict[str, Any]:
             why = "this head needs no NMS" if head.end_to_end else f"it cannot carry {head.extra}"
             raise InputError(f"nms=efficient does not apply: {why}. Leave it out: the outputs are the same.")
         chosen["nms"] = "native" if options.nms == "auto" else options.nms
-    candidates = options.max_det if head.end_to_end else default_candidates(options.conf, options.max_det)
+    usual = default_candidates(options.conf, options.max_det, math.prod(largest), options.max_batch)
+    candidates = options.max_det if head.end_to_end else usual
     return chosen | {"max_candidates": options.max_candidates or candidates}
 
 

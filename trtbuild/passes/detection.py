@@ -19,11 +19,13 @@ _LOWEST_THRESHOLD, _PADDING_LOGIT = -30000.0, -60000.0
 # With one column, TensorRT-RTX 1.6 can turn the rounds into reductions that lose boxes. Equal columns keep
 # each round a matrix product, and are faster too: 8 is a width that it need not pad.
 _KEEP_COLUMNS = 8
+_MOST_PAIRS = 1 << 27  # NMS compares every pair in a batch, so the input size alone may ask for no more
 
 
-def default_candidates(conf: float, max_det: int) -> int:
-    """YOLOv8n on COCO has up to 189 candidates at conf 0.25, and 3391 at 0.001."""
-    return min(max(1024, 3 * max_det), MAX_TOP_K) if conf >= 0.1 else MAX_TOP_K
+def default_candidates(conf: float, max_det: int, pixels: int = 0, batch: int = 1) -> int:
+    """At 640x640, YOLOv8n on COCO has up to 189 candidates at conf 0.25, and 3391 at 0.001."""
+    by_size = min(128 * math.ceil(8 * pixels / 640**2), math.isqrt(_MOST_PAIRS // batch))
+    return min(max(1024, 3 * max_det, by_size), MAX_TOP_K) if conf >= 0.1 else MAX_TOP_K
 
 
 def suppression_rounds(conf: float) -> int:
@@ -50,23 +52,27 @@ def add_nms(graph: Graph, **settings: Any) -> Graph:
     return prune(g)
 
 
-def _head_and_others(graph: Graph) -> tuple[Node, dict[str, Value]]:
-    """The node that reads the head, and what a head plan gives: its operands, and the outputs that bypass it."""
-    node = next(node for node in graph.nodes if node.op in ("decode", "detect"))
+def _head_reader(graph: Graph) -> Node:
+    return next(node for node in graph.nodes if node.op in ("decode", "detect"))
+
+
+def head_tensors(graph: Graph) -> dict[str, Value]:
+    """What a head plan gives: what is to be decoded, and the outputs that need no decoding."""
+    node = _head_reader(graph)
     others = {name: y for name, y in graph.outputs.items() if y not in node.outputs}
-    return node, dict(zip(HEAD_TENSORS, node.inputs, strict=False)) | others
+    return dict(zip(HEAD_TENSORS, node.inputs, strict=False)) | others
 
 
 def up_to_head(graph: Graph) -> Graph:
     """End a detector in its head's raw tensors, which are all in the precision of the network."""
     g = rewrite(graph)
-    g.outputs, g.taps = _head_and_others(g)[1], {}
+    g.outputs, g.taps = head_tensors(g), {}
     return prune(g)
 
 
 def after_head(graph: Graph) -> Graph:
     """The rest of a detector, whose inputs are the outputs of `up_to_head`."""
-    node, tensors = _head_and_others(graph)
+    node, tensors = _head_reader(graph), head_tensors(graph)
     g = Graph(graph.ops)
     moved = {x: g.input(name, x.dtype, x.profile) for name, x in tensors.items()}
     moved.update(

@@ -23,7 +23,7 @@ def _is_shorthand(node: Node) -> bool:
 
 def as_truth(source: Graph, options: BuildOptions) -> Graph:
     """What the engine must compute, with nothing rewritten."""
-    if options.nms in ("none", "kernel") or not is_detector(source):
+    if options.nms == "none" or not is_detector(source):
         return source
     return add_nms(source, **options.model_dump(include=_NMS_SETTINGS))
 

@@ -16,7 +16,7 @@ from trtbuild.vision.placement import Placement
 TASKS: dict[str, Task] = {
     task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify())
 }
-_FIRST_FRAME = "The file has several frames or pages, and only the first was used."
+FIRST_FRAME = "The file has several frames or pages, and only the first was used."
 
 
 def task_of(outputs: Container[str]) -> Task:
@@ -45,4 +45,4 @@ def result_of(
     task = task_for(manifest)
     about = {"class_names": manifest.names, "width": at.width, "height": at.height, "device": device}
     notes = task.losses(outputs, index, manifest) if notes is None else notes
-    return task.result(outputs, index, at, notes=(*[_FIRST_FRAME] * at.first_frame, *notes), **about)
+    return task.result(outputs, index, at, notes=(*[FIRST_FRAME] * at.first_frame, *notes), **about)

@@ -69,7 +69,7 @@ def result_of_rows(
     notes = []
     if candidates > MOST_CANDIDATES and not (manifest.head and manifest.head.end_to_end):
         notes.append(
-            f"{candidates:,} candidates scored above conf, and NMS saw only the best {MOST_CANDIDATES:,}. "
+            f"Over {MOST_CANDIDATES:,} candidates scored above conf, and NMS saw only that many of the best. "
             "Raise conf, or choose classes."
         )
     return result_of(outputs, 0, at, manifest, device, notes)

@@ -84,9 +84,8 @@ class Thresholds:
 def _checked(name: str, value: Any) -> Any:
     is_switch = isinstance(value, bool | np.bool_)
     is_number = isinstance(value, numbers.Real) and not is_switch
-    if name == "conf":
-        kind, fits, wanted = float, is_number and 0 <= value < 1, "a number from 0 to under 1"
-    elif name == "iou":
+    kind: type
+    if name in ("conf", "iou"):
         kind, fits, wanted = float, is_number and 0 <= value <= 1, "a number from 0 to 1"
     elif name == "max_det":
         kind, fits, wanted = int, is_number and value >= 1 and value % 1 == 0, "a whole number from 1"

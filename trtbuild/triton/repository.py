@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,6 +108,7 @@ def _add(bundle: Bundle, config: str, model: Path, version: int | None) -> Expor
         _describe(model, manifest, config, targets)
 
     notes = [f"Triton's image must have TensorRT {manifest.tensorrt_version}, and its GPU must be {target}."]
+    notes += _caveats(manifest)
     if lacking := [other for other in targets if not plan.with_name(plan_name(other)).exists()]:
         notes.append(
             f"Version {version} has no plan for {', '.join(lacking)}. Add one with --version {version}."
@@ -116,6 +118,17 @@ def _add(bundle: Bundle, config: str, model: Path, version: int | None) -> Expor
             f"Triton serves only the highest version, {latest}, unless version_policy says otherwise."
         )
     return Exported(plan, notes)
+
+
+def _caveats(manifest: Manifest) -> Iterator[str]:
+    report = manifest.verification
+    advice = " To check the plan on its GPU, run `trtbuild bench` on the bundle there."
+    yield "Triton runs no self-check." + advice * bool(manifest.self_check)
+    if report.status != "passed" or not report.engine_run:
+        why = f"verification was {report.status}" if report.status != "passed" else "it has not run on a GPU"
+        yield f"This plan is unverified: {why}. Rebuild it on the GPU, with verify on and calibration samples."
+    if manifest.plan_is_head:
+        yield "With nms=kernel, Triton gives the head's raw tensors, and does not batch. nms=auto gives detections."
 
 
 def _exports(model: Path) -> Exports:

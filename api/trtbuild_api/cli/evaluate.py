@@ -1,5 +1,7 @@
 """`trtbuild eval`."""
 
+import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,10 +13,15 @@ import typer
 
 import trtbuild
 from trtbuild import facade
+from trtbuild.quality.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
+from trtbuild.quality.evaluation.run import check_comparable
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
+from trtbuild_api.cli.thresholds import PANEL, Agnostic, Iou, MaxDet
 
 Item = TypeVar("Item")
 _HEADINGS = {"map50_95": "mAP50-95", "map50": "mAP50", "top1": "top-1", "top5": "top-5"}
+_GATE = "Pass or fail"
+_NOT_PASSED = 3  # 1 is an error, and 2 a mistyped command
 
 
 def evaluate(
@@ -38,9 +45,61 @@ def evaluate(
     as_json: AsJson = False,
     size: Annotated[str | None, typer.Option(help="Another input size, for a dynamic engine.")] = None,
     device: Device = "auto",
+    conf: Annotated[
+        float | None, typer.Option(help="The lowest score.", show_default="0.001", rich_help_panel=PANEL)
+    ] = None,
+    iou: Iou = None,
+    max_det: MaxDet = None,
+    agnostic: Agnostic = None,
+    multi_label: Annotated[
+        bool | None, typer.Option(help="Allow several classes for one anchor.", rich_help_panel=PANEL)
+    ] = None,
+    min_map: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, help="Fail under this mAP50-95, or a classifier's top-1.", rich_help_panel=_GATE
+        ),
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="BUNDLE", help="Fail if it is worse than this one. Sets --strict.", rich_help_panel=_GATE
+        ),
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, help="How much worse it may be overall.", show_default="0", rich_help_panel=_GATE
+        ),
+    ] = None,
+    max_class_drop: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            max=1,
+            help="And in any one class.",
+            show_default=str(MAX_CLASS_DROP),
+            rich_help_panel=_GATE,
+        ),
+    ] = None,
 ) -> None:
     """Measure accuracy on labelled pictures: mAP, or top-1 and top-5 for a classifier."""
     about: dict[str, Any] = {}
+    strict = strict or against is not None
+    drops = {"max_drop": max_drop, "max_class_drop": max_class_drop}
+    thresholds = {
+        "conf": conf,
+        "iou": iou,
+        "max_det": max_det,
+        "agnostic": agnostic,
+        "multi_label": multi_label,
+    }
+    if against:
+        check_comparable(bundle, against, conf)
+    elif max_drop is not None or max_class_drop is not None:
+        raise trtbuild.InputError(
+            "--max-drop and --max-class-drop need a bundle to compare with: add --against."
+        )
     warnings: list[str] = []
 
     def warn(warning: str) -> None:
@@ -53,14 +112,15 @@ def evaluate(
             runner = describe_device(model.device, model.manifest.options)
             about.update(device=model.device, ran_on=runner, task=model.manifest.task)
             tell(f"Running on {runner}\nScoring the pictures in {one_line(folder)}")
-            yield lambda pictures: model.predict(pictures, size=size)
+            yield functools.partial(model.predict, size=size)
 
     if plot:
         facade.check_plot_path(plot)
-    report = facade.evaluate(
-        bundle,
-        data,
-        start,
+    score = functools.partial(
+        facade.evaluate,
+        data=data,
+        start=start,
+        thresholds=thresholds,
         split=split,
         images=images,
         strict=strict,
@@ -68,6 +128,15 @@ def evaluate(
         warn=warn,
         track=_with_progress,
     )
+    baseline = score(against) if against else None
+    report, verdict = score(bundle), None
+    if baseline:
+        report.notes += [f"For {against}: {note}" for note in baseline.notes if note not in report.notes]
+    if baseline or min_map is not None:
+        allowed = {name: value for name, value in drops.items() if value is not None}
+        verdict = judge(
+            report.metrics(), baseline.metrics() if baseline else None, minimum=min_map, **allowed
+        )
     for note in report.notes:
         tell(f"Note: {one_line(note)}")
     for reason in report.skipped:
@@ -76,15 +145,21 @@ def evaluate(
         )
     if as_json:
         remarks = {"strict": strict, "notes": warnings + report.notes, "skipped": report.skipped}
+        if verdict:
+            remarks["gate"] = {"passed": not verdict.failures, **dataclasses.asdict(verdict)}
         print(json.dumps(about | {"images": report.images, "metrics": report.metrics()} | remarks))
     else:
         say(f"{report.images} image(s) on {about['ran_on']}")
         for kind, metric in report.metrics().items():
             _print_table(kind, metric)
+        if verdict:
+            _print_verdict(verdict)
     if plot:
         facade.save_plot(report, plot)
     if report.skipped:
         raise typer.Exit(1)
+    if verdict and verdict.failures:
+        raise typer.Exit(_NOT_PASSED)
 
 
 def _with_progress(items: Sequence[Item]) -> Iterator[Item]:
@@ -104,13 +179,33 @@ def _with_progress(items: Sequence[Item]) -> Iterator[Item]:
 
 
 def _print_table(kind: str, metric: dict[str, Any]) -> None:
-    from rich.cells import cell_len, set_cell_size
-
     keys = [key for key in metric if key != "classes"]
     rows = [[kind.replace("_", " "), *(_HEADINGS.get(key, key) for key in keys)]]
     for name, figures in [("all", metric), *((f"  {x['name']}", x) for x in metric["classes"])]:
         cells = (f"{figures[key]:.4f}" if key in _HEADINGS else str(figures[key]) for key in keys)
         rows.append([one_line(name), *cells])
+    _print_rows(rows)
+
+
+def _print_verdict(verdict: Verdict) -> None:
+    if verdict.baseline is not None:
+        changes = [("all", verdict.score, verdict.baseline)]
+        changes += [(f"  {one_line(x.name)}", x.score, x.baseline) for x in verdict.classes]
+        heading = [
+            f"{verdict.metric.replace('_', ' ')} {_HEADINGS[verdict.figure]}",
+            "this",
+            "other",
+            "change",
+        ]
+        _print_rows([heading, *([name, f"{a:.4f}", f"{b:.4f}", f"{a - b:+.4f}"] for name, a, b in changes)])
+    say("")
+    for line in [f"Failed: {one_line(why)}" for why in verdict.failures] or ["Passed."]:
+        say(line)
+
+
+def _print_rows(rows: list[list[str]]) -> None:
+    from rich.cells import cell_len, set_cell_size
+
     width = max(cell_len(row[0]) for row in rows)
     say("")
     for first, *rest in rows:

@@ -89,6 +89,20 @@ def verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     )
 
 
+def _detection_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    raw = manifest.options.nms == "none"
+    shown = {"nms"} if raw else _DETECTION_OPTIONS - ({"max_candidates"} if manifest.plan_is_head else set())
+    settings = manifest.options.model_dump(include=shown)
+    yield "Detection", ", ".join(f"{name}={value}" for name, value in settings.items())
+    if not raw:
+        yield (
+            "Thresholds",
+            "any, for each request" if manifest.head_outputs else "built in: it has no head plan",
+        )
+    if manifest.objects_covered:
+        yield "Crowds", f"the NMS in model.engine covers about {manifest.objects_covered} objects in an image"
+
+
 def _rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     report = manifest.verification
     yield "Engine", f"{manifest.task}, {manifest.options.precision}, for {', '.join(manifest.targets)}"
@@ -107,9 +121,7 @@ def _rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{len(manifest.names)}: {', '.join(manifest.names[:10])}{', ...' * (len(manifest.names) > 10)}",
         )
     if task_for(manifest).has_boxes:
-        shown = {"nms"} if manifest.options.nms == "none" else _DETECTION_OPTIONS
-        settings = manifest.options.model_dump(include=shown)
-        yield "Detection", ", ".join(f"{name}={value}" for name, value in settings.items())
+        yield from _detection_rows(manifest)
     yield from quantization_rows(manifest)
     yield from patch_rows(manifest.patches)
     for name, file in stored_files(manifest).items():

@@ -36,8 +36,8 @@ def test_fp16_that_overflows_only_on_raw_pixels_is_not_passed(build):
 def test_yunet_builds_by_default_and_passes_on_its_own_inputs(data, coco):
     bundle = trtbuild.build(data / "onnx/yunet.onnx")
     report = bundle.manifest.verification
-    assert (report.status, report.network_run) == ("inconclusive", True)
-    assert "agrees on inputs from 0 to 255, but" in report.notes[-1]
+    assert (report.status, report.network_run) == ("passed", True)
+    assert trtbuild.build(bundle, precision="fp32").manifest.verification.status == "passed"
     size = bundle.manifest.inputs[0].shape[:1:-1]
     photo = np.float32(Image.open(coco[0]).convert("RGB").resize(size)).transpose(2, 0, 1)
     assert trtbuild.build(bundle, calibration=photo).manifest.verification.status == "passed"

@@ -25,7 +25,7 @@ def match_classes(theirs: Mapping[Key, str], ours: Sequence[str]) -> Classes[Key
 
     Names decide. Where some differ, order decides, if the counts are equal and no shared name has moved.
     """
-    their_names, our_names = list(map(_folded, theirs.values())), list(map(_folded, ours))
+    their_names, our_names = list(map(plain_name, theirs.values())), list(map(plain_name, ours))
     in_order = {key: label for label, key in enumerate(theirs)}
     if their_names == our_names:  # the only way to tell apart two classes of one name
         return Classes(in_order, list(ours), [])
@@ -47,5 +47,5 @@ def match_classes(theirs: Mapping[Key, str], ours: Sequence[str]) -> Classes[Key
     )
 
 
-def _folded(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

@@ -1,19 +1,23 @@
 """`evaluate`: a bundle's accuracy on a dataset."""
 
+import functools
 import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
-from trtbuild.bundle.files import Bundle
+from trtbuild.bundle.files import Bundle, read_manifest
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.errors import InputError
 from trtbuild.quality.evaluation.dataset import Example, Subject
 from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import Predict, Report, score
+from trtbuild.quality.evaluation.scoring import Report, score
 from trtbuild.tasks import task_for
 from trtbuild.tasks.pose import Pose
+from trtbuild.tasks.results import Result
+from trtbuild.tasks.thresholds import Thresholds
 
 _EVALUATION_CONF = 0.001
 
@@ -21,29 +25,60 @@ _EVALUATION_CONF = 0.001
 def evaluate(
     path: Path,
     data: Path,
-    start: Callable[[Bundle, str], AbstractContextManager[Predict]],
+    start: Callable[[Bundle, str], AbstractContextManager[Callable[..., Sequence[Result]]]],
     *,
     split: str | None = None,
     images: Path | None = None,
     strict: bool = False,
     plots: bool = False,
+    thresholds: Mapping[str, Any] | None = None,
     warn: Callable[[str], None] = lambda _: None,
     track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
 ) -> Report:
-    """`start` loads the bundle, once every label has been checked. It is told the folder of the images."""
+    """`start` loads the bundle, once every label has been checked. It is told the folder of the images.
+
+    It gives a function that takes images and thresholds as `Model.predict` does.
+    """
     bundle = Bundle.open(path)
     subject, options = _subject(bundle.manifest, path), bundle.manifest.options
     if plots and not subject.detector:
         raise InputError("--plot draws detections' precision, and this is a classifier. Leave it out.")
+    given = {name: value for name, value in (thresholds or {}).items() if value is not None}
+    if given and not subject.detector:
+        raise InputError(f"{', '.join(given)}: only for detectors, and this is a classifier.")
+    if bundle.manifest.head_outputs:
+        given.setdefault("conf", _lowest_conf(bundle.manifest))
+    Thresholds.of(bundle.manifest, **given)  # before the labels are read
     dataset = read_dataset(data, subject, split=split, images=images, strict=strict)
-    if subject.detector and options.conf > _EVALUATION_CONF:
+    if subject.detector and "conf" not in given and options.conf > _EVALUATION_CONF:
         warn(
-            f"The bundle drops detections that score {options.conf:g} or less, which lowers mAP. For "
-            f"figures that compare with published ones, score this rebuild:\n  {_rebuild_command(path)}"
+            f"The bundle has no head plan, and drops detections that score {options.conf:g} or less, which lowers "
+            f"mAP. For figures that compare with published ones, score this rebuild:\n  {_rebuild_command(path)}"
         )
     folder = os.path.commonpath([example.picture.absolute().parent for example in dataset.examples])
     with start(bundle, folder) as predict:
-        return score(predict, dataset, subject, batch=options.max_batch, track=track)
+        return score(
+            functools.partial(predict, **given), dataset, subject, batch=options.max_batch, track=track
+        )
+
+
+def check_comparable(path: Path, other: Path, conf: float | None) -> None:
+    """Refuse two bundles whose figures would not mean the same."""
+    own, theirs = read_manifest(path), read_manifest(other)
+    if own.task != theirs.task:
+        raise InputError(
+            f"{path} is for {own.task}, and {other} for {theirs.task}. Compare models of one task."
+        )
+    (low, _), (high, limited) = sorted([(_lowest_conf(own), path), (_lowest_conf(theirs), other)])
+    if conf is None and task_for(own).has_boxes and low < high > _EVALUATION_CONF:
+        raise InputError(
+            f"{limited} drops detections that score {high:g} or less, and the other bundle does not, so their "
+            f"mAP would not compare. Add --conf {high:g}, or use this rebuild:\n  {_rebuild_command(limited)}"
+        )
+
+
+def _lowest_conf(manifest: Manifest) -> float:
+    return min(manifest.options.conf, _EVALUATION_CONF) if manifest.head_outputs else manifest.options.conf
 
 
 def _subject(manifest: Manifest, bundle: Path) -> Subject:
@@ -52,9 +87,7 @@ def _subject(manifest: Manifest, bundle: Path) -> Subject:
         takes = f"is for {manifest.task}" if manifest.letterbox else "takes tensors, not pictures"
         raise InputError(f"This engine {takes}, so it has no accuracy to measure.")
     if not task.gives_results(manifest):
-        raise InputError(
-            f"This engine has no NMS. Score this rebuild:\n  {_rebuild_command(bundle)} --nms auto"
-        )
+        raise InputError(f"This engine has no NMS. Score this rebuild:\n  {_rebuild_command(bundle)}")
     points = manifest.head.extra_shape[0] if manifest.head and manifest.head.extra == Pose.extra else 0
     return Subject(task.name, manifest.names, points)
 
@@ -62,4 +95,4 @@ def _subject(manifest: Manifest, bundle: Path) -> Subject:
 def _rebuild_command(bundle: Path) -> str:
     source = bundle.resolve() if bundle.name in ("", "..") or str(bundle).startswith("-") else bundle
     rebuilt = source.with_name(f"{source.stem}-eval.trt")
-    return shlex.join(["trtbuild", "build", str(source), "-o", str(rebuilt), "--conf", str(_EVALUATION_CONF)])
+    return shlex.join(["trtbuild", "build", str(source), "-o", str(rebuilt), "--nms", "auto"])

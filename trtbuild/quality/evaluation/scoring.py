@@ -13,6 +13,7 @@ from trtbuild.errors import InputError
 from trtbuild.quality.evaluation.coco import Objects, Overlap, Scores, average_precision
 from trtbuild.quality.evaluation.dataset import Dataset, Example, Subject, some
 from trtbuild.quality.evaluation.objects import NOTHING, missed_objects, true_objects
+from trtbuild.tasks import FIRST_FRAME
 from trtbuild.tasks.detect import Detect
 from trtbuild.tasks.results import Result
 from trtbuild.vision.decode import Picture, read_image
@@ -72,7 +73,8 @@ def score(
     report = Report(dataset.names, notes=list(dataset.notes))
     task = subject.detector
     kind, overlap = _comparison(task, dataset, subject, report) if task else ("", "")
-    truth, found, unscored, partial = [], [], set(map(id, dataset.examples)), []
+    truth, found, unscored = [], [], set(map(id, dataset.examples))
+    noted: dict[str, list[str]] = defaultdict(list)
     for example, result in _results(predict, track(dataset.examples), batch, report):
         if task is None:
             label = example.annotations[0].label
@@ -86,12 +88,14 @@ def score(
                 continue
             found.append(Objects(labels=result.labels, scores=result.scores, **task.scored(result, overlap)))
         unscored.remove(id(example))
-        partial += [example.picture.name] if result.notes else []
+        for note in result.notes:
+            noted[note].append(example.picture.name)
         report.images += 1
     if not report.images:
         raise InputError(f"No picture could be scored. {report.skipped[0]}")
-    if partial:
+    if partial := noted.pop(FIRST_FRAME, None):
         report.notes.append(f"Only the first frame or page is scored in {some(partial, 3)}.")
+    report.notes += [f"In {some(names, 3)}: {note}" for note, names in noted.items()]
     missed = [*dataset.orphans, *(x for x in dataset.examples if id(x) in unscored)] if dataset.strict else []
     for example in missed:
         if task is None:

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.bundle.manifest import Check, Manifest
+from trtbuild.bundle.manifest import Manifest
 from trtbuild.bundle.options import BuildOptions
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.graph import Graph
-from trtbuild.passes.detection import logit
+from trtbuild.passes.detection import head_tensors, is_detector, logit
 from trtbuild.passes.pipeline import as_truth, folded
 from trtbuild.passes.qdq import quantize
-from trtbuild.quality.verification.compare import Comparison, Outputs, Run, row_of, with_limits
+from trtbuild.quality.verification.compare import Comparison, Outputs, Run, row_of, with_limits, worst_of
+from trtbuild.quality.verification.heads import anchor_check
 from trtbuild.quality.verification.lures import probe_images
 from trtbuild.quality.verification.probes import Probe, image_input, image_probe, sure_candidates
 from trtbuild.quality.verification.run import Findings
@@ -45,22 +46,22 @@ class PictureExaminer:
 
     def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
         options, comparison = self.manifest.options, Comparison(self.manifest.options, arithmetic)
-        reference = self._answers(self._as_built(as_truth(self.graph, options)))
-        candidates = 0
+        candidates, anchors = 0, []
         for indices, size in self._groups(batches):
             actual = run(self._inputs(indices, self.recipe, size))
             for row, index in enumerate(indices):
-                self._add(comparison, row_of(actual, row), expected := reference(index, size))
+                self._add(comparison, row_of(actual, row), expected := self._reference(index, size))
+                anchors += [anchor_check(actual, expected)] if "anchors" in actual else []
                 candidates = max(candidates, _candidates(expected["class_logits"], options))
-        found = Findings(str(self.samples), comparison.checks(), batches=set(batches))
+        found = Findings(str(self.samples), comparison.checks() + worst_of(anchors), batches=set(batches))
         if self.manifest.quantization:
-            found.checks = self._allowing_for_flips(found.checks, reference)
+            found.checks = with_limits(found.checks, self._limits_with_flips)
             found.notes.append(_QUANTISED)
         if options.nms != "none":
             found.detections = comparison.matched
-            if candidates > (options.max_candidates or 0):
+            if candidates > (options.max_candidates or 0) and not self.manifest.plan_is_head:
                 found.notes.append(
-                    f"A sample had {candidates} candidates, over max_candidates: NMS saw only the best."
+                    f"A sample had {candidates} candidates, over max_candidates: the plan's NMS saw only the best."
                 )
         if not (candidates if found.detections is None else found.detections):
             found.doubts.append(_NO_DETECTION)
@@ -85,18 +86,25 @@ class PictureExaminer:
     def _pictures(self) -> list[Picture]:
         return variants(self.samples.pictures)
 
+    @functools.cached_property
+    def _reference(self) -> _Answer:
+        return self._answers(self._as_built(as_truth(self.graph, self.manifest.options)))
+
     def _inputs(self, indices: list[int], form: Letterbox, size: _Size) -> Outputs:
         sized = form.model_copy(update={"size": size})
         return {"images": letterbox([self._pictures[index] for index in indices], sized)[0]}
 
     def _answers(self, graph: Graph) -> _Answer:
         """A reference takes each image alone, once."""
-        infer, plain = ReferenceExecutor(graph.with_taps()).infer, self.recipe.plain()
+        tapped = graph.with_taps()
+        if is_detector(self.graph):
+            tapped.outputs["anchors"] = head_tensors(tapped)["anchors"]
+        infer, plain = ReferenceExecutor(tapped).infer, self.recipe.plain()
         return functools.cache(lambda index, size: infer(self._inputs([index], plain, size)))
 
     def _add(self, comparison: Comparison, actual: Outputs, expected: Outputs) -> None:
         selects = self.manifest.options.nms != "none"
-        for name in self.graph.taps if selects else expected:
+        for name in self.graph.taps if selects else [name for name in expected if name != "anchors"]:
             comparison.add_tensor(name, actual[name], expected[name])
         if selects:
             comparison.add_detections(actual, expected)
@@ -111,16 +119,15 @@ class PictureExaminer:
             if size and size != self.recipe.size:
                 yield [count - 1], size
 
-    def _allowing_for_flips(self, checks: list[Check], quantised: _Answer) -> list[Check]:
-        """Raise each limit to a multiple of how far the quantised graph itself is from the FP32 one."""
+    @functools.cached_property
+    def _limits_with_flips(self) -> dict[tuple[str, str], float]:
+        """A multiple of how far the quantised graph itself is from the FP32 one."""
         options = self.manifest.options
         noise = Comparison(options, options.precision)
         exact = self._answers(as_truth(self.graph, options))
         for (index,), size in self._groups([1]):
-            self._add(noise, quantised(index, size), exact(index, size))
-        return with_limits(
-            checks, {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
-        )
+            self._add(noise, self._reference(index, size), exact(index, size))
+        return {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
 
 
 def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:

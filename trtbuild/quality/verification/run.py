@@ -1,20 +1,30 @@
 """Run a build and its reference on the same inputs, whatever it was built from."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from trtbuild.bundle.files import SELF_CHECK, Bundle, describe_file
-from trtbuild.bundle.manifest import Check, Manifest, Verification
+from trtbuild.bundle.manifest import Check, Manifest, TensorInfo, Verification
 from trtbuild.compiler import Toolchain, compile_graph
 from trtbuild.errors import VerificationError, listed
 from trtbuild.graph import Graph
-from trtbuild.quality.verification.compare import Run, arithmetic_of, describe_failure, failures
+from trtbuild.quality.verification.compare import (
+    Outputs,
+    Run,
+    arithmetic_of,
+    describe_failure,
+    failures,
+    worst_of,
+)
+from trtbuild.quality.verification.heads import with_selection
 from trtbuild.quality.verification.probes import Probe, compare_probes, dump_probes
 from trtbuild.reference.network.readback import EvaluationError, ReadBack
 from trtbuild.reference.network.record import NetworkRecord, UnknownLayerError
+from trtbuild.reference.network.registry import Meaning
+from trtbuild.reference.network.tf32 import TF32_LAYERS
 from trtbuild.runtime.engine import EngineExecutor
 
 _NOT_RUN = "The engine itself was not run: no GPU here can load it."
@@ -65,42 +75,56 @@ def verify(
     toolchain: Toolchain,
     network: NetworkRecord | None,
     taps: Mapping[str, str],
+    head_network: NetworkRecord | None = None,
 ) -> Bundle:
     """The bundle with its report and its self-check. Raises `VerificationError` if a check is over its limit.
 
-    `network` is what TensorRT compiled, if no GPU here can run the plan.
+    `network` and `head_network` are what TensorRT compiled, if no GPU here can run the plans.
     """
     options, gpu, examiner = bundle.manifest.options, toolchain.gpu, subject.examiner
     arithmetic = arithmetic_of(options, toolchain)
     wanted = sorted({1, options.opt_batch or 1, options.max_batch})
     most = options.max_batch if gpu else _affordable_batch(subject.sizes, options.max_batch)
     batches = sorted({min(rows, most) for rows in wanted})
-    run: Run | None
+
+    def read_back(layers: Mapping[str, Meaning] | None = None) -> list[Run]:
+        records = [(network, taps), (head_network, {})]
+        return _as_served(
+            [ReadBack(each, layers, own).infer for each, own in records if each], bundle.manifest
+        )
+
     with ExitStack() as stack:
         network_run = False
         try:
-            run = (
-                ReadBack(network, taps=taps).infer if network else _engine(bundle, subject, toolchain, stack)
+            runs = read_back() if network else _engines(bundle, subject, toolchain, stack)
+            (found, *of_head), network_run = (
+                [examiner.compare(run, arithmetic, batches) for run in runs],
+                not gpu,
             )
-            found, network_run = examiner.compare(run, arithmetic, batches), not gpu
         except (UnknownLayerError, EvaluationError) as error:
             if gpu or (subject.graph and isinstance(error, EvaluationError)):
                 raise  # the lowering is ours, and wrong
             run = subject.stand_in() if subject.stand_in else None
-            found = examiner.compare(run, arithmetic, batches) if run else Findings("nothing", [])
+            runs, of_head = _as_served([run] if run else [], bundle.manifest), []
+            found = examiner.compare(runs[0], arithmetic, batches) if runs else Findings("nothing", [])
             (found.doubts if isinstance(error, EvaluationError) else found.notes).insert(
                 0, _fallback(error, run)
             )
-        if failed := failures(found.checks):
-            advice = ". Try precision=fp32" if options.precision != "fp32" and subject.stand_in else ""
-            heading = f"The build disagrees with {subject.reference} on {found.samples}{advice}"
-            raise VerificationError(listed(heading, map(describe_failure, failed)))
-        probes = _firm_probes(
-            examiner.probes(arithmetic, most), bundle.manifest, run, arithmetic, found.checks
-        )
+        for what, each in zip(("build", "build's head plan"), (found, *of_head), strict=False):
+            if failed := failures(each.checks):
+                advice = ". Try precision=fp32" if options.precision != "fp32" and subject.stand_in else ""
+                heading = f"The {what} disagrees with {subject.reference} on {each.samples}{advice}"
+                raise VerificationError(listed(heading, map(describe_failure, failed)))
+        if of_head:
+            found.checks = worst_of([*found.checks, *of_head[0].checks])
+        judges, loosest = [(run, arithmetic) for run in runs], arithmetic
+        if arithmetic == "fp32" and toolchain.may_run_tf32:  # as it will where it is loaded
+            loosest = "tf32"
+            judges += [(run, loosest) for run in read_back(TF32_LAYERS)] if network_run else []
+        probes = _firm_probes(examiner.probes(loosest, most), bundle.manifest, judges, found.checks)
 
     notes = [] if gpu else [_NOT_RUN + " The network that TensorRT compiled ran on the CPU." * network_run]
-    if gpu and subject.graph and subject.graph.taps:
+    if gpu and subject.graph and subject.graph.taps and not of_head:
         notes.append("The head's tensors came from a twin of the engine, built with them as further outputs.")
     if too_large := [str(rows) for rows in wanted if rows > most]:
         notes.append(
@@ -120,7 +144,9 @@ def verify(
     )
     stored = {SELF_CHECK: dump_probes(probes)} if probes else {}
     update = {"verification": report, "self_check": describe_file(stored[SELF_CHECK]) if stored else None}
-    return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update=update), _others=stored)
+    return dataclasses.replace(
+        bundle, manifest=bundle.manifest.model_copy(update=update), _others=bundle._others | stored
+    )
 
 
 def _affordable_batch(sizes: list[int], max_batch: int) -> int:
@@ -128,18 +154,37 @@ def _affordable_batch(sizes: list[int], max_batch: int) -> int:
     return min(max(int(share * max_batch), 2), max_batch)
 
 
-def _engine(bundle: Bundle, subject: Subject, toolchain: Toolchain, stack: ExitStack) -> Run:
+def _as_served(runs: list[Run], manifest: Manifest) -> list[Run]:
+    """`runs` are of the bundle's plan and then, if it is a second one, of the head plan."""
+    return [
+        with_selection(run, manifest) if index or manifest.plan_is_head else run
+        for index, run in enumerate(runs)
+    ]
+
+
+def _engines(bundle: Bundle, subject: Subject, toolchain: Toolchain, stack: ExitStack) -> list[Run]:
     manifest = bundle.manifest
-    assert toolchain.gpu
-    executors = []
-    # The plan does not expose the taps, so a twin with more outputs does.
-    if subject.graph and subject.graph.taps:
+
+    def opened(plan: bytes, outputs: Sequence[TensorInfo]) -> Run:
+        assert toolchain.gpu
+        engine = EngineExecutor(plan, toolchain.kit, toolchain.gpu, manifest.inputs, outputs)
+        return stack.enter_context(closing(engine)).infer
+
+    if not (subject.graph and subject.graph.taps):
+        return _as_served([opened(bundle.plan, manifest.outputs)], manifest)
+    # The plan does not expose the taps, so the head plan does, or else a twin with more outputs.
+    taps = subject.graph.taps
+    if bundle.head_plan and manifest.head_outputs:
+        twin = opened(bundle.head_plan, manifest.head_outputs)
+    else:
         tapped = subject.graph.with_taps()
-        twin = EngineExecutor.for_graph(tapped, compile_graph(tapped, toolchain), toolchain)
-        executors.append(stack.enter_context(closing(twin)))
-    engine = EngineExecutor(bundle.plan, toolchain.kit, toolchain.gpu, manifest.inputs, manifest.outputs)
-    executors.append(stack.enter_context(closing(engine)))
-    return lambda inputs: {name: y for executor in executors for name, y in executor.infer(inputs).items()}
+        twin = opened(compile_graph(tapped, toolchain), [TensorInfo.of(*y) for y in tapped.outputs.items()])
+    engine = opened(bundle.plan, manifest.outputs)
+
+    def with_taps(inputs: Outputs) -> Outputs:
+        return {**{name: y for name, y in twin(inputs).items() if name in taps}, **engine(inputs)}
+
+    return _as_served([with_taps, twin] if bundle.head_plan else [with_taps], manifest)
 
 
 def _fallback(error: Exception, stand_in: Run | None) -> str:
@@ -151,13 +196,13 @@ def _fallback(error: Exception, stand_in: Run | None) -> str:
 
 
 def _firm_probes(
-    offered: Iterator[Probe], manifest: Manifest, run: Run | None, arithmetic: str, checks: list[Check]
+    offered: Iterator[Probe], manifest: Manifest, judges: Sequence[tuple[Run, str]], checks: list[Check]
 ) -> list[Probe]:
     """Those that this build answers with room to spare: another GPU rounds differently, and must not be refused."""
     kept: list[Probe] = []
     for probe in offered:
-        own = compare_probes([probe], run, manifest, arithmetic, checks) if run else []
-        if all(check.measured <= check.limit / 2 for check in own):
+        own = (compare_probes([probe], run, manifest, arithmetic, checks) for run, arithmetic in judges)
+        if all(check.measured <= check.limit / 2 for each in own for check in each):
             kept.append(probe)
         if len(kept) == (_MOST_PROBES if any(-1 in x.shape for x in manifest.inputs) else 1):
             break

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from trtbuild.compiler import Toolchain, toolkit
 from trtbuild.errors import DeviceError, InputError, listed
 from trtbuild.files import cache_dir, write_file
 from trtbuild.gpu import Gpu, call
-from trtbuild.quality.verification.compare import arithmetic_of, describe_failure, failures
+from trtbuild.quality.verification.compare import Run, arithmetic_of, describe_failure, failures
+from trtbuild.quality.verification.heads import with_selection
 from trtbuild.quality.verification.probes import compare_probes, load_probes
+from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.tensors import Executor
 from trtbuild.version import __version__
 
@@ -23,9 +25,16 @@ _log = logging.getLogger("trtbuild.selfcheck")
 
 
 def check_engine(
-    bundle: Bundle, gpu: Gpu, open_engine: Callable[[], Executor], batches: Iterable[int]
+    bundle: Bundle,
+    gpu: Gpu,
+    open_engine: Callable[[], Executor],
+    batches: Sequence[int],
+    buffers: str = "auto",
 ) -> None:
-    """Raise `DeviceError` if the engine is wrong. It is opened only if the outcome is not remembered."""
+    """Raise `DeviceError` if either plan is wrong. They are opened only if the outcome is not remembered.
+
+    `open_engine` opens `bundle.plan`.
+    """
     if (mode := os.environ.get(SETTING) or "on") not in ("on", "warn", "off"):
         raise InputError(f"{SETTING} is {mode!r}. Use on, warn or off.")
     manifest, stored = bundle.manifest, bundle._others.get(SELF_CHECK)
@@ -37,11 +46,17 @@ def check_engine(
         )
         _log.info("The engine is not checked on the %s: %s.", gpu.name, why)
         return
-    arithmetic = arithmetic_of(manifest.options, Toolchain(toolkit(manifest.flavor), manifest.targets, gpu))
+    kit = toolkit(manifest.flavor)
+    arithmetic = arithmetic_of(manifest.options, Toolchain(kit, manifest.targets, gpu))
     memory = _memory(bundle, gpu, arithmetic)
     if not (outcome := _recall(memory)):
         with closing(open_engine()) as engine:
-            faults = _faults(bundle, engine, arithmetic, batches)
+            run = with_selection(engine.infer, manifest) if manifest.plan_is_head else engine.infer
+            faults = _faults(bundle, run, arithmetic, batches)
+        if manifest.head_plan and (plan := bundle.head_plan) and (outputs := manifest.head_outputs):
+            with closing(EngineExecutor(plan, kit, gpu, manifest.inputs, outputs, buffers)) as head:
+                own = _faults(bundle, with_selection(head.infer, manifest), arithmetic, batches)
+            faults += [f"in the head plan, {fault}" for fault in own]
         heading = (
             f"The engine failed its self-check on the {gpu.name}: its answers differ from the reference's"
         )
@@ -60,14 +75,14 @@ def check_engine(
         )
 
 
-def _faults(bundle: Bundle, engine: Executor, arithmetic: str, batches: Iterable[int]) -> list[str]:
+def _faults(bundle: Bundle, run: Run, arithmetic: str, batches: Iterable[int]) -> list[str]:
     manifest, probes = bundle.manifest, load_probes(bundle._others[SELF_CHECK])
     # Where rows affect each other, each probe is a whole batch.
     sizes = sorted(set(batches)) if manifest.batchable or manifest.letterbox else []
     runs = [([probe], 0) for probe in probes] + [(probes, rows) for rows in sizes if rows > 1]
     faults = []
     for used, rows in runs:
-        checks = compare_probes(used, engine.infer, manifest, arithmetic, manifest.verification.checks, rows)
+        checks = compare_probes(used, run, manifest, arithmetic, manifest.verification.checks, rows)
         shapes = (used[0].shapes[name] for name in manifest.batched_inputs if name in used[0].shapes)
         batch = rows or next((shape[0] for shape in shapes), 1)
         faults += [f"at batch {batch}, {describe_failure(check)}" for check in failures(checks)]
@@ -77,7 +92,8 @@ def _faults(bundle: Bundle, engine: Executor, arithmetic: str, batches: Iterable
 def _memory(bundle: Bundle, gpu: Gpu, arithmetic: str) -> Path:
     """A new driver may compile the plan differently, and a new release may judge it differently."""
     manifest = bundle.manifest
-    facts = manifest.files[PLAN], manifest.self_check, gpu.name, gpu.target, call("cuDriverGetVersion")
+    plans = manifest.files[PLAN], manifest.head_plan
+    facts = *plans, manifest.self_check, gpu.name, gpu.target, call("cuDriverGetVersion")
     return (
         cache_dir()
         / "selfcheck"
