@@ -11,6 +11,7 @@ from trtbuild_api.access import accepted_scopes
 from trtbuild_api.gate import Gate
 from trtbuild_api.problems import DOCUMENTED, install_handlers
 from trtbuild_api.routes import MODULES
+from trtbuild_api.rules import Rules
 from trtbuild_api.service import Service
 from trtbuild_api.settings import Settings
 
@@ -19,8 +20,9 @@ def create_app(settings: Settings) -> FastAPI:
     service = Service(settings)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         service.builds.start(after_poll=service.engines.follow_changes)
+        await service.followers.start(app)
         yield
         await service.stop()
 
@@ -30,14 +32,18 @@ def create_app(settings: Settings) -> FastAPI:
         version=__version__,
         lifespan=lifespan,
         responses=DOCUMENTED,
+        docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
     install_handlers(app)
-    for module in MODULES:
-        app.include_router(importlib.import_module(f"trtbuild_api.routes.{module}").router)
-    app.add_middleware(Gate, settings=settings)
+    routers = [importlib.import_module(f"trtbuild_api.routes.{module}").router for module in MODULES]
+    for router in routers:
+        app.include_router(router)
+    if settings.processes > 1:
+        app.add_middleware(service.followers.publishing)
+    app.add_middleware(Gate, front=service, rules=Rules(routers))
     if settings.api_keys:
         bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
         app.openapi()["components"]["securitySchemes"] = bearer

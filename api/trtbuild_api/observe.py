@@ -1,18 +1,30 @@
 """Prometheus metrics, and logs as one JSON object a line."""
 
 import asyncio
+import functools
 import json
 import logging
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from pydantic_core import to_json
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
 
-_unwritten: list[dict[str, Any]] = []
+_unwritten: list[str] = []
+_quoted = json.encoder.encode_basestring_ascii
+_PIPE_BYTES = 4096
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 REGISTRY = CollectorRegistry()
@@ -22,6 +34,9 @@ _OURS: dict[str, Any] = {"namespace": "trtbuild", "registry": REGISTRY}
 
 REQUESTS = Histogram(
     "request_seconds", "Whole requests.", ["method", "route", "status"], buckets=_SECONDS, **_OURS
+)
+_BY_NAME = Histogram(
+    "inference_seconds", "Inference requests, by name.", ["name", "status"], buckets=_SECONDS, **_OURS
 )
 _STAGES = Histogram("stage_seconds", "Each stage of inference.", ["stage"], buckets=_SECONDS, **_OURS)
 DECODE, QUEUE, RUN, ENCODE = (_STAGES.labels(stage) for stage in ("decode", "queue", "run", "encode"))
@@ -35,6 +50,43 @@ BUILD_SECONDS = Histogram(
 )
 LOADED_ENGINES = Gauge("loaded_engines", "Engines in memory.", **_OURS)
 LOADED_BYTES = Gauge("loaded_bytes", "Their estimated memory on each device.", **_OURS)
+
+
+class NameTimers:
+    """The first `most` names that are used get series of their own, and the rest share one."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._names = most, set[str]()
+        self._timer = functools.cache(_BY_NAME.labels)
+
+    def observe(self, name: str, status: int, seconds: float) -> None:
+        if len(self._names) < self._most:
+            self._names.add(name)
+        self._timer(name if name in self._names else "(other)", status).observe(seconds)
+
+
+def summed(metrics: Iterable[Metric]) -> list[Metric]:
+    """Several processes' metrics as one's."""
+    families: dict[str, tuple[Metric, dict[Any, Any]]] = {}
+    for metric in metrics:
+        samples = families.setdefault(
+            metric.name, (Metric(metric.name, metric.documentation, metric.type), {})
+        )[1]
+        for sample in metric.samples:
+            key = sample.name, *sample.labels.items()
+            if earlier := samples.get(key):
+                join: Any = min if sample.name.endswith(("_created", "_start_time_seconds")) else sum
+                sample = sample._replace(value=join((earlier.value, sample.value)))
+            samples[key] = sample
+    for family, samples in families.values():
+        family.samples = list(samples.values())
+    return [family for family, _ in families.values()]
+
+
+def exposition(others: Iterable[Metric]) -> bytes:
+    """This process's metrics, with other processes' added."""
+    whole = summed([*REGISTRY.collect(), *others])
+    return generate_latest(cast(Any, SimpleNamespace(collect=lambda: whole)))
 
 
 def _entry(level: str, logger: str, message: str) -> dict[str, Any]:
@@ -51,15 +103,22 @@ def log_request(method: str, path: str, status: int, seconds: float) -> None:
     """Lines go out together when the event loop is through its ready work. `logging` would write each alone."""
     if not _unwritten:
         asyncio.get_running_loop().call_soon(_write_requests)
-    fields = {"method": method, "path": path, "status": status, "ms": round(seconds * 1e3, 2)}
-    _unwritten.append(_entry("INFO", "trtbuild_api.access", "request") | fields)
+    _unwritten.append(
+        f'{{"time":{time.time():.3f},"level":"INFO","logger":"trtbuild_api.access","message":"request",'
+        f'"request_id":"{request_id.get()}","method":{_quoted(method)},"path":{_quoted(path)},'
+        f'"status":{status},"ms":{seconds * 1e3:.2f}}}\n'
+    )
 
 
 def _write_requests() -> None:
-    lines = b"".join(to_json(entry) + b"\n" for entry in _unwritten)
+    """A pipe keeps each small write whole, so the lines of several processes do not mix."""
+    lines, start = "".join(_unwritten), 0
     _unwritten.clear()
     with suppress(OSError):  # a full disk must not stop inference
-        sys.stderr.write(lines.decode())
+        while start < len(lines):
+            end = max(lines.rfind("\n", start, start + _PIPE_BYTES), lines.find("\n", start)) + 1
+            sys.stderr.write(lines[start:end])
+            start = end
 
 
 class _JsonFormatter(logging.Formatter):
@@ -68,9 +127,10 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(_entry(record.levelname, record.name, record.getMessage()) | extra)
 
 
-def configure_logging() -> None:
+def configure_logging(*, is_first: bool = True) -> None:
+    """Only a server's first process tells of its start and its end."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for name in ("trtbuild_api", "uvicorn.error"):
+    for name in ("trtbuild_api", "uvicorn.error") if is_first else ("trtbuild_api",):
         logging.getLogger(name).setLevel(logging.INFO)

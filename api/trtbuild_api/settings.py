@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import sys
 from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
@@ -42,6 +43,9 @@ class Limits(BaseSettings):
     max_build_memory_mb: PositiveInt = 16384
     max_queued_requests: PositiveInt = 512
     max_queued_mb: PositiveInt = 2048
+    max_decoded_pixels: PositiveInt = 256_000_000
+    max_quiet_seconds: PositiveFloat = 60
+    max_metric_names: PositiveInt = 100
 
     def describe(self, name: str) -> str:
         return f"the server's limit of {getattr(self, name):,.10g} (TRTBUILD_{name.upper()})"
@@ -57,6 +61,7 @@ class Settings(Limits):
     port: int = Field(8000, ge=0, le=65535)
     data_dir: Path = Field(default_factory=_default_data_dir)
     device: str = "auto"
+    processes: int = Field(1, ge=1, le=64)
     parallel_builds: PositiveInt = 1
     memory_budget_mb: PositiveInt | None = None
     gpu_jpeg: bool = True
@@ -80,6 +85,17 @@ class Settings(Limits):
     def is_shared(self) -> bool:
         """Whether other processes may use the same store."""
         return bool(self.database_url and self.storage_url)
+
+    def share(self, amount: int) -> int:
+        """One process's part of what the whole server may have."""
+        return -(-amount // self.processes)
+
+    @field_validator("processes")
+    @classmethod
+    def _can_share_a_port(cls, count: int) -> int:
+        if count > 1 and sys.platform != "linux":
+            raise ValueError("more than 1 needs Linux")
+        return count
 
     @field_validator(*_SCHEMES)
     @classmethod

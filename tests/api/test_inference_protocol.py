@@ -41,7 +41,7 @@ def client(server):
 
 def test_health_and_metadata(client):
     assert (client.is_server_live(), client.is_server_ready()) == (True, True)
-    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_configuration"]
     metadata = client.get_model_metadata("net")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
     versions = ["", "1", *metadata["versions"], "2"]

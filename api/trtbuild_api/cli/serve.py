@@ -1,14 +1,11 @@
 """`trtbuild serve`."""
 
-import gc
 import logging
-import socket
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from trtbuild import InputError
 from trtbuild_api.cli.output import describe_device
 
 
@@ -21,34 +18,23 @@ def serve(
     device: Annotated[
         str | None, typer.Option(help="auto, cuda, cuda:N or cpu.", show_default="auto")
     ] = None,
+    processes: Annotated[
+        int | None, typer.Option(help="Run inference in this many processes.", show_default="1")
+    ] = None,
 ) -> None:
     """Run the HTTP service. Settings also come from TRTBUILD_* variables."""
-    import uvicorn
-
     from trtbuild_api.app import create_app
     from trtbuild_api.observe import configure_logging
+    from trtbuild_api.server import Server, bind
     from trtbuild_api.settings import Settings
 
-    settings = Settings.read(host=host, port=port, data_dir=data_dir, device=device)
-    is_ipv6 = ":" in settings.host
-    try:
-        listener = socket.create_server(
-            (settings.host, settings.port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET
-        )
-    except OSError as error:
-        raise InputError(f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}.") from error
+    settings = Settings.read(host=host, port=port, data_dir=data_dir, device=device, processes=processes)
+    listener = bind(settings, settings.port)
+    listener.listen()
+    settings.port = listener.getsockname()[1]
     configure_logging()
     app = create_app(settings)
-    gc.freeze()  # what is imported stays, so no collection need walk it
-    address = f"[{settings.host}]" if is_ipv6 else settings.host
-    url, device = f"http://{address}:{listener.getsockname()[1]}", describe_device(app.state.service.device)
+    address = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url, device = f"http://{address}:{settings.port}", describe_device(app.state.service.device)
     logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device)
-    quiet: dict[str, Any] = {
-        "log_config": None,
-        "access_log": False,
-        "server_header": False,
-        "proxy_headers": False,
-    }
-    uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=settings.drain_seconds, **quiet)).run(
-        [listener]
-    )
+    Server(app, settings, app.state.service.drain).run([listener])

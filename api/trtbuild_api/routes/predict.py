@@ -1,24 +1,32 @@
-"""Pictures in, results out."""
+"""Images in, results out."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Coroutine
-from typing import Annotated, Any
+from typing import Any
+from urllib.parse import parse_qsl
 
-from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import JSONResponse
-from starlette.datastructures import UploadFile
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_json
 
 from trtbuild import InputError, Result
-from trtbuild.facade import Manifest, decode_image, encode_jpeg, labels_of, task_for
+from trtbuild.facade import Manifest, decode_image, encode_jpeg, task_for
+from trtbuild.tasks.thresholds import Thresholds
 from trtbuild_api import observe
-from trtbuild_api.routes.common import FILE, returns
+from trtbuild_api.exchange import exchange_of
+from trtbuild_api.routes.bodies import body_limit, inference
+from trtbuild_api.routes.common import FILE, REF, query_parameters, returns
 from trtbuild_api.schemas import Prediction
-from trtbuild_api.service import service_of
+from trtbuild_api.service import engine_for, front_of
 from trtbuild_api.serving.clients import WhileConnected
-from trtbuild_api.settings import Limits
+from trtbuild_api.serving.images import Base64Images, ImageFile, images_in, is_bare, naming_the_limit
+from trtbuild_api.serving.turns import Asker
 
-router = APIRouter(prefix="/v1/engines", tags=["predict"])
+router = APIRouter(prefix="/v1", tags=["predict"])
+_SMALL_BYTES = 256 * 1024  # taking this much apart takes less than handing it to a thread
 _BODY = {
     "required": True,
     "content": {
@@ -30,103 +38,143 @@ _BODY = {
             }
         },
         "application/octet-stream": {"schema": FILE},
+        "application/json": {"schema": Base64Images.model_json_schema()},
     },
 }
-_HOW_TO_SEND = "With curl, write -F image=@photo.jpg, or --data-binary @photo.jpg."
 
 
-async def _read_images(request: Request, limits: Limits) -> list[tuple[bytes, str]]:
-    """Each image's bytes, and what to call it in an error."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return [(await request.body(), "The request body")]
-    images: list[tuple[bytes, str]] = []
-    async with request.form(max_files=limits.max_images + 1000) as form:
-        limits.check("max_images", len(form.multi_items()), "The request has {} images")
-        for field, value in form.multi_items():
-            if field != "image":
-                raise InputError(
-                    f"{field[:80]!r} is not a field here: images go in `image`, and settings in the query."
-                )
-            if not isinstance(value, UploadFile):
-                raise InputError(f"image must be an uploaded file, not text. {_HOW_TO_SEND}")
-            images.append((await value.read(), f"Image {len(images)} ({(value.filename or '')[:80]})"))
-    if not images:
-        raise InputError(f"The request has no image. {_HOW_TO_SEND}")
-    return images
+class PredictQuery(BaseModel, frozen=True):
+    """What is left out is as the engine was built."""
 
+    conf: float | None = Field(None, ge=0, le=1, description="Keep what scores above this.")
+    iou: float | None = Field(
+        None, ge=0, le=1, description="NMS drops a box that overlaps a better one by more."
+    )
+    max_det: int | None = Field(None, ge=1, description="Most detections in an image.")
+    classes: tuple[str, ...] | None = Field(None, description="Names or labels to keep, split by commas.")
+    agnostic: bool | None = Field(None, description="Let boxes of different classes suppress each other.")
+    size: str | None = Field(None, description="Another input size, for a dynamic engine.")
+    render: bool = Field(False, description="Return the drawn picture as a JPEG.")
 
-def _labels(classes: list[str], manifest: Manifest) -> list[int]:
-    """Each value is a class name, a number, or several of those split by commas. A name wins over a number."""
-    names = manifest.names
-    words = [word for x in classes for word in ([x] if x in names else map(str.strip, x.split(",")))]
-    try:
-        return labels_of(dict.fromkeys(words), names)
-    except InputError as error:
-        raise InputError(f"classes: {error}") from None
+    @classmethod
+    @functools.lru_cache(256)
+    def read(cls, query: bytes) -> "PredictQuery":
+        pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
+        classes = [value for name, value in pairs if name == "classes"]
+        try:
+            return cls.model_validate({**dict(pairs), "classes": classes or None})
+        except ValidationError as error:
+            raise RequestValidationError(
+                [f | {"loc": ("query", *f["loc"])} for f in error.errors()]
+            ) from None
+
+    def thresholds(self, manifest: Manifest) -> Thresholds:
+        """Each of `classes` is a name, a number, or several of those split by commas."""
+        classes = self.classes and dict.fromkeys(
+            word
+            for x in self.classes
+            for word in ([x] if x in manifest.names else map(str.strip, x.split(",")))
+        )
+        return Thresholds.of(
+            manifest,
+            conf=self.conf,
+            iou=self.iou,
+            max_det=self.max_det,
+            classes=classes,
+            agnostic=self.agnostic,
+        )
 
 
 @router.post(
-    "/{ref}/predict",
+    "/engines/{ref}/predict",
     response_model=Prediction,
     responses=returns("image/jpeg"),
-    openapi_extra={"requestBody": _BODY},
+    openapi_extra={"parameters": [REF, *query_parameters(PredictQuery)], "requestBody": _BODY},
 )
-async def predict(
-    ref: str,
-    request: Request,
-    conf: Annotated[float | None, Query(ge=0, le=1, description="Raises the engine's own threshold.")] = None,
-    classes: Annotated[
-        list[str] | None, Query(description="Names or labels to keep, split by commas.")
-    ] = None,
-    size: Annotated[str | None, Query(description="Another input size, for a dynamic engine.")] = None,
-    render: Annotated[bool, Query(description="Return the drawn picture as a JPEG.")] = False,
-) -> Response:
-    """Run the engine on multipart `image` files, or on an image sent as the body."""
-    service = service_of(request)
-    engine = await service.engines.resolve(ref)
-    if stray := request.query_params.keys() - {"conf", "classes", "size", "render"}:
-        raise InputError(
-            f"{min(stray)[:80]!r} is not a query parameter. They are conf, classes, size and render."
-        )
+@inference
+@body_limit("max_image_mb")
+async def predict(request: Request) -> Response:
+    """Run the engine on multipart `image` files, on an image sent as the body, or on base64 in JSON."""
+    front, query = front_of(request), PredictQuery.read(request.scope["query_string"])
+    engine, asker = await engine_for(request), Asker()
     task = task_for(engine.manifest)
     if not task.gives_results(engine.manifest):
+        ref = request.path_params["ref"]
         raise InputError(f"This engine returns raw tensors, not detections. Use /v2/models/{ref}/infer.")
-    if task.has_boxes and conf is not None and conf < (built := engine.manifest.options.conf):
-        raise InputError(
-            f"conf={conf} is below {built}, which is built into this engine. Build it with conf={conf}."
-        )
-    labels = _labels(classes, engine.manifest) if classes else None
-    images = await _read_images(request, service.settings)
-    if render and len(images) > 1:
+    thresholds = query.thresholds(engine.manifest)
+    images = await _read_images(request)
+    if query.render and len(images) > 1:
         raise InputError(f"render=true returns one picture, and the request has {len(images)}.")
 
     with WhileConnected(request):
-        served = await service.engines.acquire(engine.id)
+        served = await front.engines.acquire(engine.id)
         try:
-            recipe = served.recipe(size)
-            found = await _all([served.predict(*image, recipe) for image in images])
+            recipe = served.recipe(query.size)
+            results = await _all([served.predict(image, recipe, thresholds, asker) for image in images])
         finally:
-            service.engines.release(served)
+            front.engines.release(served)
 
-    def encode() -> Response:
-        started = time.perf_counter()
-        results = [result.filter(conf=conf, labels=labels) for result in found]
-        device = ", ".join(sorted({result.device for result in results}))
-        if render:
-            drawn = results[0].draw(decode_image(*images[0], service.settings.max_pixels))
-            headers = {"X-Engine-Id": engine.id, "X-Device": device}
-            if results[0].notes:
-                headers["X-Notes"] = " ".join(results[0].notes)
-            response = Response(encode_jpeg(drawn), media_type="image/jpeg", headers=headers)
-        else:
-            response = JSONResponse(
-                {"engine_id": engine.id, "device": device, "results": [r.to_dict() for r in results]}
-            )
-        observe.ENCODE.observe(time.perf_counter() - started)
-        return response
+    device = ", ".join(sorted({result.device for result in results}))
+    if query.render:
+        headers = {"X-Engine-Id": engine.id, "X-Device": device}
+        if results[0].notes:
+            headers["X-Notes"] = " ".join(results[0].notes)
+        return await _as_jpeg(request, images[0], results[0], headers)
+    encode = functools.partial(_encode, engine.id, device, results)
+    is_quick = sum(map(len, results)) <= task.quick_rows
+    content = encode() if is_quick else await front.workshop.run(encode, is_long=len(results) > 1)
+    exchange_of(request).hold(len(content), or_refuse=False)
+    return Response(content, media_type="application/json")
 
-    quick = not render and sum(map(len, found)) <= task.quick_rows
-    return encode() if quick else await service.engines.off_loop(encode)
+
+@router.post(
+    "/images/decode",
+    response_class=Response,
+    responses=returns("image/jpeg"),
+    openapi_extra={"requestBody": _BODY},
+)
+@inference
+@body_limit("max_image_mb")
+async def decode(request: Request) -> Response:
+    """One image as `predict` sees it: an upright JPEG, in whose pixels the boxes are."""
+    images = await _read_images(request)
+    if len(images) > 1:
+        raise InputError(f"This route returns one image, and the request has {len(images)}.")
+    return await _as_jpeg(request, images[0])
+
+
+async def _read_images(request: Request) -> list[ImageFile]:
+    front, exchange = front_of(request), exchange_of(request)
+    body, content_type = await exchange.body(), exchange.headers.get(b"content-type", b"")
+    if len(body) <= _SMALL_BYTES or is_bare(body, content_type):
+        return images_in(body, content_type, front.settings)
+    exchange.hold(2 * len(body))
+    read = functools.partial(images_in, body, content_type, front.settings)
+    return await front.workshop.run(read, is_long=len(body) > 16 * _SMALL_BYTES)
+
+
+def _encode(engine_id: str, device: str, results: list[Result]) -> bytes:
+    started = time.perf_counter()
+    content = to_json({"engine_id": engine_id, "device": device, "results": [r.to_dict() for r in results]})
+    observe.ENCODE.observe(time.perf_counter() - started)
+    return content
+
+
+async def _as_jpeg(
+    request: Request, image: ImageFile, drawn: Result | None = None, headers: dict[str, str] | None = None
+) -> Response:
+    front = front_of(request)
+
+    def encode() -> bytes:
+        with observe.ENCODE.time(), naming_the_limit():
+            picture = decode_image(*image, front.settings.max_pixels)
+            return encode_jpeg(picture if drawn is None else drawn.draw(picture))
+
+    with WhileConnected(request):
+        async with front.workshop.room_for_file(image, Asker()):
+            content = await front.workshop.run(encode)
+    exchange_of(request).hold(len(content), or_refuse=False)
+    return Response(content, media_type="image/jpeg", headers=headers)
 
 
 async def _all(predictions: list[Coroutine[Any, Any, Result]]) -> list[Result]:

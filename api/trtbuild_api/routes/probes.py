@@ -1,18 +1,26 @@
 """Liveness, readiness and metrics."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy.exc import SQLAlchemyError
 
 from trtbuild import __version__
-from trtbuild_api.observe import REGISTRY
+from trtbuild_api import observe
+from trtbuild_api.problems import UnavailableError
 from trtbuild_api.schemas import Health
-from trtbuild_api.service import Running
+from trtbuild_api.service import Running, Service
 
 router = APIRouter(tags=["probes"])
+Store = Annotated[bool, Query(description="false leaves out the database.")]
+_READY_SECONDS = 5
+# Not the threads of the other routes, which a store that hangs can fill.
+_checking, _collecting = ThreadPoolExecutor(2, "ready"), ThreadPoolExecutor(4, "metrics")
 
 
 @router.get("/healthz")
@@ -21,21 +29,28 @@ async def alive(service: Running) -> Health:
 
 
 @router.get("/readyz")
-def ready(
-    service: Running, store: Annotated[bool, Query(description="false leaves out the database.")] = True
-) -> Health:
+async def ready(service: Running, store: Store = True) -> Health:
     """503 when the records cannot be read, or after a fatal CUDA error, which only a restart clears."""
-    for gpu in service.gpus:
-        gpu.check_health()
-    try:
-        if store:
-            service.store.builds.count_queued()
-    except SQLAlchemyError as error:
-        raise HTTPException(503, "The database cannot be read.") from error
+    await check_ready(service, store)
     return Health(device=service.device, version=__version__)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def metrics() -> PlainTextResponse:
+async def metrics(service: Running) -> PlainTextResponse:
     """Prometheus metrics."""
-    return PlainTextResponse(generate_latest(REGISTRY), media_type=CONTENT_TYPE_LATEST)
+    text = await asyncio.wrap_future(
+        _collecting.submit(observe.exposition, await service.followers.metrics())
+    )
+    return PlainTextResponse(text, media_type=CONTENT_TYPE_LATEST)
+
+
+async def check_ready(service: Service, with_store: bool) -> None:
+    service.check_gpus()
+    with suppress(UnavailableError, TimeoutError):  # a process that died is being replaced
+        await asyncio.wait_for(service.followers.ask_all("health"), _READY_SECONDS)
+    if with_store:
+        try:
+            counting = asyncio.wrap_future(_checking.submit(service.store.builds.count_queued))
+            await asyncio.wait_for(counting, _READY_SECONDS)
+        except (SQLAlchemyError, TimeoutError) as error:
+            raise HTTPException(503, "The database cannot be read.") from error

@@ -1,11 +1,14 @@
 """The library's batcher, as the event loop uses it."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from trtbuild.facade import Batcher, Job
 from trtbuild_api import observe
+
+Work = tuple[Hashable, Any, int]
+"""A job's kind, payload and rows."""
 
 
 class LoopBatcher:
@@ -20,6 +23,15 @@ class LoopBatcher:
             self._loop.call_soon(self._hand_over)
         self._arrived.append(Job(kind, payload, rows, future := self._loop.create_future(), self._deliver))
         return future
+
+    def prepare_and_submit(self, prepare: Callable[[], Work], future: asyncio.Future[Any]) -> None:
+        """For another thread: the job goes from it straight to the engine's."""
+        if future.cancelled():
+            return
+        try:
+            self._batcher.submit(Job(*prepare(), future, self._deliver))
+        except Exception as error:
+            self._loop.call_soon_threadsafe(Job(None, None, 0, future, outcome=error).settle)
 
     def _deliver(self, batch: list[Job], started: float, ended: float) -> None:
         self._loop.call_soon_threadsafe(_settle, batch, started, ended)

@@ -1,27 +1,37 @@
 """Stop work for a client that has left."""
 
 import asyncio
+import functools
 
 from starlette.requests import ClientDisconnect, Request
 
+from trtbuild_api.deadlines import Deadlines
+
 # Most requests are done sooner, and then never pay for a watching task.
-_WATCH_AFTER_SECONDS = 0.01
+_WATCH_AFTER_SECONDS = 0.025
+
+
+@functools.lru_cache(1)
+def _delays(_: asyncio.AbstractEventLoop) -> Deadlines:
+    return Deadlines(_WATCH_AFTER_SECONDS)
 
 
 class WhileConnected:
     """Cancels the block when the client disconnects. Read the request's body first."""
 
+    _watcher: asyncio.Task[None] | None = None
+    _left = False
+
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._watcher: asyncio.Task[None] | None = None
-        self._left = False
 
     def __enter__(self) -> None:
-        self._task = asyncio.current_task()
-        self._timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start)
+        loop = asyncio.get_running_loop()
+        self._task, self._delays = asyncio.current_task(loop), _delays(loop)
+        self._delays.start(self._start)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._timer.cancel()
+        self._delays.cancel(self._start)
         if self._watcher:
             self._watcher.cancel()
         if self._left and self._task and not self._task.uncancel() and kind is asyncio.CancelledError:

@@ -2,41 +2,37 @@
 
 import asyncio
 import logging
-import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import TypeVar
 
-from trtbuild.facade import MIB, Devices, Gpu, plan_fit
+from trtbuild.facade import MIB, Devices, Gpu
 from trtbuild_api import observe
-from trtbuild_api.problems import NotFoundError, UnavailableError
-from trtbuild_api.schemas import Engine
+from trtbuild_api.serving.catalog import Catalog
+from trtbuild_api.serving.resolver import Resolver
 from trtbuild_api.serving.served import Served
+from trtbuild_api.serving.workshop import Workshop
 from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store
-from trtbuild_api.store.bundles import open_bundle
 
-Done = TypeVar("Done")
 _CPU_BUDGET_BYTES = 4096 * MIB
-_MOST_REMEMBERED = 4096
+_CLOSE_SECONDS = 10
 _log = logging.getLogger("trtbuild_api.serving")
 
 
 class EnginePool:
     """Use it from the event loop only."""
 
-    def __init__(self, store: Store, settings: Settings, gpus: Sequence[Gpu]) -> None:
-        self._store, self._settings, self._gpus = store, settings, gpus
+    def __init__(self, catalog: Catalog, settings: Settings, gpus: Sequence[Gpu], workshop: Workshop) -> None:
+        self._catalog, self._settings, self._workshop = catalog, settings, workshop
         default_budget = min((gpu.memory_bytes // 2 for gpu in gpus), default=_CPU_BUDGET_BYTES)
-        self._budget = settings.memory_budget_mb * MIB if settings.memory_budget_mb else default_budget
+        self._budget = settings.share((settings.memory_budget_mb or 0) * MIB or default_budget)
         self._loaded: OrderedDict[str, Served] = OrderedDict()
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._deleted: set[str] = set()
         self._closing: set[asyncio.Future[None]] = set()
-        self._resolved: dict[str, tuple[Engine, int]] = {}
-        self._decoding = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "decode")
+        resolver = Resolver(catalog, gpus, self._loaded.__contains__, self.drop)
+        self.resolve, self.follow_changes = resolver.resolve, resolver.refresh
+        self._loaders = ThreadPoolExecutor(8, "load")
         self._devices = Devices(gpus, gpu_jpeg=settings.gpu_jpeg)
         observe.LOADED_ENGINES.set_function(lambda: len(self._loaded))
         observe.LOADED_BYTES.set_function(self._used_bytes)
@@ -44,38 +40,8 @@ class EnginePool:
             lambda: sum(s.waiting for s in list(self._loaded.values()))
         )
 
-    async def resolve(self, ref: str) -> Engine:
-        """The engine of `ref` that suits this machine, remembered until a name or an engine next changes."""
-        revision = self._store.database.revision
-        engine, resolved_at = self._resolved.get(ref, (None, -1))
-        if engine and resolved_at == revision:
-            return engine
-        try:
-            engine = best_for(self._gpus, await asyncio.to_thread(self._store.engines.all_of, ref))
-        except NotFoundError:
-            self._resolved.pop(ref, None)
-            self.drop(ref)  # another replica may have deleted it
-            raise
-        except UnavailableError:
-            if (
-                engine is None or engine.id not in self._loaded
-            ):  # a loaded one stands until the database is back
-                raise
-        if len(self._resolved) > _MOST_REMEMBERED:
-            self._resolved = {key: kept for key, kept in self._resolved.items() if kept[0].id in self._loaded}
-        self._resolved[ref] = self._resolved[engine.id] = engine, revision
-        return engine
-
-    async def follow_changes(self) -> None:
-        """Look again at what loaded engines answer to, so that an outage finds no stale name among them."""
-        for ref, (engine, _) in list(self._resolved.items()):
-            if engine.id in self._loaded:
-                with suppress(NotFoundError):
-                    await self.resolve(ref)
-
-    async def off_loop(self, work: Callable[[], Done]) -> Done:
-        """Not on the default threads, which a database that hangs can fill."""
-        return await asyncio.get_running_loop().run_in_executor(self._decoding, work)
+    async def load(self, engine_id: str) -> None:
+        self.release(await self.acquire(engine_id))
 
     async def acquire(self, engine_id: str) -> Served:
         """It stays loaded until `release`."""
@@ -101,19 +67,20 @@ class EnginePool:
             self._evict()
 
     async def close(self) -> None:
-        await asyncio.gather(*self._loading.values(), return_exceptions=True)
+        if self._loading:
+            await asyncio.wait(self._loading.values(), timeout=_CLOSE_SECONDS)
         for engine_id in list(self._loaded):
             self._unload(engine_id)
         await asyncio.gather(*self._closing, return_exceptions=True)
-        self._decoding.shutdown()
+        self._workshop.close()
 
     async def _load(self, engine_id: str) -> None:
         try:
-            bundle = await asyncio.to_thread(open_bundle, self._store, engine_id)
-            self._evict(room_for=len(bundle.plan))
+            bundle = await self._catalog.bundle(engine_id)
+            self._evict(room_for=max(file.bytes for file in bundle.manifest.files.values()))
             await asyncio.gather(*self._closing, return_exceptions=True)
-            replicas = await asyncio.to_thread(self._devices.load, bundle)
-            self._loaded[engine_id] = Served(replicas, self._decoding, self._settings.max_pixels)
+            replicas = await asyncio.wrap_future(self._loaders.submit(self._devices.load, bundle))
+            self._loaded[engine_id] = Served(replicas, self._workshop, self._settings.max_pixels)
             _log.info("Loaded %s on %s", engine_id, ", ".join(x.pipeline.device for x in replicas))
         finally:
             del self._loading[engine_id]
@@ -132,11 +99,7 @@ class EnginePool:
 
     def _unload(self, engine_id: str) -> None:
         self._deleted.discard(engine_id)
-        closing = asyncio.get_running_loop().run_in_executor(None, self._loaded.pop(engine_id).close)
+        closing = asyncio.wrap_future(self._loaders.submit(self._loaded.pop(engine_id).close))
         self._closing.add(closing)
         closing.add_done_callback(self._closing.discard)
         _log.info("Unloaded %s", engine_id)
-
-
-def best_for(gpus: Sequence[Gpu], engines: Sequence[Engine]) -> Engine:
-    return max(engines, key=lambda engine: plan_fit(engine.manifest, gpus))

@@ -1,46 +1,73 @@
 """One engine in service. Each request goes to its least busy replica."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild import Result
 from trtbuild.facade import LimitError, Replica
+from trtbuild.tasks.thresholds import Thresholds
 from trtbuild_api import observe
-from trtbuild_api.serving.batcher import LoopBatcher
+from trtbuild_api.serving.batcher import LoopBatcher, Work
+from trtbuild_api.serving.images import ImageFile, naming_the_limit
 from trtbuild_api.serving.oip import Tensors
+from trtbuild_api.serving.turns import Asker, Turns
+from trtbuild_api.serving.workshop import Workshop
+
+ORDINARY_PIXELS = 2_200_000
+"""Up to full HD, an image is decoded without first asking its size."""
 
 
 class Served:
     """Make it on the event loop."""
 
-    def __init__(self, replicas: Sequence[Replica], decoding: Executor, max_pixels: int) -> None:
-        self._replicas, self._decoding, self._max_pixels = replicas, decoding, max_pixels
+    def __init__(self, replicas: Sequence[Replica], workshop: Workshop, max_pixels: int) -> None:
+        self._replicas, self._workshop, self._max_pixels = replicas, workshop, max_pixels
         first = replicas[0].pipeline
-        self.memory_bytes, self.recipe = first.memory_bytes, first.recipe
+        self.memory_bytes, self.recipe = first.memory_bytes, functools.lru_cache(64)(first.recipe)
         self.users = 0
         self._batchers = [LoopBatcher(replica.batcher) for replica in replicas]
         self._load = [0] * len(replicas)
-        # Decoded images are large. This many keep every lane fed.
-        self._decoded = asyncio.Semaphore(max((first.lanes + 1) * first.most_rows, 8) * len(replicas))
+        to_feed_every_lane = max((first.lanes + 1) * first.most_rows, 16) * len(replicas)
+        self._ordinary = Turns(min(to_feed_every_lane, workshop.most_pixels // ORDINARY_PIXELS))
 
     @property
     def waiting(self) -> int:
         return sum(len(replica.batcher) for replica in self._replicas)
 
-    async def predict(self, content: bytes, label: str, recipe: Any) -> Result:
-        async with self._decoded:
-            index = self._least_busy()
-            try:
-                work = await asyncio.get_running_loop().run_in_executor(
-                    self._decoding, self._prepare, self._replicas[index], content, label, recipe
-                )
-                result: Result = await self._batchers[index].submit(*work)
-                return result
-            finally:
-                self._load[index] -= 1
+    async def predict(self, image: ImageFile, recipe: Any, thresholds: Thresholds, asker: Asker) -> Result:
+        """A large image waits for room among the decoded pixels, and holds up no ordinary one meanwhile."""
+
+        def prepare(most_pixels: int, replica: Replica) -> Work:
+            started = time.perf_counter()
+            work = replica.pipeline.prepare_image(*image, recipe, most_pixels, thresholds)
+            observe.DECODE.observe(time.perf_counter() - started)
+            return work
+
+        await self._ordinary.take(1, asker)
+        try:
+            return await self.run(functools.partial(prepare, min(ORDINARY_PIXELS, self._max_pixels)))
+        except LimitError:
+            pass
+        finally:
+            self._ordinary.give_back(1)
+        async with self._workshop.room_for_file(image, asker):
+            with naming_the_limit():
+                return await self.run(functools.partial(prepare, self._max_pixels), is_long=True)
+
+    async def run(self, prepare: Callable[[Replica], Work], *, is_long: bool = False) -> Result:
+        """`prepare` makes an image's job, on another thread."""
+        index, future = self._least_busy(), asyncio.get_running_loop().create_future()
+        try:
+            prepare_here = functools.partial(prepare, self._replicas[index])
+            work = functools.partial(self._batchers[index].prepare_and_submit, prepare_here, future)
+            self._workshop.start(work, is_long=is_long)
+            result: Result = await future
+            return result
+        finally:
+            self._load[index] -= 1
 
     async def infer(self, tensors: Tensors) -> tuple[Tensors, str]:
         """The outputs, and the device that made them."""
@@ -60,12 +87,3 @@ class Served:
         index = self._load.index(min(self._load))
         self._load[index] += 1
         return index
-
-    def _prepare(self, replica: Replica, content: bytes, label: str, recipe: Any) -> tuple[Any, Any, int]:
-        started = time.perf_counter()
-        try:
-            work = replica.pipeline.prepare_image(content, label, recipe, self._max_pixels)
-        except LimitError as error:
-            raise LimitError(f"{error} The limit is TRTBUILD_MAX_PIXELS.") from None
-        observe.DECODE.observe(time.perf_counter() - started)
-        return work

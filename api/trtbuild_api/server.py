@@ -1,0 +1,99 @@
+"""uvicorn, with limits on what a connection may do before and after its request reaches the app."""
+
+import gc
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from trtbuild import InputError
+from trtbuild_api.problems import problem
+from trtbuild_api.settings import Settings
+
+_MOST_HEAD_BYTES = 1 << 20
+
+
+class _Connection(HttpToolsProtocol):
+    _head_bytes = 0
+    _stalled: tuple[Any, float] = (None, 0)
+
+    @property
+    def _is_in_head(self) -> bool:
+        return not self.scope or "method" not in self.scope
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._head_bytes = self._head_bytes + len(data) if self._is_in_head else 0
+        if self._head_bytes > _MOST_HEAD_BYTES:
+            self._refuse(431, "The request's headers are over 1 MiB.")
+
+    def close_if_stalled(self, settings: Settings) -> None:
+        """While the app reads a body, the gate keeps the time."""
+        unsent, now = self.transport.get_write_buffer_size(), time.monotonic()
+        is_answering = self.cycle is not None and not self.cycle.response_complete
+        state = None if is_answering and not unsent else (self.cycle, unsent)
+        if state is None or state != self._stalled[0]:
+            self._stalled = state, now
+        elif now - self._stalled[1] > settings.max_quiet_seconds:
+            if self.scope and self._is_in_head and not unsent:
+                limit = settings.describe("max_quiet_seconds")
+                self._refuse(408, f"The request's headers took more seconds than {limit}.")
+            elif unsent or not self.timeout_keep_alive_task:
+                self.transport.abort()
+
+    def _refuse(self, status: int, detail: str) -> None:
+        answer = problem(status, detail, {"Connection": "close"})
+        headers = b"".join(b"%s: %s\r\n" % header for header in answer.raw_headers)
+        self.transport.write(b"HTTP/1.1 %d \r\n%s\r\n%s" % (status, headers, answer.body))
+        self.transport.close()
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, settings: Settings, on_drain: Callable[[], None]) -> None:
+        """`on_drain` is called when the server stops taking requests, before it waits for those that it has."""
+        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
+        seconds = settings.drain_seconds
+        super().__init__(
+            uvicorn.Config(
+                app, http=_Connection, proxy_headers=False, timeout_graceful_shutdown=seconds, **quiet
+            )
+        )
+        self._settings, self._on_drain = settings, on_drain
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        gc.freeze()  # what is imported stays, so no collection need walk it
+        await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, _Connection):
+                    connection.close_if_stalled(self._settings)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_drain()
+        await super().shutdown(sockets)
+
+
+def bind(settings: Settings, port: int, *, joining: bool = False) -> socket.socket:
+    """A socket that is not listening yet. Linux spreads connections over the processes that share a port."""
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    try:
+        if hasattr(socket, "SO_REUSEPORT"):  # on Windows, the option would let others take the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        if joining:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        listener.bind((settings.host, port))
+        if settings.processes > 1:  # only now, so that a port which another server has is refused
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    except OSError as error:
+        listener.close()
+        raise InputError(f"Cannot listen on {settings.host}:{port}: {error.strerror}.") from error
+    return listener

@@ -1,0 +1,64 @@
+"""Triton's additions to the Open Inference Protocol: a model's config, and the repository's index."""
+
+import json
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field
+
+from trtbuild.facade import DATATYPES, Manifest, TensorInfo
+
+
+class TensorConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int] = Field(description="Without the batch axis, if `max_batch_size` is above 0.")
+
+    @classmethod
+    def of(cls, info: TensorInfo, batchable: bool) -> Self:
+        return cls(
+            name=info.name, data_type=f"TYPE_{DATATYPES[info.dtype]}", dims=list(info.shape[batchable:])
+        )
+
+
+class InputConfig(TensorConfig):
+    format: Literal["FORMAT_NONE"] = "FORMAT_NONE"
+
+
+class ModelConfig(BaseModel):
+    name: str
+    platform: str = "tensorrt_plan"
+    backend: str = "tensorrt"
+    max_batch_size: int
+    input: list[InputConfig]
+    output: list[TensorConfig]
+    dynamic_batching: dict[str, int] | None = None
+    parameters: dict[str, dict[Literal["string_value"], str]] = Field(
+        description="`names` and `letterbox` as JSON, where the engine has them."
+    )
+
+    @classmethod
+    def of(cls, name: str, manifest: Manifest) -> "ModelConfig":
+        batchable, letterbox = manifest.batchable, manifest.letterbox
+        parameters = {
+            "names": manifest.names and json.dumps(manifest.names),
+            "letterbox": letterbox and letterbox.model_dump_json(),
+        }
+        return cls(
+            name=name,
+            max_batch_size=manifest.inputs[0].max_shape[0] if batchable else 0,
+            input=[InputConfig.of(x, batchable) for x in manifest.inputs],
+            output=[TensorConfig.of(y, batchable) for y in manifest.outputs],
+            dynamic_batching={"max_queue_delay_microseconds": 0} if batchable else None,
+            parameters={key: {"string_value": text} for key, text in parameters.items() if text},
+        )
+
+
+class IndexRequest(BaseModel):
+    ready: bool = Field(False, description="Only the models that this server can run.")
+
+
+class IndexEntry(BaseModel):
+    name: str
+    version: str
+    state: Literal["READY", "UNAVAILABLE"]
+    reason: str = ""
