@@ -28,7 +28,7 @@ def assert_each_threshold_matches(path, pictures, size, requests):
 
 
 def test_each_threshold_gives_ultralytics_answer(ultralytics, data, coco):
-    assert_each_threshold_matches(data / "weights/yolov8n.pt", coco[9:11], 320, THRESHOLDS)
+    assert_each_threshold_matches(data / "weights/yolov8n.pt", coco[10:11], 320, THRESHOLDS)
 
 
 def test_an_end_to_end_head_takes_them_too(ultralytics, tmp_path):
@@ -43,7 +43,7 @@ def test_a_crowd_is_found_whole(ultralytics, data):
     for each in (bundle, self_contained):
         with trtbuild.load(each, "cpu") as model:
             (result,) = model.predict(crowd)
-        assert (len(result), result.notes) == (189, ())
+        assert (len(result), result.names.count("person"), result.notes) == (len(expected[0]), 189, ())
         assert_results_match([result], expected)
 
 

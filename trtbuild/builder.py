@@ -152,7 +152,7 @@ def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tupl
 
 def _task(source: Source, signature: Signature) -> str:
     if source.head:  # a head plan's outputs do not tell
-        return task_of(["bboxes", "scores", source.head.extra]).name
+        return task_of(["bboxes", "scores", source.head.extra or ""]).name
     return task_of([y.name for y in signature.outputs]).name if source.letterbox else Tensors.name
 
 

@@ -15,6 +15,7 @@ def test_round_trip_by_folder_and_zip(bundle, tmp_path):
     folder = bundle.save(tmp_path / "new" / "best.trt")
     assert sorted(path.name for path in folder.iterdir()) == [
         "graph.safetensors",
+        "head.engine",
         "manifest.json",
         "model.engine",
         "selfcheck.safetensors",
@@ -47,9 +48,9 @@ def test_a_later_releases_bundle_opens_serves_is_copied_whole_and_rebuilds(bundl
         part["later"] = {"a": [1]}
     fields["options"] |= {"sparsity": True, "tactics": "all"}
     fields["requested"] |= {"sparsity": True}
-    fields["files"]["head.engine"] = describe_file(b"head").model_dump()
+    fields["files"]["later.engine"] = describe_file(b"head").model_dump()
     fields["files"]["../outside"] = describe_file(b"").model_dump()
-    (folder / "head.engine").write_bytes(b"head")
+    (folder / "later.engine").write_bytes(b"head")
     (folder / "manifest.json").write_text(json.dumps(fields))
 
     assert Manifest.model_validate(fields).options == bundle.manifest.options  # as the store lists it

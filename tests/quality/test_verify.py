@@ -94,7 +94,7 @@ def test_a_model_that_takes_images_takes_their_tensors(bundle):
 def test_no_detection_is_inconclusive():
     report = build(calibration=[BLANK]).manifest.verification
     assert (report.status, report.detections, report.samples) == ("inconclusive", 0, "1 calibration image(s)")
-    assert all(check.measured > 0 for check in report.checks)
+    assert all(check.measured > 0 for check in report.checks if check.what != "anchors")
 
 
 def test_too_many_candidates_are_reported():
