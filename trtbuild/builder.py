@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
@@ -141,13 +140,8 @@ def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tupl
 
     if source.options.nms == "kernel":
         return built(source.define_head, True), None
-    if not source.has_head_plan:
-        return built(source.define, True), None
-    if toolchain.times_kernels:  # the second finds most of its timings in the cache
-        return built(source.define, True), built(source.define_head, False)
-    with ThreadPoolExecutor(1) as thread:
-        head = thread.submit(built, source.define_head, False)
-        return built(source.define, True), head.result()
+    # Threads gain nothing: RTX runs one build at a time, and `tensorrt` would spoil its own timings.
+    return built(source.define, True), built(source.define_head, False) if source.has_head_plan else None
 
 
 def _task(source: Source, signature: Signature) -> str:

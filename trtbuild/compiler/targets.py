@@ -36,11 +36,6 @@ class Toolchain:
         return self.kit.flavor == "rtx" and self.targets != ("sm75",)
 
     @property
-    def times_kernels(self) -> bool:
-        """Then two builds at once would spoil each other's timings."""
-        return self.kit.flavor == "tensorrt"
-
-    @property
     def suits_other_models(self) -> bool:
         """Whether `tensorrt` can make the plan suit every GPU of its compute capability, as RTX's always do."""
         return (

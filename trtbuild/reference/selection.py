@@ -8,7 +8,7 @@ from trtbuild.bundle.head import HEAD_TENSORS
 from trtbuild.tasks.selection import Selected, kernel_thresholds
 from trtbuild.tasks.task import Array, Outputs
 from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.boxes import gaussian_iou, pairwise_iou
+from trtbuild.vision.boxes import gaussian_iou
 from trtbuild_plugins.selection import MOST_CANDIDATES, Head
 
 _CHUNK = 256
@@ -92,12 +92,19 @@ def _decode(head: Head, rows: Array, sides: Array, cells: Array | None) -> None:
         rows[:, 6:] = np.dstack([places, _sigmoid(points[..., 2:])]).reshape(len(rows), -1)
 
 
+def _iou(p: Array, q: Array) -> Array:
+    """Corners come first, so that numpy works on long rows."""
+    width, height = ((np.minimum(p[i + 2], q[i + 2]) - np.maximum(p[i], q[i])).clip(0) for i in (0, 1))
+    shared, (p_area, q_area) = width * height, ((x[2] - x[0]) * (x[3] - x[1]) for x in (p, q))
+    return np.asarray(shared / np.maximum(p_area + q_area - shared, 1e-12))
+
+
 def _survivors(head: Head, rows: Array, rivals: Sequence[Array], wanted: Thresholds) -> Array:
     def clashes(these: Array, those: Array) -> Array:
         if head.rotated:
             overlaps = gaussian_iou(these[:, :4], these[:, -1], those[:, :4], those[:, -1])
         else:
-            overlaps = pairwise_iou(these[:, :4], those[:, :4])
+            overlaps = _iou(these.T[..., None], np.ascontiguousarray(those[:, :4].T))
         return np.asarray(
             (overlaps > np.float32(wanted.iou)) & (wanted.agnostic | (these[:, 5:6] == those[:, 5]))
         )

@@ -51,9 +51,6 @@ def evaluate(
     iou: Iou = None,
     max_det: MaxDet = None,
     agnostic: Agnostic = None,
-    multi_label: Annotated[
-        bool | None, typer.Option(help="Allow several classes for one anchor.", rich_help_panel=PANEL)
-    ] = None,
     min_map: Annotated[
         float | None,
         typer.Option(
@@ -87,13 +84,7 @@ def evaluate(
     about: dict[str, Any] = {}
     strict = strict or against is not None
     drops = {"max_drop": max_drop, "max_class_drop": max_class_drop}
-    thresholds = {
-        "conf": conf,
-        "iou": iou,
-        "max_det": max_det,
-        "agnostic": agnostic,
-        "multi_label": multi_label,
-    }
+    thresholds = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
     if against:
         check_comparable(bundle, against, conf)
     elif max_drop is not None or max_class_drop is not None:
