@@ -77,14 +77,33 @@ def test_a_lost_block_is_named(lost):
     assert "is missing" in message
 
 
-def test_unknown_blocks_are_named_with_their_layers(tmp_path):
+def test_each_kind_of_unknown_block_gets_one_line_and_the_way_round(tmp_path):
     model = shapes.torch_model()
     model.model[4].m[0] = Mystery()
-    model.model[12].cv1.act = torch.nn.Mish()
+    convs = [module for module in model.modules() if isinstance(module, Conv)]
+    for conv in convs:
+        conv.act = torch.nn.Softsign()
+    torch.save(model, tmp_path / "my best.pt")
+    heading, *lines, advice = refusal(tmp_path / "my best.pt").splitlines()
+    assert heading.startswith("This YOLOv8 model")
+    assert lines == [
+        f"  - model.0.act is a Softsign, which is not supported ({len(convs)} in all)",
+        "  - model.4.m.0 is a Mystery, which is not supported",
+    ]
+    assert "`yolo export model='my best.pt' format=onnx`, then `trtbuild build 'my best.onnx'`" in advice
+
+
+def test_a_known_name_with_other_children_is_refused(tmp_path):
+    model = shapes.torch_model()
+    model.model[2].m[0].gate = Mystery()  # no weight gives it away
+    unit = model.model[4].m[0]
+    unit.first = unit.cv1
+    del unit.cv1
     torch.save(model, tmp_path / "a.pt")
-    message = refusal(tmp_path / "a.pt")
-    assert "model.4.m.0 is a Mystery" in message
-    assert "model.12.cv1.act is a Mish" in message
+    assert refusal(tmp_path / "a.pt").splitlines()[1:-1] == [
+        "  - model.2.m.0 is a Bottleneck with gate, which is not supported",
+        "  - model.4.m.0 is a Bottleneck with first and without cv1, which is not supported",
+    ]
 
 
 def test_other_models_are_refused(tmp_path):
@@ -98,7 +117,7 @@ def test_other_models_are_refused(tmp_path):
 @pytest.mark.parametrize(
     "key, name",
     [
-        ("model.10.attn.qkv.conv.weight", "YOLOv10"),
+        ("model.6.m.0.0.attn.qk.conv.weight", "the YOLO12 of its authors' fork"),
         ("module.model.22.savpe.cv3.weight", "YOLOE"),
         ("model.22.enc_score_head.weight", "RT-DETR"),
         ("model.24.anchors", "YOLOv5 or YOLOv7 with anchors"),

@@ -37,6 +37,24 @@ CASES = {
     "shape": lambda g, x: g.op("shape", x),
     "upsample": lambda g, x: g.op("upsample", x, factors=(2, 3)),
     "activations": lambda g, x: g.concat([g.op(name, x) for name in ("silu", "relu", "relu6", "sigmoid")]),
+    "other activations": lambda g, x: g.concat(
+        [
+            g.op(name, g.mul(x, 3))
+            for name in ("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "mish")
+        ]
+    ),
+    "activations with settings": lambda g, x: g.concat(
+        [g.op("elu", x, alpha=0.5), g.op("gelu", x, approximate="tanh"), g.op("leaky_relu", x, slope=0.2)]
+    ),
+    "layer_norm": lambda g, x: g.op(
+        "layer_norm",
+        g.transpose(x, 0, 2, 3, 1),
+        weights(g, 4),
+        g.constant([1, 2, 3, 4], "float32"),
+        epsilon=0.1,
+    ),
+    "l2_normalize": lambda g, x: g.op("l2_normalize", g.op("relu", x), axis=1),
+    "sample": lambda g, x: g.op("sample", x, g.add(g.mul(g.reshape(x, 0, 2, -1, 2), 0.4), 0.5)),
     "math": lambda g, x: g.concat([g.op(name, x) for name in ("abs", "cos", "exp", "sin", "tanh")]),
     "roots": lambda g, x: g.concat([g.op(name, g.op("exp", x)) for name in ("log", "sqrt")]),
     "mean": lambda g, x: g.op("reduce_mean", x, axis=2),

@@ -39,6 +39,10 @@ class Module:
     children: dict[str, "Module"] = field(default_factory=dict)
     is_complete: bool = False
     """Read from a whole model, where an absent bias is a choice. In a state dict it is a lost key."""
+    package: str = ""
+    """The top package of its class."""
+    was_read: bool = False
+    """Its parent's block has asked for it. A child that none asks for would be left out of the graph."""
 
     def key(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path else name
@@ -47,17 +51,18 @@ class Module:
         """A child. An absent one is made empty, so that its missing weights get listed by key."""
         if str(name) not in self.children:
             self.children[str(name)] = Module(self.key(str(name)))
+        self.children[str(name)].was_read = True
         return self.children[str(name)]
 
     def __contains__(self, name: str) -> bool:
         return name in self.children
 
     def __iter__(self) -> Iterator["Module"]:
-        return iter(list(self.children.values()))
+        return iter([self[name] for name in self.children])
 
     def walk(self) -> Iterator["Module"]:
         yield self
-        for child in self:
+        for child in list(self.children.values()):
             yield from child.walk()
 
     def sort(self) -> None:

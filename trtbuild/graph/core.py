@@ -86,6 +86,11 @@ class Node:
         return int(self.all_attrs["axis"])
 
     @property
+    def fp32_inputs(self) -> tuple[int, ...]:
+        exact = self.kind.fp32_inputs
+        return exact(self) if callable(exact) else exact
+
+    @property
     def window(self) -> Window | None:
         return self.kind.window(self) if self.kind.window else None
 

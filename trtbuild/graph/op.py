@@ -78,7 +78,7 @@ class Op:
     """The op in numpy, for constant operands."""
     folds: "Callable[[Node], bool]" = never
     """Whether a build stores the result for constant operands, instead of leaving the layer to TensorRT."""
-    fp32_inputs: tuple[int, ...] = ()
+    fp32_inputs: "tuple[int, ...] | Callable[[Node], tuple[int, ...]]" = ()
     fp32_outputs: tuple[int, ...] = ()
     """Positions that stay in FP32 when the rest is FP16."""
     counts: tuple[int, ...] = ()

@@ -12,12 +12,14 @@ from trtbuild.ops import (
     shaping,
     sizing,
     tensorflow,
+    transformers,
     windows,
 )  # fmt: skip
 from trtbuild.ops.plugins import records as plugins
 
 _FAMILIES = (
-    elementwise, arithmetic, shaping, indexing, sizing, windows, quantized, detection, tensorflow, geometry, plugins,
+    elementwise, arithmetic, shaping, indexing, sizing, windows, quantized, detection, tensorflow, geometry,
+    transformers, plugins,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}
 

@@ -31,8 +31,16 @@ def _lower_cumsum(net: Network, node: Node, *, axis: int) -> Tensor:
     return net.add("cumulative", net[node.inputs[0]], net.constant(axis, "int32"), total, False, False)
 
 
+def in_fp32(net: Network, node: Node, layers: Callable[[Tensor], Tensor]) -> Tensor:
+    """`layers` of the first operand, computed in FP32 whatever its dtype."""
+    x = node.inputs[0]
+    if x.dtype == "float32":
+        return layers(net[x])
+    return net.add("cast", layers(net.add("cast", net[x], net.dtype("float32"))), net.dtype(x.dtype))
+
+
 def _lower_softmax(net: Network, node: Node, *, axis: int) -> Tensor:
-    return net.add("softmax", net[node.inputs[0]], axes=1 << axis)
+    return in_fp32(net, node, lambda x: net.add("softmax", x, axes=1 << axis))
 
 
 def top_k(x: Type, *, k: int, axis: int) -> list[Type]:

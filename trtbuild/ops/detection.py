@@ -27,20 +27,23 @@ def _detections(batch: int, max_det: int) -> list[Type]:
 def decode(
     box_logits: Type,
     class_logits: Type,
-    anchors: Type,
+    anchors: Type | None = None,
     *extra_logits: Type,
     extra: Extra | None = None,
     direct: bool = False,
     end_to_end: bool = False,
+    decoded: bool = False,
 ) -> list[Type]:
     """A head's [B,N,4*bins] and [B,N,C] logits and [N,3] anchors (x, y, stride) to boxes, scores and the extra.
 
     `direct` keypoints are in strides from the anchor, and `direct` angles in radians, as YOLO26 has them.
     An `end_to_end` head gives one box for each object, and so needs no NMS.
+    A `decoded` head gives corners and probabilities itself, in FP32, and has no anchors.
     """
     batch, count, _ = class_logits.shape
     counts_agree = all(x.shape[:2] == (batch, count) for x in (box_logits, *extra_logits))
-    require(counts_agree and anchors.shape == (count, 3), "anchor counts differ")
+    require(counts_agree and (not anchors or anchors.shape == (count, 3)), "anchor counts differ")
+    require(decoded == (anchors is None), "a head has anchors unless it is decoded")
     require(box_logits.shape[2] % 4 == 0, f"{box_logits.shape[2]} box channels are not 4 sides of equal bins")
     require(extra != "keypoints" or extra_logits[0].shape[3] in (2, 3), "a keypoint has 2 or 3 values")
     return [
@@ -52,7 +55,7 @@ def decode(
 def detect(
     box_logits: Type,
     class_logits: Type,
-    anchors: Type,
+    anchors: Type | None = None,
     *extra_logits: Type,
     conf: float,
     iou: float,
@@ -62,9 +65,10 @@ def detect(
     multi_label: bool,
     extra: Extra | None = None,
     direct: bool = False,
+    decoded: bool = False,
 ) -> list[Type]:
     """`decode`, then NMS: count, boxes, scores, labels and the extra, best first and zero padded."""
-    boxes, _, *extras = decode(box_logits, class_logits, anchors, *extra_logits, extra=extra)
+    boxes, _, *extras = decode(box_logits, class_logits, anchors, *extra_logits, extra=extra, decoded=decoded)
     batch = boxes.shape[0]
     return [*_detections(batch, max_det), *(Type((batch, max_det, *x.shape[2:]), x.dtype) for x in extras)]
 
@@ -102,9 +106,13 @@ def _lower_efficient_nms(net: Network, node: Node, **_: object) -> list[Tensor]:
     return outputs_of(net.layer("plugin_v2", [net[x] for x in node.inputs], net.keep(plugin)))
 
 
+def _coordinates(node: Node) -> tuple[int, ...]:
+    """Pixel coordinates lose their fractions in FP16. A decoded head's scores are kept as exact as its boxes."""
+    return (0, 1) if node.attrs.get("decoded") else (2,)
+
+
 RECORDS = (
-    # The anchors are pixel coordinates, which lose their fractions in FP16.
-    Op("decode", decode, None, always, Trait.INTERNAL, fp32_inputs=(2,)),
-    Op("detect", detect, None, always, Trait.INTERNAL, fp32_inputs=(2,)),
+    Op("decode", decode, None, always, Trait.INTERNAL, fp32_inputs=_coordinates),
+    Op("detect", detect, None, always, Trait.INTERNAL, fp32_inputs=_coordinates),
     Op("efficient_nms", efficient_nms, _lower_efficient_nms, always, Trait.INTERNAL, plugin=EFFICIENT_NMS),
 )

@@ -1,7 +1,7 @@
 """Ops that work element by element."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,30 @@ def _unary(name: str) -> Op:
         return net.add("unary", x, getattr(net.trt.UnaryOperation, name.upper()))
 
     return activation(name, layers, getattr(np, name, None))
+
+
+def elu(x: Type, *, alpha: float = 1) -> list[Type]:
+    return _same_floats(x)
+
+
+def gelu(x: Type, *, approximate: Literal["none", "tanh"] = "none") -> list[Type]:
+    return _same_floats(x)
+
+
+def _gelu(net: Network, x: Tensor, *, approximate: str) -> Tensor:
+    return net.activation("GELU_TANH" if approximate == "tanh" else "GELU_ERF", x)
+
+
+def leaky_relu(x: Type, *, slope: float = 0.01) -> list[Type]:
+    return _same_floats(x)
+
+
+def _hardsigmoid(net: Network, x: Tensor) -> Tensor:
+    return net.activation("HARD_SIGMOID", x, alpha=1 / 6, beta=0.5)
+
+
+def _mish(net: Network, x: Tensor) -> Tensor:
+    return net.elementwise("PROD", x, net.activation("TANH", net.activation("SOFTPLUS", x, alpha=1, beta=1)))
 
 
 def arithmetic(a: Type, b: Type) -> list[Type]:
@@ -103,6 +127,14 @@ def _lower_cast(net: Network, node: Node, *, dtype: str) -> Tensor:
 
 RECORDS = (
     *map(_unary, ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin", "sqrt")),
+    activation("elu", lambda net, x, *, alpha: net.activation("ELU", x, alpha=alpha), rule=elu),
+    activation("gelu", _gelu, rule=gelu),
+    activation("hardsigmoid", _hardsigmoid),
+    activation("hardswish", lambda net, x: net.elementwise("PROD", x, _hardsigmoid(net, x))),
+    activation(
+        "leaky_relu", lambda net, x, *, slope: net.activation("LEAKY_RELU", x, alpha=slope), rule=leaky_relu
+    ),
+    activation("mish", _mish),
     activation("relu", lambda net, x: net.activation("RELU", x), lambda x: np.maximum(x, 0)),
     activation("relu6", lambda net, x: net.activation("CLIP", x, alpha=0, beta=6), lambda x: x.clip(0, 6)),
     activation("sigmoid", lambda net, x: net.activation("SIGMOID", x), lambda x: 1 / (1 + np.exp(-x))),

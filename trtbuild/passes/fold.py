@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.graph import Graph, Node, Value, expand, prune, rewrite
+from trtbuild.passes.branches import merge_branches
 
 _LARGEST_FOLDED = 1 << 24  # elements; a larger result is cheaper to compute than to store
 _LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -29,7 +30,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    graph = expand(graph, lambda node: node.op == "batch_norm")
+    graph = merge_branches(expand(graph, lambda node: node.op == "batch_norm"))
     # Only picture models have taps. Their stored 8-bit scales go by tensors' names, which this would change.
     return graph if graph.taps else _fold_channel_arithmetic(graph)
 

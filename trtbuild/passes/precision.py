@@ -41,7 +41,7 @@ def to_half(graph: Graph) -> Graph:
         if node in wide or (node.has(_NEEDS_NO_ROUNDING) and all(x.dtype != "float16" for x in inputs)):
             widened = [g.cast(x, old.dtype) for x, old in zip(inputs, node.inputs, strict=True)]
             return g.node(node.op, widened, **node.attrs)
-        exact = node.kind.fp32_inputs
+        exact = node.fp32_inputs
         converted = [
             g.cast(x, "float32") if position in exact else halved(g, x) for position, x in enumerate(inputs)
         ]
@@ -59,7 +59,7 @@ def _wide_nodes(graph: Graph) -> set[Node]:
     """The nodes that stay in FP32: those on integers, on a running state, or on numbers that FP16 lacks."""
     nodes, values = _state_makers(graph), set[Value]()
     for node in graph.nodes:
-        exact = node.kind.fp32_inputs
+        exact = node.fp32_inputs
         operands = [x for position, x in enumerate(node.inputs) if position not in exact]
         operands = operands[:1] if node.has(Trait.SIZED_BY_OTHERS) else operands
         if _starts_wide(node, operands) or not values.isdisjoint(operands):
@@ -77,7 +77,7 @@ def _state_makers(graph: Graph) -> set[Node]:
         if not node.has(Trait.PRODUCT | Trait.SHAPE_ONLY) and not needed.isdisjoint(node.outputs):
             nodes.add(node)
             needed.update(x for x in node.inputs if x.dtype in FLOATS)
-        needed.update(node.inputs[position] for position in node.kind.fp32_inputs)
+        needed.update(node.inputs[position] for position in node.fp32_inputs)
     return nodes
 
 

@@ -15,6 +15,8 @@ class Layer:
     """Of a `Conv`."""
     linear: bool = False
     """An `SPPF` whose first convolution has no activation."""
+    area: int = 1
+    """Of an `A2C2f`."""
 
 
 def annotate(module: Module, layer: Layer, yolo26: bool = False) -> None:
@@ -30,9 +32,77 @@ def annotate(module: Module, layer: Layer, yolo26: bool = False) -> None:
     elif layer.kind == "C2PSA":
         for unit in _numbered(module["m"], least=1):
             _unit(unit, layer.shortcut, attends=True)
+    elif layer.kind in _BY_KIND:
+        _BY_KIND[layer.kind](module, layer)
     elif "m" in module:
+        module.kind = "C2f_v2" if "cv0" in module else layer.kind
         for unit in _numbered(module["m"]):
             _unit(unit, layer.shortcut)
+
+
+def _down(module: Module, layer: Layer) -> None:
+    """YOLOv9's. The larger scales have a second convolution."""
+    module.kind = "ADown" if "cv2" in module else "AConv"
+    module["cv1"]["conv"].attrs["stride"] = 2
+
+
+def _elan(module: Module, layer: Layer) -> None:
+    for stage in (module["cv2"], module["cv3"]):
+        stage.kind = "Conv"
+        if "0" in stage or "1" in stage:
+            _sequence(stage, "RepCSP", "Conv")
+            for unit in _numbered(stage[0]["m"], least=1):
+                unit.kind, unit.attrs["add"], unit["cv1"].kind = "Bottleneck", True, "RepConv"
+                _linear(unit["cv1"]["conv1"], unit["cv1"]["conv2"])
+
+
+def _spp_elan(module: Module, layer: Layer) -> None:
+    for name in ("cv2", "cv3", "cv4"):
+        module[name].kind = "MaxPool2d"
+
+
+def _cb_linear(module: Module, layer: Layer) -> None:
+    """Its maps double in width, from the first stage's 64 channels."""
+    total = module["conv"].tensors["bias"].size if "bias" in module["conv"].tensors else 64
+    module.attrs["c2s"] = [64 << stage for stage in range((total // 64).bit_length())]
+
+
+def _cb_fuse(module: Module, layer: Layer) -> None:
+    """The first of the five stages reads five others, and each later one reads one fewer."""
+    module.attrs["idx"] = [6 - len(layer.sources)] * (len(layer.sources) - 1)
+
+
+def _sc_down(module: Module, layer: Layer) -> None:
+    module["cv2"]["conv"].attrs["stride"] = 2
+    _depthwise(module["cv2"])
+    _linear(module["cv2"])
+
+
+def _psa(module: Module, layer: Layer) -> None:
+    _attention(module, "Attention", "ffn")
+
+
+def _a2c2f(module: Module, layer: Layer) -> None:
+    for unit in _numbered(module["m"], least=1):
+        if "0" not in unit and "1" not in unit:
+            _unit(unit, shortcut=True)
+            continue
+        _sequence(unit, "ABlock", "ABlock")
+        for block in unit:
+            _attention(block, "AAttn", "mlp")
+            block["attn"].attrs["area"] = layer.area
+
+
+_BY_KIND = {
+    "A2C2f": _a2c2f,
+    "ADown": _down,
+    "CBFuse": _cb_fuse,
+    "CBLinear": _cb_linear,
+    "PSA": _psa,
+    "RepNCSPELAN4": _elan,
+    "SCDown": _sc_down,
+    "SPPELAN": _spp_elan,
+}
 
 
 def _numbered(units: Module, least: int = 0) -> list[Module]:
@@ -48,11 +118,10 @@ def _unit(unit: Module, shortcut: bool, *, attends: bool = False) -> None:
     """Which unit a block repeats depends on the model's scale, and shows in its keys."""
     unit.kind, unit.attrs["add"] = "Bottleneck", shortcut
     if attends or "attn" in unit or "ffn" in unit:
-        unit.kind, unit["attn"].kind = "PSABlock", "Attention"
-        _sequence(unit["ffn"], "Conv", "Conv")
-        _depthwise(unit["attn"]["pe"])
-        for linear in (unit["attn"]["qkv"], unit["attn"]["pe"], unit["attn"]["proj"], unit["ffn"][1]):
-            linear["act"].kind = "Identity"
+        unit.kind = "PSABlock"
+        _attention(unit, "Attention", "ffn")
+    elif "cv1" in unit and "4" in unit["cv1"]:
+        _cib(unit)
     elif "cv3" in unit or "m" in unit:
         unit.kind = "C3k"
         for inner in _numbered(unit["m"]):
@@ -61,6 +130,30 @@ def _unit(unit: Module, shortcut: bool, *, attends: bool = False) -> None:
         _sequence(unit, "Bottleneck", "PSABlock")
         _unit(unit[0], shortcut)
         _unit(unit[1], shortcut, attends=True)
+
+
+def _attention(unit: Module, kind: str, feed_forward: str) -> None:
+    unit["attn"].kind = kind
+    _sequence(unit[feed_forward], "Conv", "Conv")
+    _depthwise(unit["attn"]["pe"])
+    _linear(unit["attn"]["qkv"], unit["attn"]["pe"], unit["attn"]["proj"], unit[feed_forward][1])
+
+
+def _cib(unit: Module) -> None:
+    """It has a shortcut in the neck too. Once fused, its `RepVGGDW` has the keys and the meaning of a `Conv`."""
+    unit.kind, unit.attrs["add"], steps = "CIB", True, unit["cv1"]
+    _sequence(steps, *["Conv"] * 5)
+    middle = [steps[2]]
+    if "conv1" in steps[2] or "conv" in steps[2]["conv"]:
+        steps[2].kind, middle = "RepVGGDW", [steps[2]["conv"], steps[2]["conv1"]]
+        _linear(*middle)
+    for step in (steps[0], *middle, steps[4]):
+        _depthwise(step)
+
+
+def _linear(*blocks: Module) -> None:
+    for block in blocks:
+        block["act"].kind = "Identity"
 
 
 def _head(head: Module, levels: int, generation: str) -> None:

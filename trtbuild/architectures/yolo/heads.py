@@ -6,25 +6,30 @@ from typing import Any
 import numpy as np
 
 from trtbuild.architectures.module import Module
+from trtbuild.architectures.yolo import anchored, detr, grids, prompts
 from trtbuild.architectures.yolo.assembly import Assembly
-from trtbuild.architectures.yolo.blocks import apply, conv
+from trtbuild.architectures.yolo.layers import apply, conv
 from trtbuild.graph import Value
 
 Outputs = dict[str, Value]
 _END_TO_END = "one2one_"
+_PROMPTED = ("WorldDetect", "YOLOEDetect", "YOLOESegment", "YOLOESegment26")
 
 
 def detect(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: Module) -> Outputs:
     """A box branch and a class branch on each level, flattened to one row for each anchor."""
+    if "anchors" in head.tensors and "m" in head:  # the original YOLOv5's has the same name
+        return anchored.detect(g, levels, strides, head)
     return _decode(g, levels, strides, head, _boxes_and_classes(g, levels, head))
 
 
 def segment(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: Module) -> Outputs:
     """Each anchor also weighs a set of prototype masks."""
-    rows = [*_boxes_and_classes(g, levels, head), _rows(g, _branch(g, levels, head["cv4"]))]
+    weights = head["cv5" if head.kind in _PROMPTED else "cv4"]
+    rows = [*_boxes_and_classes(g, levels, head), grids.rows(g, _branch(g, levels, weights))]
     outputs = _decode(g, levels, strides, head, rows, extra="mask_coefficients")
     prototypes = g.taps["prototypes"] = _prototypes(g, levels, head["proto"])
-    if prototypes.shape[1] != rows[2].shape[2] and not g.problems:
+    if prototypes.shape[1] != rows[2].shape[2] and not (g.problems or g.unknown):
         g.problems.append(
             f"{head.path} has {rows[2].shape[2]} coefficients for {prototypes.shape[1]} prototypes"
         )
@@ -36,17 +41,19 @@ def pose(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: M
     rows, maps = _boxes_and_classes(g, levels, head), _branch(g, levels, head["cv4"])
     if direct := head.kind == "Pose26":
         maps = _branch(g, maps, head["cv4_kpts"])
-        g.skip(head["cv4_sigma"])  # these two serve only the training loss
-        g.skip(head["flow_model"])
+        g.skip(head, "cv4_sigma", "flow_model")  # these serve only the training loss
     width = maps[0].shape[1]
     per_point = head.attrs.get("kpt_shape", (0, 2 if width % 3 else 3))[1]
-    rows.append(g.reshape(_rows(g, maps), 0, 0, -1, per_point))
+    rows.append(g.reshape(grids.rows(g, maps), 0, 0, -1, per_point))
     return _decode(g, levels, strides, head, rows, extra="keypoints", direct=direct)
 
 
 def oriented(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: Module) -> Outputs:
     """Each anchor also turns its box."""
-    rows = [*_boxes_and_classes(g, levels, head), g.reshape(_rows(g, _branch(g, levels, head["cv4"])), 0, -1)]
+    rows = [
+        *_boxes_and_classes(g, levels, head),
+        g.reshape(grids.rows(g, _branch(g, levels, head["cv4"])), 0, -1),
+    ]
     return _decode(g, levels, strides, head, rows, extra="angles", direct=head.kind == "OBB26")
 
 
@@ -54,6 +61,8 @@ def classify(g: Assembly, levels: Sequence[Value], strides: Sequence[float], hea
     """Widen, average over the picture, and score each class."""
     x = conv(g, g.concat(levels), head["conv"])
     g.scope = head.path
+    if "pool" in head and head["pool"].kind != "AdaptiveAvgPool2d":
+        g.note_unknown(head["pool"], "in a classifier's head")
     logits = g.linear(g.op("reduce_mean", g.reshape(x, 0, 0, -1), axis=2), head["linear"])
     g.taps = {"class_logits": logits}
     return {"probabilities": g.op("softmax", logits, axis=1)}
@@ -66,13 +75,19 @@ HEADS: dict[str, Callable[[Assembly, Sequence[Value], Sequence[float], Module], 
     "OBB26": oriented,
     "Pose": pose,
     "Pose26": pose,
+    "RTDETRDecoder": detr.decoder,
     "Segment": segment,
     "Segment26": segment,
+    "WorldDetect": detect,
+    "YOLOEDetect": detect,
+    "YOLOESegment": segment,
+    "YOLOESegment26": segment,
+    "v10Detect": detect,
 }
 
 
 def choose_branches(head: Module, wanted: str) -> list[str]:
-    """YOLO26 trains two sets of branches. Keep one, under the plain names. Returns what is wrong."""
+    """YOLOv10 and YOLO26 train two sets of branches. Keep one, under the plain names. Returns what is wrong."""
     twins = {
         name.removeprefix(_END_TO_END): head.children.pop(name)
         for name in list(head.children)
@@ -92,9 +107,17 @@ def _branch(g: Assembly, levels: Sequence[Value], branch: Module) -> list[Value]
 
 def _boxes_and_classes(g: Assembly, levels: Sequence[Value], head: Module) -> list[Value]:
     box_maps, class_maps = _branch(g, levels, head["cv2"]), _branch(g, levels, head["cv3"])
+    if "lrpc" in head:
+        box_maps = [apply(g, x, own["loc"]) for x, own in zip(box_maps, head["lrpc"], strict=True)]
+        class_maps = [prompts.vocabulary(g, *own) for own in zip(class_maps, head["lrpc"], strict=True)]
+        g.skip(head, "cv4")
+    elif head.kind in _PROMPTED:
+        class_maps = [prompts.likeness(g, *own) for own in zip(class_maps, head["cv4"], strict=True)]
+    g.skip(head, "reprta", "savpe")  # YOLOE's means of making new prompts
     g.scope = head.path
-    _check_bins(g, head["dfl"]["conv"], bins=box_maps[0].shape[1] // 4)
-    return [_rows(g, box_maps), _rows(g, class_maps)]
+    if "dfl" in head:
+        _check_bins(g, head["dfl"]["conv"], bins=box_maps[0].shape[1] // 4)
+    return [grids.rows(g, box_maps), grids.rows(g, class_maps)]
 
 
 def _decode(
@@ -123,24 +146,14 @@ def _prototypes(g: Assembly, levels: Sequence[Value], block: Module) -> Value:
         for step, coarse in enumerate(_branch(g, levels[1:], block["feat_refine"]), 1):
             x = g.residual(x, g.op("upsample", coarse, factors=(2**step, 2**step)))
         x = conv(g, x, block["feat_fuse"])
-        g.skip(block["semseg"])  # serves only the training loss
+        g.skip(block, "semseg")  # serves only the training loss
     x = g.deconvolve(conv(g, x, block["cv1"]), block["upsample"])
     return conv(g, conv(g, x, block["cv2"]), block["cv3"])
 
 
-def _rows(g: Assembly, maps: Sequence[Value]) -> Value:
-    # Channels last is how TensorRT holds FP16 feature maps, and makes a candidate's row contiguous.
-    return g.concat([g.reshape(g.transpose(x, 0, 2, 3, 1), 0, -1, x.shape[1]) for x in maps])
-
-
 def _anchors(g: Assembly, level: Value, stride: float) -> Value:
     """One (centre x, centre y, stride) row in pixels for each cell."""
-    columns = g.reshape(g.op("positions", level, axis=3), 1, -1, 1)
-    rows = g.reshape(g.op("positions", level, axis=2), -1, 1, 1)
-    across, down, first = (
-        g.constant(stride * np.array(step), "float32") for step in ([1, 0, 0], [0, 1, 0], [0.5, 0.5, 1])
-    )
-    return g.reshape(g.add(g.add(g.mul(columns, across), first), g.mul(rows, down)), -1, 3)
+    return grids.by_cell(g, level, [stride, 0, 0], [0, stride, 0], [stride / 2, stride / 2, stride])
 
 
 def _check_bins(g: Assembly, dfl: Module, bins: int) -> None:

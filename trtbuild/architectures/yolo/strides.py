@@ -39,4 +39,6 @@ def _maps(node: Node, operands: list[Value]) -> list[Value]:
 def _step(node: Node, side: int) -> Fraction:
     if window := node.window:
         return Fraction(window.strides[side]) ** (-1 if window.scatters else 1)
+    if node.op == "resize":
+        return Fraction(1, node.attrs["factors"][side])
     return Fraction(node.attrs["steps"][2 + side] if len(node.attrs.get("steps", ())) == 4 else 1)

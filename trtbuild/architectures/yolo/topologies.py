@@ -30,6 +30,28 @@ def _detector(body: list[Layer], block: str, *, up: tuple[int, ...], down: tuple
     return [*layers, Layer("Detect", tuple(range(len(layers) - 1 - 3 * len(down), len(layers), 3)))]
 
 
+def _with(layers: list[Layer], changes: dict[int, Layer]) -> list[Layer]:
+    return [changes.get(index, layer) for index, layer in enumerate(layers)]
+
+
+_ELAN, _DOWN, _SC_DOWN = Layer("RepNCSPELAN4"), Layer("ADown"), Layer("SCDown")
+_GELAN = [Layer("Conv"), Layer("Conv"), _ELAN, *[_DOWN, _ELAN] * 3]
+_YOLO12 = _with(_backbone("C3k2"), {6: Layer("A2C2f", area=4), 8: Layer("A2C2f")})
+
+
+def _yolov9(body: list[Layer], *, up: tuple[int, ...], down: tuple[int, ...]) -> list[Layer]:
+    layers = _detector([*body, Layer("SPPELAN")], _ELAN.kind, up=up, down=down)
+    return _with(layers, {len(layers) - 7: _DOWN, len(layers) - 4: _DOWN})
+
+
+def _two_backbones() -> list[Layer]:
+    """YOLOv9e's second backbone reads the image again, and adds maps of the first at each size."""
+    layers = [Layer("Identity"), *_GELAN, *(Layer("CBLinear", (at,)) for at in (1, 3, 5, 7, 9))]
+    for stage, down in enumerate([Layer("Conv", (0,)), Layer("Conv"), _DOWN, _DOWN, _DOWN]):
+        layers += [down, Layer("CBFuse", (*range(10 + stage, 15), -1)), *[_ELAN] * (stage > 0)]
+    return layers
+
+
 FAMILIES = {
     "yolov8": _detector([*_backbone("C2f"), _SPPF], "C2f", up=(6, 4), down=(12, 9)),
     "yolov8-p2": _detector([*_backbone("C2f"), _SPPF], "C2f", up=(6, 4, 2), down=(15, 12, 9)),
@@ -45,17 +67,26 @@ FAMILIES = {
         [*_backbone("C3k2", 5), Layer("SPPF", linear=True), _PSA], "C3k2", up=(8, 6, 4), down=(18, 15, 12)
     ),
     "yolo26-cls": [*_backbone("C3k2"), _PSA, Layer("Classify")],
+    "yolov9": _yolov9(_GELAN, up=(6, 4), down=(12, 9)),
+    "yolov9e": _yolov9(_two_backbones(), up=(25, 22), down=(32, 29)),
+    "yolov10": _with(
+        _detector([*_backbone("C2f"), _SPPF, Layer("PSA")], "C2f", up=(6, 4), down=(13, 10)),
+        dict.fromkeys((5, 7, 20), _SC_DOWN),
+    ),
+    "yolo12": _with(_detector(_YOLO12, "A2C2f", up=(6, 4), down=(11, 8)), {20: Layer("C3k2", shortcut=True)}),
+    "yolo12-cls": [*_YOLO12, Layer("Classify")],
 }
 _UNSUPPORTED = {
     "RT-DETR": r"enc_score_head\.",
     "YOLO-World": r"attn\.gl\.",
     "YOLOE": r"(reprta|savpe|lrpc)\.",
-    "YOLO12": r"m\.0\.0\.mlp\.",
-    "YOLOv10": r"attn\.qkv\.",
-    "YOLOv9": r"cv2\.0\.m\.0\.cv1\.conv",
+    "the YOLO12 of its authors' fork": r"m\.0\.0\.attn\.qk\.",
     "YOLOv5 or YOLOv7 with anchors": r"anchors$",
 }
 """Relatives whose layers line up with a family's, each with a key that only it has directly under a layer."""
+_MARKS = {"yolo12": r"m\.0\.0\.mlp\.", "yolov10": r"attn\.qkv\.", "yolov9": r"cv2\.0\.m\.0\.cv1\.conv"}
+"""The same, for families that have weights in the same layers as another."""
+_WEIGHTLESS = ("Upsample", "Concat", "CBFuse", "Identity")
 
 
 def has_linear_twin(family: str) -> bool:
@@ -97,24 +128,31 @@ def _canonical(key: str) -> str:
 
 def _refuse_relatives(keys: Collection[str]) -> None:
     for name, pattern in _UNSUPPORTED.items():
-        if key := next(filter(re.compile(rf"model\.\d+\.{pattern}").match, keys), None):
+        if key := _key_like(pattern, keys):
             raise InputError(
-                f"The state dict is from {name} (it has {key[:80]!r}), which is not supported. "
-                "Use YOLOv5u, YOLOv8, YOLO11 or YOLO26, or export the model to ONNX."
+                f"The state dict is from {name} (it has {key[:80]!r}), which needs more than its weights. "
+                "Build from the full checkpoint, or export the model to ONNX."
             )
+
+
+def _key_like(pattern: str, keys: Collection[str]) -> str | None:
+    return next(filter(re.compile(rf"model\.\d+\.{pattern}").match, keys), None)
 
 
 def _infer_family(layers: Module, example: str) -> str:
     # YOLO11 and YOLO26 have weights in the same layers, but only YOLO26 has attention in its neck.
-    attends_in_neck = any(".m.0.1.attn." in key or ".m.0.0.cv1." in key for key in layers.state_dict())
+    keys = layers.state_dict()
+    attends_in_neck = any(".m.0.1.attn." in key or ".m.0.0.cv1." in key for key in keys)
+    marked = tuple(name for name, pattern in _MARKS.items() if _key_like(pattern, keys))
+    candidates = [
+        x for x in FAMILIES if (x.startswith(marked) if marked else not x.startswith(tuple(_MARKS)))
+    ]
 
     def differences(family: str) -> tuple[int, bool]:
-        weighted = {
-            str(i) for i, layer in enumerate(FAMILIES[family]) if layer.kind not in ("Upsample", "Concat")
-        }
+        weighted = {str(i) for i, layer in enumerate(FAMILIES[family]) if layer.kind not in _WEIGHTLESS}
         return len(weighted ^ set(layers.children)), family.startswith("yolo26") != attends_in_neck
 
-    closest = min(FAMILIES, key=differences)
+    closest = min(candidates, key=differences)
     # Allow a lost layer or two: the list of missing keys then says more than a refusal here could.
     if differences(closest)[0] > 2:
         raise InputError(

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from trtbuild.architectures.module import MAX_DEPTH, Module, Step
+from trtbuild.architectures.yolo.prompts import PROMPT_NAMES
 from trtbuild.errors import InputError, LimitError
 from trtbuild.frontends.checkpoints.containers import open_weights
 from trtbuild.frontends.checkpoints.inert_pickle import Record, as_dict
@@ -17,6 +18,7 @@ from trtbuild.frontends.checkpoints.transforms import read_steps
 # In order of preference: the moving average is what Ultralytics validates and predicts with.
 _MODEL_KEYS = ("ema", "model", "state_dict", "model_state_dict")
 _WRAPPER_NAMES = ("module", "_orig_mod")
+_NOT_THE_MODEL = ("clip_model", "criterion")  # a text encoder and a loss, which some checkpoints keep
 _MAX_MODULES = 100_000
 
 
@@ -27,6 +29,8 @@ class Checkpoint:
     names: Any = None
     size: Any = None
     transforms: Sequence[Step] = ()
+    has_scales: bool = False
+    """Of quantisation-aware training, beside the model."""
 
 
 def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
@@ -53,17 +57,19 @@ def _is_module(value: Any) -> TypeGuard[Record]:
 
 def _find_model(top: Any, reader: TensorReader, name: str) -> Checkpoint:
     entries = as_dict(top)
-    names, size = entries.get("names"), as_dict(entries.get("train_args")).get("imgsz")
+    names, has_scales = entries.get("names"), bool(entries.get("modelopt") or entries.get("modelopt_state"))
+    sizes = (as_dict(entries.get(key)).get("imgsz") for key in ("train_args", "opt", "overrides"))
+    size = next(filter(None, sizes), None)
     for candidate in [*(entries.get(key) for key in _MODEL_KEYS), top]:
         if _is_module(candidate):
             model, tree = _unwrapped(candidate), _TreeReader(reader)
             root, steps = tree.module(model, "", 0), read_steps(model, tree.setting)
             size = size or as_dict(model.state.get("args")).get("imgsz")
-            return Checkpoint(root, root.attrs.get("names") or _plain(names), _plain(size), steps)
+            return Checkpoint(root, root.attrs.get("names") or _plain(names), _plain(size), steps, has_scales)
         tensors = {str(key): value for key, value in as_dict(candidate).items() if is_tensor(value)}
         if tensors:
             arrays = {key: reader.read(value, key) for key, value in tensors.items()}
-            return Checkpoint(Module.from_state_dict(arrays), _plain(names), _plain(size))
+            return Checkpoint(Module.from_state_dict(arrays), _plain(names), _plain(size), (), has_scales)
     held = f"the keys {', '.join(map(str, list(entries)[:8]))}" if entries else _kind(top)
     raise InputError(
         f"{name} holds no weights, only {held[:300]}. Expected a model or a state dict, "
@@ -78,12 +84,16 @@ def _kind(value: Any) -> str:
 
 
 def _unwrapped(model: Record) -> Record:
-    """Look inside DataParallel and torch.compile."""
-    for name in _WRAPPER_NAMES * 2:
-        children = as_dict(model.state["_modules"])
-        if list(children) == [name] and _is_module(children[name]):
+    """Look inside DataParallel, torch.compile, and a `YOLO` object, whose `model` has a `model` of its own."""
+    for name in (*_WRAPPER_NAMES, "model") * 2:
+        children = _children(model)
+        if list(children) == [name] and (name != "model" or "model" in _children(children[name])):
             model = children[name]
     return model
+
+
+def _children(model: Record) -> dict[Any, Record]:
+    return {name: x for name, x in as_dict(as_dict(model.state)["_modules"]).items() if _is_module(x)}
 
 
 def _plain(value: Any) -> Any:
@@ -107,16 +117,20 @@ class _TreeReader:
         if depth > MAX_DEPTH or self._count > _MAX_MODULES:
             raise LimitError(f"The model has over {_MAX_MODULES:,} modules or {MAX_DEPTH} levels of nesting.")
         state = as_dict(record.state)
-        module = Module(path, record.name.rpartition(".")[2], is_complete=True)
+        module = Module(
+            path, record.name.rpartition(".")[2], is_complete=True, package=record.name.partition(".")[0]
+        )
         for name, value in state.items():
-            if isinstance(name, str) and not name.startswith("_"):
+            if not path and name in PROMPT_NAMES and is_tensor(value):
+                module.tensors[name] = self._reader.read(value, name)
+            elif isinstance(name, str) and not name.startswith("_"):
                 module.attrs[name] = self._attribute(name, value, module)
         for group in ("_parameters", "_buffers"):
             for name, value in as_dict(state.get(group)).items():
                 if is_tensor(value):
                     module.tensors[str(name)] = self._reader.read(value, module.key(str(name)))
-        for name, child in as_dict(state["_modules"]).items():
-            if _is_module(child):
+        for name, child in _children(record).items():
+            if path or name not in _NOT_THE_MODEL:
                 module.children[str(name)] = self.module(child, module.key(str(name)), depth + 1)
         return module
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trtbuild.architectures.leftovers import apply_masks, drop_counters, drop_quantisers
 from trtbuild.architectures.yolo import Yolo, assemble
 from trtbuild.architectures.yolo.topologies import LINEAR_SPPF, has_linear_twin
 from trtbuild.bundle.notation import parse_names, parse_size
@@ -17,17 +18,28 @@ from trtbuild.passes.detection import is_detector
 
 _DEFAULT_SIZE, _CLASSIFIER_SIZE = (640, 640), (224, 224)
 _MASK_COEFFICIENTS = 32
+_SCALES_DROPPED = (
+    "The checkpoint is from quantisation-aware training. Its scales were dropped, and its weights are used as "
+    "they are. precision=int8 finds new scales; to keep the trained ones, export to ONNX and build that."
+)
+_GREY = (
+    "The model was trained on one channel. The engine takes three, and makes grey from them as OpenCV does."
+)
 
 
 def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> Source:
     notes = options.refuse(Needs.TENSORFLOW, "only for TensorFlow graphs. A checkpoint has its own.")
     checkpoint = read_checkpoint(weights)
+    apply_masks(checkpoint.root)
+    drop_counters(checkpoint.root)
+    had_scales = drop_quantisers(checkpoint.root) or checkpoint.has_scales
     yolo = assemble(
         checkpoint.root,
         family=options.family,
         head=options.head,
         half=options.precision != "fp32",
         transforms=checkpoint.transforms,
+        file=weights.name if isinstance(weights, Path) else "model.pt",
     )
     size, names = _DEFAULT_SIZE if is_detector(yolo.graph) else yolo.transform.size or _CLASSIFIER_SIZE, None
     with suppress(InputError):  # metadata is a convenience: the options can replace it
@@ -36,9 +48,8 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
         names = parse_names(checkpoint.names)
     # Ultralytics records the size as typed, and trains at the next multiple of the stride.
     size = (size[0] + -size[0] % yolo.stride, size[1] + -size[1] % yolo.stride)
-    model = ImageModel(
-        yolo.stride, size, yolo.transform.scaling, names, yolo.family, tuple(_assumptions(yolo, options))
-    )
+    assumptions = (*[_SCALES_DROPPED] * had_scales, *[_GREY] * yolo.is_grey, *_assumptions(yolo, options))
+    model = ImageModel(yolo.stride, size, yolo.transform.scaling, names, yolo.family, assumptions)
     return resolve_images(yolo.graph, model, options, notes)
 
 

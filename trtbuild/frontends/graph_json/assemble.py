@@ -8,6 +8,7 @@ import numpy as np
 
 from trtbuild.architectures.module import Module, unwrappings
 from trtbuild.architectures.yolo.assembly import Assembly
+from trtbuild.architectures.yolo.blocks import BLOCKS as YOLO_BLOCKS
 from trtbuild.errors import InputError, listed
 from trtbuild.frontends.checkpoints.tensors import Array
 from trtbuild.frontends.graph_json.blocks import BLOCKS, Blocks
@@ -22,7 +23,7 @@ _MOST_SUGGESTED = 20  # each costs a pass over the weights' keys
 
 def assemble_document(document: Document, weights: Mapping[str, Array] | None, *, half: bool) -> Graph:
     """Each batch axis has the size 1."""
-    nodes, g = document.ordered_nodes(), Assembly(half=half)
+    nodes, g = document.ordered_nodes(), Assembly(half=half, blocks=YOLO_BLOCKS)
     attrs = [checked_attrs(node, g.problems) for node in nodes]
     halves, batched, spellings = Halves(g), document.batched_inputs(), list(unwrappings(weights or {}))
     values = {x.name: halves.widened(_add_input(g, x, x.name in batched)) for x in document.inputs}

@@ -6,8 +6,8 @@ from typing import Literal
 from trtbuild.architectures.module import Module
 from trtbuild.architectures.yolo.annotations import Layer, annotate
 from trtbuild.architectures.yolo.assembly import Assembly
-from trtbuild.architectures.yolo.blocks import apply
 from trtbuild.architectures.yolo.heads import HEADS, choose_branches
+from trtbuild.architectures.yolo.layers import apply
 from trtbuild.graph import Value
 
 _ACTIVATIONS = {"silu": "SiLU", "relu": "ReLU", "sigmoid": "Sigmoid", "none": "Identity"}

@@ -13,7 +13,8 @@ from trtbuild.ops.quantized import FORMATS
 from trtbuild.ops.shaping import reshaped
 from trtbuild.ops.sizing import multiplied
 from trtbuild.reference.meanings.composites import COMPOSITES
-from trtbuild.reference.meanings.detection import decode, detect, efficient_nms
+from trtbuild.reference.meanings.decoded import decode, detect
+from trtbuild.reference.meanings.detection import efficient_nms
 from trtbuild.reference.meanings.sizing import resize
 
 
@@ -136,6 +137,16 @@ def top_k(x: Tensor, *, k: int, axis: int) -> list[Tensor]:
     return [part.narrow(axis, 0, k) for part in x.sort(dim=axis, descending=True, stable=True)]
 
 
+def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:], scale, shift, epsilon)
+
+
+def sample(x: Tensor, points: Tensor) -> Tensor:
+    maps, grid = x.reshape(len(x) * points.shape[1], -1, *x.shape[2:]), 2 * points.flatten(0, 1)[:, None] - 1
+    found = functional.grid_sample(maps, grid, align_corners=False)
+    return found.reshape(*points.shape[:2], -1, points.shape[2]).mT
+
+
 MEANINGS: dict[str, Callable[..., Any]] = {
     "add": torch.add,
     "avg_pool": avg_pool,
@@ -150,14 +161,22 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "detect": detect,
     "div": div,
     "efficient_nms": efficient_nms,
+    "elu": lambda x, *, alpha=1: functional.elu(x, alpha),
     "equal": torch.eq,
     "gather": gather,
+    "gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "greater": torch.gt,
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
+    "l2_normalize": lambda x, *, axis: functional.normalize(x, dim=axis),
+    "layer_norm": layer_norm,
+    "leaky_relu": lambda x, *, slope=0.01: functional.leaky_relu(x, slope),
     "logical_and": torch.logical_and,
     "matmul": torch.matmul,
     "max_pool": max_pool,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
+    "mish": functional.mish,
     "mul": torch.mul,
     "pad": pad,
     "positions": lambda like, *, axis: torch.arange(like.shape[axis]),
@@ -174,6 +193,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "reshape_from": reshape_from,
     "reshape_like": torch.Tensor.reshape_as,
     "resize": resize,
+    "sample": sample,
     "shape": lambda x: torch.tensor(x.shape),
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
