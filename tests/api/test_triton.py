@@ -95,6 +95,8 @@ def test_a_detector(export, detector, net):
     assert plan.read_bytes() == detector.plan
     assert done.stdout == f"{plan}\n"
     assert "TensorRT 10.13.3.9" in done.stderr
+    assert "Triton runs no self-check" in done.stderr
+    assert "This plan is unverified" in done.stderr
 
 
 def test_rows_that_affect_each_other_are_never_batched(export, net):
