@@ -5,7 +5,6 @@ import io
 
 import pytest
 import torch
-from PIL import Image, ImageOps
 
 import trtbuild
 from tests.support.detections import count_unmatched, json_rows, rows
@@ -82,9 +81,8 @@ def test_network_read_back_returns_ultralytics_detections(
 )
 def test_engine_returns_the_references_detections(name, options, data, coco, thorough):
     images, checks = coco, {"calibration": coco[:2]}
-    if not thorough:  # scaled beforehand: in so few, one near tie that a grey level tips is over 1%
-        images = [ImageOps.contain(Image.open(path), (320, 320)) for path in coco[9:11]]
-        checks = {"verify": False, "size": 320}
+    if not thorough:
+        images, checks = coco[9:11], {"verify": False, "size": 320}
     bundle = trtbuild.build(data / "weights" / name, **checks, **options)
     with trtbuild.load(bundle, "cuda") as engine, trtbuild.load(bundle, "cpu") as reference:
         found, expected = (list(map(rows, model.predict(images))) for model in (engine, reference))

@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,14 +98,22 @@ class Gpu:
         with self.current():
             call("cuStreamSynchronize", self._probe_stream)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Make this GPU the calling thread's, and restore the caller's own afterwards."""
-        call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            driver().cuCtxPopCurrent()
+        return _Current(self.context)
+
+
+class _Current:
+    """Every call passes through it, and a generator would take twice the time."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
+        driver().cuCtxPopCurrent()
 
 
 @functools.cache

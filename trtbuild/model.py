@@ -16,8 +16,11 @@ from trtbuild.gpu import Gpu, select_gpu
 from trtbuild.quality.verification.selfcheck import check_engine
 from trtbuild.reference.stored import cpu_executor
 from trtbuild.runtime.engine import EngineExecutor
-from trtbuild.runtime.pipeline import Pipeline, pipeline_for, served_batches
-from trtbuild.runtime.tensors import Executor, Outputs, TensorLike
+from trtbuild.runtime.gpu_pipeline import GpuPipeline, served_batches
+from trtbuild.runtime.pictures import device_images
+from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.plans import Plans
+from trtbuild.runtime.tensors import Executor, TensorLike, cuda_interface
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.decode import ImageInput
@@ -46,29 +49,28 @@ class Model:
         classes: Iterable[int | str] | int | str | None = None,
         agnostic: bool | None = None,
     ) -> list[Result]:
-        """One result for each image: a path, a file's bytes or an RGB array. `size` is for dynamic engines.
+        """One result for each image: a path, a file's bytes, or an RGB array on the host or the GPU.
 
-        The thresholds default to the built ones. `classes` are names or labels.
+        `size` is for dynamic engines. The thresholds default to the built ones. `classes` are names or labels.
         """
         thresholds = None
         if not (conf is iou is max_det is classes is agnostic is None):
             thresholds = Thresholds.of(
                 self.manifest, conf=conf, iou=iou, max_det=max_det, classes=classes, agnostic=agnostic
             )
-        single = isinstance(images, str | bytes | os.PathLike) or (
-            isinstance(images, np.ndarray) and images.ndim < 4
-        )
-        sources: Any = [images] if single or not isinstance(images, Iterable) else images
-        return self._open_pipeline().predict(sources, size, thresholds)
+        return self._open_pipeline().predict(_each(images), size, thresholds)
 
-    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
-        """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`."""
-        return self._open_pipeline().infer(inputs)
+    def infer(self, inputs: Mapping[str, TensorLike], *, on_device: bool = False) -> dict[str, Any]:
+        """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`.
+
+        The outputs are numpy arrays or, with `on_device`, stay on the GPU and have that interface too.
+        """
+        return self._open_pipeline().infer(inputs, on_device)
 
     def close(self) -> None:
         """Free the GPU's memory."""
         self._closed = True
-        self._executor.close()
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -82,11 +84,20 @@ class Model:
         return self._pipeline
 
 
+def _each(images: Any) -> Iterable[Any]:
+    if isinstance(images, np.ndarray):
+        return [images] if images.ndim < 4 else list(images)
+    if cuda_interface(images):
+        return device_images(images)
+    is_one = isinstance(images, (str, bytes, bytearray, memoryview, os.PathLike))
+    return [images] if is_one or not isinstance(images, Iterable) else images
+
+
 def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffers: str = "auto") -> Model:
     """Load a bundle, or its folder or zip.
 
     `device` is auto, cuda, cuda:N or cpu; auto is the CPU only where there is no NVIDIA driver.
-    `buffers` is who allocates GPU memory: auto, torch or pycuda.
+    `buffers` is who allocates GPU memory: auto, which is the CUDA driver, torch or pycuda.
     The first load of a plan on a kind of GPU checks its answers, and raises `DeviceError` if they are wrong.
     """
     gpu = select_gpu(device)
@@ -105,8 +116,13 @@ def open_executor(bundle: Bundle, gpu: Gpu | None, buffers: str = "auto") -> Exe
         EngineExecutor, bundle.plan, kit, gpu, manifest.inputs, manifest.outputs, buffers
     )
     options = manifest.options
-    check_engine(bundle, gpu, open_engine, [*served_batches(options.max_batch), options.opt_batch or 1])
-    return open_engine()
+    batches = [*served_batches(options.max_batch), options.opt_batch or 1]
+    check_engine(bundle, gpu, open_engine, batches, buffers)
+    return Plans(bundle, kit, gpu, buffers)
+
+
+def pipeline_for(manifest: Manifest, executor: Executor) -> Pipeline:
+    return GpuPipeline(manifest, executor) if isinstance(executor, Plans) else Pipeline(manifest, executor)
 
 
 def check_loadable(manifest: Manifest, gpu: Gpu) -> None:

@@ -1,6 +1,5 @@
 """The devices that a server runs on, and a bundle's replica on each."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
@@ -11,10 +10,10 @@ from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
 from trtbuild.model import check_loadable, open_executor
 from trtbuild.runtime.batcher import Batcher
-from trtbuild.runtime.pictures import JpegDecoder
-from trtbuild.runtime.pipeline import Pipeline, pipeline_for
-
-_log = logging.getLogger("trtbuild.runtime")
+from trtbuild.runtime.gpu_pipeline import GpuPipeline
+from trtbuild.runtime.jpeg import jpeg_decoder
+from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.plans import Plans
 
 
 class Replica(NamedTuple):
@@ -24,7 +23,7 @@ class Replica(NamedTuple):
     def close(self) -> None:
         """Blocks until what is waiting has run."""
         self.batcher.close()
-        self.pipeline.executor.close()
+        self.pipeline.close()
 
 
 class Devices:
@@ -32,11 +31,7 @@ class Devices:
 
     def __init__(self, gpus: Sequence[Gpu], *, gpu_jpeg: bool) -> None:
         self._gpus = gpus
-        self._jpeg: dict[Gpu | None, JpegDecoder] = {}
-        try:
-            self._jpeg = {gpu: JpegDecoder(gpu) for gpu in gpus if gpu_jpeg}
-        except DeviceError as error:
-            _log.warning("JPEG will be decoded on the CPU. %s", error)
+        self._jpeg = {gpu: jpeg_decoder(gpu) for gpu in gpus if gpu_jpeg}
 
     def load(self, bundle: Bundle) -> list[Replica]:
         """A warm replica on each GPU that the plan was built for."""
@@ -46,7 +41,10 @@ class Devices:
         with ExitStack() as on_failure:
             for gpu in devices:
                 executor = on_failure.enter_context(closing(open_executor(bundle, gpu)))
-                pipeline = pipeline_for(bundle.manifest, executor, self._jpeg.get(gpu))
+                if isinstance(executor, Plans):
+                    pipeline: Pipeline = GpuPipeline(bundle.manifest, executor, self._jpeg.get)
+                else:
+                    pipeline = Pipeline(bundle.manifest, executor)
                 replicas.append(
                     Replica(pipeline, on_failure.enter_context(closing(pipeline.start_batching())))
                 )

@@ -1,34 +1,43 @@
-"""Launches of the fused pre-processing kernel."""
+"""Launches of the kernels that upload and pre-process images."""
 
+import functools
 import struct
 from collections.abc import Sequence
 
-from trtbuild_plugins.launch import THREADS, Launch, Step, ceil_div, divisor, kernel
+import numpy as np
+from numpy.typing import NDArray
 
-_PICTURES = 8
+from trtbuild_plugins.launch import THREADS, Launch, ceil_div, divisor, kernel
+
+TRANSFER = struct.Struct("<3Q8x")
+"""The upload kernel's `Transfer`: source, target, and how many pieces of 16 bytes."""
+PICTURE = struct.Struct("<Q10i")
+"""The letterbox kernel's `Picture`."""
+_UPLOAD_BLOCKS = 32  # they have 512 KiB in flight, and leave room for another stream's engine
 
 
-def letterbox_steps(
-    pictures: Sequence[Sequence[int]],
-    size: tuple[int, int],
-    *,
-    fill: int,
-    scaling: Sequence[float],
-    bgr: bool,
-) -> list[Step]:
-    """The buffers are each picture's pixels, then the batch. A picture is the nine numbers of the kernel's struct.
+def upload_launch(table_bytes: int) -> Launch:
+    """The buffers are a table in pinned memory, which starts with a `TRANSFER`, and its place on the device."""
+    return Launch(kernel("upload", "float32", 1), _UPLOAD_BLOCKS + 1, (0, 1), (ceil_div(table_bytes, 16),))
+
+
+def letterbox_launch(
+    batch: int, size: tuple[int, int], *, fill: int, scaling: Sequence[float], bgr: bool
+) -> Launch:
+    """The buffers are a `PICTURE` for each row of the batch, and the batch.
 
     `scaling` is the divisor, three means and three deviations for float NCHW, and empty for uint8 NHWC.
     """
     bits = struct.unpack("7I", struct.pack("7f", *scaling or [0] * 7))
-    variant = kernel("letterbox", "float32", 1, PICTURES=_PICTURES, PLANAR=bool(scaling), BGR=bgr)
-    steps: list[Step] = []
-    for first in range(0, len(pictures), _PICTURES):
-        count = min(_PICTURES, len(pictures) - first)
-        members = [*range(first, first + count), *[first] * (_PICTURES - count)]
-        pixels = count * size[0] * size[1]
-        numbers = [first, pixels, fill, *bits, *divisor(size[1]), *divisor(size[0])]
-        for member in members:
-            numbers += pictures[member]
-        steps.append(Launch(variant, ceil_div(pixels, THREADS), (*members, len(pictures)), tuple(numbers)))
-    return steps
+    variant = kernel("letterbox", "float32", 1, PLANAR=bool(scaling), BGR=bgr)
+    pixels = batch * size[0] * size[1]
+    numbers = pixels, fill, *bits, *divisor(size[1]), *divisor(size[0])
+    return Launch(variant, ceil_div(pixels, THREADS), (0, 1), numbers)
+
+
+@functools.lru_cache(64)
+def paired_rows(height: int, scaled_height: int) -> NDArray[np.intp]:
+    """The two rows that the kernel reads for each scaled row, by its own arithmetic."""
+    numerators = (2 * np.arange(scaled_height) + 1) * height - scaled_height
+    near = np.floor(numerators.astype(np.float32) / np.float32(2 * scaled_height)).astype(np.intp)
+    return (near[:, None] + [0, 1]).clip(0, height - 1).ravel()

@@ -59,7 +59,8 @@ def test_yolov8n_returns_ultralytics_detections(flavor, photographs, data, tmp_p
     if machine:
         work = after - before
         assert work["JPEG decodes"] == len(jpegs) - 1
-        assert work["kernels"] == work["cuGraphLaunch"] == work["engine runs"] == batches - 1
+        assert work["cuGraphLaunch"] == work["engine runs"] == batches - 1
+        assert work["cuLaunchKernel"] == work["cuMemcpyAsync"] == work["bytes device to host"] == 0
         assert work["execute_async_v3"] == work["bytes host to device"] == 0
 
     found = [json_rows(result) for answer in answers for result in answer["results"]]

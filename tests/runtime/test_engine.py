@@ -53,7 +53,7 @@ def test_every_batch_size_runs_in_a_cuda_graph_and_matches_the_reference(on_gpu,
         ):
             assert found.device == "cuda:0"
             assert_same(rows(found), rows(expected), **FP16)
-    assert all(binding.graph is not None for binding in on_gpu._executor.lanes[0].bindings.values())
+    assert all("images" in x.graphs for x in on_gpu._executor.for_images.lanes[0].bindings.values())
 
 
 def test_new_threads_get_their_own_answers(on_gpu, thorough):
@@ -74,9 +74,7 @@ def test_a_device_array_is_read_after_the_stream_that_writes_it(on_gpu):
 
     def infer(strides):
         described = interface | {"strides": strides, "stream": producer.handle}
-        return on_gpu.infer(
-            {"images": SimpleNamespace(shape=batch.shape, __cuda_array_interface__=described)}
-        )
+        return on_gpu.infer({"images": SimpleNamespace(__cuda_array_interface__=described)})
 
     assert expected["num_dets"].item() > 0
     assert_outputs_close(infer(batch.strides), expected)
@@ -115,7 +113,7 @@ def test_dynamic_sizes_share_a_bounded_cache_of_graphs(monkeypatch):
     with trtbuild.load(built, "cuda") as fast, trtbuild.load(built, "cpu") as exact:
         for size in ("96x128", 160, "192x160", "96x128"):
             assert_same(*(rows(m.predict(PICTURES[0], size=size)[0]) for m in (fast, exact)), **FP16)
-        assert len(fast._executor.lanes[0].bindings) == 2
+        assert len(fast._executor.for_images.lanes[0].bindings) == 2
 
 
 @pytest.mark.hardware
@@ -146,8 +144,9 @@ def test_pycuda_runs_without_torch(bundle, tmp_path):
 
 
 def test_a_damaged_plan_is_an_error(bundle):
-    with pytest.raises(trtbuild.DeviceError, match="cannot load the plan"):
-        trtbuild.load(dataclasses.replace(bundle, plan=bundle.plan[:5000]), "cuda")
+    damaged = dataclasses.replace(bundle, plan=bundle.plan[:5000])
+    with pytest.raises(trtbuild.DeviceError, match="cannot load the plan"), trtbuild.load(damaged) as loaded:
+        loaded.infer({"images": letterbox(PICTURES[:1], bundle.manifest.letterbox)[0]})
 
 
 def test_doctor_runs_an_engine():

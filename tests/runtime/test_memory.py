@@ -12,7 +12,7 @@ from tests.support import shapes
 from tests.support.graphs import document, node
 from trtbuild.gpu import gpus
 from trtbuild.runtime.buffers import BlockPool, DriverAllocator
-from trtbuild.runtime.pictures import JpegDecoder
+from trtbuild.runtime.jpeg import JpegDecoder
 from trtbuild.runtime.stream import Stream
 
 pytestmark = pytest.mark.gpu

@@ -33,7 +33,8 @@ def allocate(size):
 
 def run_on(engine, block):
     picture = DevicePicture(block, upright_view(*PICTURE.shape[:2]))
-    return engine._executor.infer_pictures([picture], engine.manifest.letterbox, 1)
+    recipe, job, _ = engine._pipeline.prepare_picture(picture, engine.manifest.letterbox)
+    return engine._pipeline._run_batch(recipe, [job])
 
 
 def test_a_missing_synchronisation_gives_the_last_answer(engine, monkeypatch):
@@ -63,7 +64,7 @@ def test_a_freed_image_faults_in_the_kernel(engine):
 
 
 def test_freed_scratch_memory_faults_in_the_captured_graph(engine):
-    del engine._executor.lanes[0]._scratch
+    del engine._executor.for_images.lanes[0]._scratch
     with pytest.raises(trtbuild.DeviceError, match="ILLEGAL_ADDRESS"):
         engine.predict(PICTURE)
     with pytest.raises(trtbuild.DeviceError, match="ILLEGAL_ADDRESS"):

@@ -5,15 +5,20 @@ import pytest
 from PIL import Image
 
 from tests.support import shapes
-from tests.support.kernels import run_steps
+from tests.support.kernels import run_captured
 from tests.vision.test_decode import PICTURE, STORED
 from trtbuild.bundle.preparation import Letterbox
-from trtbuild.gpu import call, gpus
-from trtbuild.runtime.engine import preprocessing
-from trtbuild.runtime.pictures import JpegDecoder, upright_view
+from trtbuild.gpu import gpus
+from trtbuild.runtime.buffers import DriverAllocator
+from trtbuild.runtime.jpeg import JpegDecoder
+from trtbuild.runtime.pictures import upright_view
+from trtbuild.runtime.whole_call import preprocessing
 from trtbuild.vision.decode import MAX_PIXELS, read_image
-from trtbuild.vision.letterbox import letterbox
-from trtbuild_plugins.cuda import compile_source
+from trtbuild.vision.letterbox import letterbox, place
+from trtbuild.vision.placement import Placement
+from trtbuild_plugins.cuda import Program, compile_source
+from trtbuild_plugins.letterbox import PICTURE as ENTRY
+from trtbuild_plugins.letterbox import upload_launch
 
 FORMS = {
     "float32": {"layout": "NCHW", "channels": "RGB", "divide_by": 255},
@@ -34,22 +39,39 @@ SIZES = [
 ]
 
 
-def largest_difference(backend, stored, views, upright, form):
+def by_the_kernel(stored, views, recipe):
+    with gpus()[0].current():
+        program = Program([preprocessing(len(views), recipe)])
+        table = DriverAllocator(gpus()[0]).pinned(len(views) * ENTRY.size)
+
+    def enqueue(addresses, stream):
+        for row, (origin, *walk) in enumerate(views):
+            at = Placement.centred(*walk[-2:], recipe.size)
+            area = at.top, at.left, at.scaled_height, at.scaled_width
+            ENTRY.pack_into(table, row * ENTRY.size, addresses[row] + origin, *walk, False, *area)
+        program.enqueue([table.ctypes.data, addresses[len(views)]], stream)
+
+    dtype = "float32" if recipe.layout == "NCHW" else "uint8"
+    return run_captured(enqueue, stored, [(recipe.input_shape(len(views)), dtype)])[0]
+
+
+def largest_difference(stored, views, upright, form):
     recipe = Letterbox(size=(64, 96), stride=32, **FORMS[form])
-    expected = letterbox(upright, recipe)[0]
-    (found,) = run_steps(backend, preprocessing(views, recipe), stored, [(expected.shape, expected.dtype)])
+    found, expected = by_the_kernel(stored, views, recipe), letterbox(upright, recipe)[0]
     return round(np.abs(found.astype(float) - expected).max() * recipe.divide_by, 3)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS)
-def test_a_batch_of_different_sizes_is_within_one_grey_level(form, kernel_backend):
+def test_a_batch_of_different_sizes_equals_opencvs(form):
     pictures = [np.random.default_rng(size).integers(0, 256, (*size, 3), np.uint8) for size in SIZES]
     views = [upright_view(*size) for size in SIZES]
-    assert largest_difference(kernel_backend, pictures, views, pictures, form) <= 1
+    assert largest_difference(pictures, views, pictures, form) == 0
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("channels", "divide_by"), [("RGB", 255), ("BGR", 1)])
-def test_the_mean_and_deviation_are_applied_by_colour(channels, divide_by, kernel_backend):
+def test_the_mean_and_deviation_are_applied_by_colour(channels, divide_by):
     scaling = {"divide_by": divide_by, "mean": (0.1, 0.2, 0.4), "deviation": (0.5, 0.25, 2)}
     recipe = Letterbox(size=(4, 6), stride=1, layout="NCHW", channels=channels, **scaling)
     recipe = Letterbox.model_validate_json(recipe.model_dump_json())
@@ -57,25 +79,35 @@ def test_the_mean_and_deviation_are_applied_by_colour(channels, divide_by, kerne
     padded = np.pad(picture, ((1, 1), (0, 0), (0, 0)), constant_values=114)
     planes = ((padded / divide_by - scaling["mean"]) / scaling["deviation"]).transpose(2, 0, 1)
     expected = np.float32(planes[None, :: 1 if channels == "RGB" else -1])
-    steps = preprocessing([upright_view(2, 6)], recipe)
-    (found,) = run_steps(kernel_backend, steps, [picture], [(expected.shape, expected.dtype)])
+    found = by_the_kernel([picture], [upright_view(2, 6)], recipe)
     for batch in (found, letterbox([picture], recipe)[0]):
         np.testing.assert_allclose(batch, expected, rtol=1e-5, atol=1e-6)
 
 
-def test_every_exif_orientation(kernel_backend):
+@pytest.mark.gpu
+def test_a_cropped_image_passes_through():
+    recipe = Letterbox(size=(33, 45), stride=1, fit="crop", **FORMS["float32"])
+    found = by_the_kernel([place(PICTURE, recipe).pixels], [upright_view(33, 45)], recipe)
+    np.testing.assert_allclose(found, letterbox([PICTURE], recipe)[0], atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_every_exif_orientation():
     stored = [np.ascontiguousarray(turn(PICTURE)) for turn in STORED.values()]
     views = [
         upright_view(*picture.shape[:2], orientation)
         for orientation, picture in zip(STORED, stored, strict=True)
     ]
-    assert largest_difference(kernel_backend, stored, views, [PICTURE] * 8, "uint8") <= 1
+    assert largest_difference(stored, views, [PICTURE] * 8, "uint8") == 0
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
 def test_it_compiles(architecture):
-    (step,) = preprocessing([upright_view(4, 4)], Letterbox(size=(32, 32), stride=32, **FORMS["float32"]))
-    assert compile_source(step.kernel.source(), architecture).startswith(b"\x7fELF")
+    for step in (
+        upload_launch(16),
+        preprocessing(1, Letterbox(size=(32, 32), stride=32, **FORMS["float32"])),
+    ):
+        assert compile_source(step.kernel.source(), architecture).startswith(b"\x7fELF")
 
 
 @pytest.fixture
@@ -85,10 +117,8 @@ def decode():
     def to_host(content):
         if (picture := decoder.decode(content, MAX_PIXELS)) is None:
             return None
-        flat = np.empty(np.prod(picture.shape), np.uint8)
         with gpus()[0].current():
-            call("cuMemcpyDtoH", flat, picture.block.address, flat.size)
-        return np.ndarray(picture.shape, np.uint8, flat, picture.view[0], (*picture.view[1:3], 1))
+            return picture.to_host()
 
     return to_host
 

@@ -8,8 +8,7 @@ from tests.support import shapes
 from tests.support.invented import invent
 
 pytestmark = pytest.mark.gpu
-# None needs scaling: the kernel may differ from OpenCV by a grey level, which an untrained network magnifies.
-PICTURES = [shapes.scene(seed, *size)[0] for seed, size in enumerate([(128, 192), (128, 150), (110, 192)])]
+PICTURES = [shapes.scene(seed, 150 + 40 * seed)[0] for seed in range(3)]
 
 
 @pytest.mark.parametrize(

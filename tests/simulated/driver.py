@@ -196,6 +196,12 @@ def cuMemHostGetDevicePointer(p, Flags):
     return real.CUdeviceptr(_address(p))
 
 
+@offered(1)
+def cuPointerGetAttribute(attribute, ptr):
+    block = MEMORY.find(int(ptr), 1, "INVALID_VALUE")
+    return {"CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": block.context.index}[attribute.name]
+
+
 def _free(address, pinned):
     Context.current()
     refuse_during_capture()

@@ -3,8 +3,8 @@
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,13 +22,26 @@ class DeviceBlock:
 
 
 class Allocator(Protocol):
-    """Call it with the GPU's context current."""
+    """Call it with the GPU's context current. With unified addressing, kernels reach pinned memory as it is."""
 
     def device(self, size: int) -> DeviceBlock: ...
 
     def pinned(self, size: int) -> NDArray[np.uint8]: ...
 
     def close(self) -> None: ...
+
+
+@contextmanager
+def outside_capture(gpu: Gpu) -> Iterator[None]:
+    """For freeing. The garbage collector may do that in the middle of this thread's capture, which forbids it."""
+    relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with ExitStack() as stack, suppress(DeviceError):  # after a fatal error, nothing can be freed
+        with suppress(DeviceError):
+            stack.enter_context(gpu.current())
+        _, mode = driver().cuThreadExchangeStreamCaptureMode(relaxed)
+        if mode is not None:
+            stack.callback(driver().cuThreadExchangeStreamCaptureMode, mode)
+        yield
 
 
 class DriverAllocator:
@@ -56,14 +69,8 @@ class DriverAllocator:
             raise DeviceError(f"Cannot allocate {size / 2**20:.1f} MiB {where}: {error}") from error
 
     def _free(self, function: str, address: int) -> None:
-        # The garbage collector may get here in the middle of this thread's capture, which forbids freeing.
-        relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with suppress(DeviceError), self._gpu.current():  # after a fatal error, nothing can be freed
-            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
-            try:
-                call(function, address)
-            finally:
-                call("cuThreadExchangeStreamCaptureMode", mode)
+        with outside_capture(self._gpu):
+            call(function, address)
 
 
 class BlockPool:
@@ -86,10 +93,13 @@ class BlockPool:
         weakref.finalize(lent, self._take_back, size, block).atexit = False
         return lent
 
+    def clear(self) -> None:
+        self._idle = defaultdict(list)
+
     def _allocate(self, size: int) -> DeviceBlock:
         with suppress(DeviceError):
             return self._allocator.device(size)
-        self._idle = defaultdict(list)  # idle blocks of other sizes may be what fills the GPU
+        self.clear()  # idle blocks of other sizes may be what fills the GPU
         return self._allocator.device(size)
 
     def _take_back(self, size: int, block: DeviceBlock) -> None:

@@ -3,14 +3,11 @@
 import functools
 import hashlib
 import queue
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, Self
-
-import numpy as np
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from trtbuild.bundle.manifest import TensorInfo
-from trtbuild.bundle.preparation import Letterbox
 from trtbuild.compiler import Toolchain
 from trtbuild.compiler.caches import ContextFactory
 from trtbuild.compiler.flavors import Toolkit, reasons
@@ -18,29 +15,11 @@ from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
 from trtbuild.graph import Graph, Shape
 from trtbuild.runtime.buffers import make_allocator
-from trtbuild.runtime.lane import Binding, Lane, buffer_size
-from trtbuild.runtime.pictures import DevicePicture, upright_view
-from trtbuild.runtime.tensors import Outputs, TensorLike, is_torch
-from trtbuild.vision.decode import Picture
-from trtbuild.vision.placement import Placement
-from trtbuild_plugins.cuda import CudaError, Program
-from trtbuild_plugins.launch import Step
-from trtbuild_plugins.letterbox import letterbox_steps
+from trtbuild.runtime.lane import Lane, buffer_size
+from trtbuild.runtime.tensors import TensorLike, is_torch, shape_and_dtype
 
 LANES = 2
-
-
-def preprocessing(views: Sequence[tuple[int, int, int, int, int]], recipe: Letterbox) -> list[Step]:
-    placements = [Placement.centred(*view[3:], recipe.size) for view in views]
-    numbers = [
-        (*view, at.top, at.left, at.scaled_height, at.scaled_width)
-        for view, at in zip(views, placements, strict=True)
-    ]
-    mean, deviation = recipe.by_plane()
-    scaling = (recipe.divide_by, *mean, *deviation) if recipe.layout == "NCHW" else ()
-    return letterbox_steps(
-        numbers, recipe.size, fill=recipe.fill, scaling=scaling, bgr=recipe.channels == "BGR"
-    )
+_T = TypeVar("_T")
 
 
 class EngineExecutor:
@@ -53,9 +32,9 @@ class EngineExecutor:
         outputs: Sequence[TensorInfo],
         buffers: str = "auto",
     ) -> None:
-        self.device, self._gpu, self._inputs = f"cuda:{gpu.index}", gpu, inputs
+        self.device, self.gpu, self._inputs = f"cuda:{gpu.index}", gpu, inputs
         with gpu.current(), kit.errors() as errors:
-            self._allocator = make_allocator(buffers, gpu)
+            self.allocator = make_allocator(buffers, gpu)
             self._runtime = kit.trt.Runtime(kit.logger)
             engine = self._runtime.deserialize_cuda_engine(plan)
             if engine is None:
@@ -63,14 +42,15 @@ class EngineExecutor:
                     f"{kit.flavor} {kit.version} cannot load the plan on {gpu.name}: {reasons(errors)}"
                 )
             contexts = ContextFactory(kit, engine, f"{hashlib.sha256(plan).hexdigest()[:32]}-{gpu.target}")
-            self._new_lane: Any = functools.partial(Lane, kit, contexts, self._allocator, inputs, outputs)
+            self._new_lane: Any = functools.partial(Lane, kit, contexts, self.allocator, inputs, outputs)
             self.lanes: list[Lane] = [self._new_lane()]
         self.memory_bytes = len(plan) + LANES * (contexts.scratch_size + buffer_size([*inputs, *outputs]))
+        self._closing = threading.Lock()
         # Last in, first out: a caller with one thread never pays for the second lane.
-        self._idle: queue.LifoQueue[Lane | None] = queue.LifoQueue()
-        for lane in [*[None] * (LANES - 1), *self.lanes]:
-            self._idle.put(lane)
-        self._program = functools.lru_cache(256)(lambda views, recipe: Program(preprocessing(views, recipe)))
+        self._idle: list[Lane | None] = [*[None] * (LANES - 1), *self.lanes]
+        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore, but written in C
+        for _ in range(LANES):
+            self._turns.put(None)
 
     @classmethod
     def for_graph(cls, graph: Graph, plan: bytes, toolchain: Toolchain) -> Self:
@@ -80,76 +60,55 @@ class EngineExecutor:
         )
         return cls(plan, toolchain.kit, toolchain.gpu, inputs, outputs)
 
-    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+    def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
         tensors = {name: x.detach().contiguous() if is_torch(x) else x for name, x in inputs.items()}
-
-        def upload(binding: Binding) -> None:
-            for name, slot in binding.inputs.items():
-                lane.upload(slot, tensors[name])
-
-        with self._lane() as lane:
-            return lane.infer(tuple(tuple(np.shape(tensors[info.name])) for info in self._inputs), upload)
-
-    def infer_pictures(
-        self, pictures: Sequence[Picture | DevicePicture], recipe: Letterbox, batch: int
-    ) -> Outputs:
-        """Letterbox on the GPU, straight into the input. Rows of `batch` beyond the pictures hold nothing of use."""
-
-        def letterbox(binding: Binding) -> None:
-            uploaded = iter(lane.upload_pictures([p for p in pictures if isinstance(p, np.ndarray)]))
-            addresses = [
-                p.block.address if isinstance(p, DevicePicture) else next(uploaded) for p in pictures
-            ]
-            views = tuple(
-                p.view if isinstance(p, DevicePicture) else upright_view(*p.shape[:2]) for p in pictures
-            )
-            try:
-                self._program(views, recipe).enqueue(
-                    [*addresses, binding.inputs["images"].address], lane.stream.handle
-                )
-            except CudaError as error:
-                raise DeviceError(f"Pre-processing failed: {error}") from error
-
-        with self._lane() as lane:
-            return lane.infer((recipe.input_shape(batch),), letterbox)
-
-    def warm_up(self, shape_sets: Sequence[tuple[Shape, ...]]) -> None:
-        """Compile and capture each set of input shapes, on every lane."""
-        with ExitStack() as held:
-            for lane in [held.enter_context(self._lane()) for _ in range(LANES)]:
-                for shapes in shape_sets:
-                    lane.binding(shapes)
+        shapes = tuple(shape_and_dtype(tensors[info.name])[0] for info in self._inputs)
+        return self.on_a_lane(Lane.infer, shapes, tensors, on_device)
 
     def time_engine(self, shapes: Sequence[Shape], runs: int) -> float:
         """GPU seconds for one run of the bare engine, on whatever the last call left in its inputs."""
-        with self._lane() as lane:
-            binding = lane.binding(tuple(shapes))
-            return lane.stream.time(lambda: lane.run(binding), runs)
+        return self.on_a_lane(lambda lane: lane.stream.time(lane.bare_run(lane.binding(tuple(shapes))), runs))
 
-    def close(self) -> None:
-        """Waits for the calls that are running."""
-        self._new_lane = None
-        for _ in range(LANES):
-            self._idle.get()
+    def on_a_lane(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """`work(lane, *arguments)`, once a lane is free, with the GPU's context current."""
+        self._turns.get()
+        lane = self._idle.pop()
         try:
-            with self._gpu.current():
-                while self.lanes:
-                    self.lanes.pop().close()
-                self._runtime = None
-                self._allocator.close()
-        finally:
-            for _ in range(LANES):
-                self._idle.put(None)
-
-    @contextmanager
-    def _lane(self) -> Iterator[Lane]:
-        lane = self._idle.get()
-        try:
-            with self._gpu.current():
+            with self.gpu.current():
                 if (new_lane := self._new_lane) is None:
                     raise DeviceError("The model is closed.")
                 if lane is None:
                     self.lanes.append(lane := new_lane())
-                yield lane
+                return work(lane, *arguments)
         finally:
-            self._idle.put(lane)
+            self._idle.append(lane)
+            self._turns.put(None)
+
+    def on_every_lane(self, work: Callable[[Lane], object], lanes: int = LANES) -> None:
+        """For warming up. Each lane is held until the others are done."""
+
+        def hold(lane: Lane) -> None:
+            work(lane)
+            self.on_every_lane(work, lanes - 1)
+
+        if lanes:
+            self.on_a_lane(hold)
+
+    def close(self, drop_others: Callable[[], None] | None = None) -> None:
+        """Waits for the calls that are running. Then `drop_others` drops what else the allocator gave."""
+        with self._closing:
+            self._new_lane = None
+            for _ in range(LANES):
+                self._turns.get()
+            try:
+                self._idle = [None] * LANES
+                with self.gpu.current():
+                    while self.lanes:
+                        self.lanes.pop().close()
+                    if drop_others:
+                        drop_others()
+                    self._runtime = None
+                    self.allocator.close()
+            finally:
+                for _ in range(LANES):
+                    self._turns.put(None)

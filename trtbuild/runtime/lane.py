@@ -1,11 +1,12 @@
 """One set of buffers with its own stream, and a CUDA graph for each input shape. One thread uses it at a time."""
 
+import functools
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,16 @@ from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import driver
 from trtbuild.graph import Shape
-from trtbuild.runtime.buffers import Allocator, DeviceBlock
+from trtbuild.runtime.buffers import Allocator
 from trtbuild.runtime.stream import Stream
-from trtbuild.runtime.tensors import cuda_interface, to_host
+from trtbuild.runtime.tensors import DeviceArray, cuda_interface, to_host
 
 MAX_CUDA_GRAPHS = 32
 _ALIGNMENT = 256
-_UPLOAD_PIECE = 1 << 19
 _log = logging.getLogger("trtbuild.runtime")
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
@@ -36,7 +36,7 @@ def _bytes(shape: Shape, dtype: str) -> int:
 
 
 def buffer_size(tensors: Sequence[TensorInfo]) -> int:
-    return sum(_aligned(_bytes(info.max_shape, info.dtype)) for info in tensors)
+    return sum(aligned(_bytes(info.max_shape, info.dtype)) for info in tensors)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,18 @@ class Binding:
     context: Any
     inputs: dict[str, Slot]
     outputs: dict[str, Slot]
-    graph: Any = None
+    runs: dict[str, Callable[[], None]] = field(default_factory=dict)
+    graphs: dict[str, Any] = field(default_factory=dict)
+    """Of those of `runs` that could be captured."""
+
+    def forget(self, name: str) -> None:
+        self.runs.pop(name, None)
+        if name in self.graphs:
+            driver().cuGraphExecDestroy(self.graphs.pop(name))
+
+
+def _span(slots: Sequence[Slot]) -> int:
+    return slots[-1].address + slots[-1].staged.nbytes - slots[0].address
 
 
 class Lane:
@@ -74,7 +85,6 @@ class Lane:
         size = buffer_size([*inputs, *outputs])
         self._on_device, self._pinned = allocator.device(size), allocator.pinned(size)
         self._scratch = allocator.device(contexts.scratch_size)
-        self._arena: tuple[DeviceBlock, NDArray[np.uint8]] | None = None
         self.stream = Stream()
         self.bindings: OrderedDict[tuple[Shape, ...], Binding] = OrderedDict()
 
@@ -84,17 +94,29 @@ class Lane:
                 self._evict()
             with self._contexts.lock:  # the contexts share one runtime cache
                 binding = self._bind(shapes)
-                self._enqueue(binding.context)  # the first run does set-up that cannot be captured
+                self.enqueue(binding)  # the first run does set-up that cannot be captured
                 self.stream.synchronize()
-                binding.graph = self.stream.capture(lambda: self._enqueue(binding.context))
                 self._contexts.save_cache()
-            if binding.graph is None:
-                _log.warning(
-                    "The engine cannot be captured in a CUDA graph at %s, and runs without one", shapes
-                )
             self.bindings[shapes] = binding
         self.bindings.move_to_end(shapes)
         return self.bindings[shapes]
+
+    def captured(self, binding: Binding, name: str, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """`enqueue`, which runs the engine, as one launch. It is kept in `binding.runs` under `name`."""
+        with self._contexts.lock:
+            graph = self.stream.capture(enqueue)
+        binding.forget(name)
+        if graph is None:
+            shapes = [slot.staged.shape for slot in binding.inputs.values()]
+            _log.warning("The engine cannot be captured in a CUDA graph at %s, and runs without one", shapes)
+            binding.runs[name] = enqueue
+        else:
+            binding.graphs[name], binding.runs[name] = graph, functools.partial(self.stream.launch, graph)
+        return binding.runs[name]
+
+    def bare_run(self, binding: Binding) -> Callable[[], None]:
+        """What launches the engine alone."""
+        return binding.runs.get("engine") or self.captured(binding, "engine", lambda: self.enqueue(binding))
 
     def upload(self, slot: Slot, tensor: Any) -> None:
         if cuda_interface(tensor):
@@ -103,53 +125,42 @@ class Lane:
             np.copyto(slot.staged, to_host(tensor))
             self.stream.copy(slot.address, slot.pinned_address, slot.staged.nbytes)
 
-    def upload_pictures(self, pictures: Sequence[NDArray[np.uint8]]) -> list[int]:
-        """Their addresses on the device. The space for them grows to the largest batch seen."""
-        needed = sum(_aligned(picture.nbytes) for picture in pictures)
-        if self._arena is None or len(self._arena[1]) < needed:
-            self._arena = self._allocator.device(2 * needed), self._allocator.pinned(2 * needed)
-        (block, pinned), offset, addresses = self._arena, 0, []
-        pinned_address = pinned.ctypes.data
-        for picture in pictures:
-            addresses.append(block.address + offset)
-            flat = picture.reshape(-1)
-            for start in range(0, flat.size, _UPLOAD_PIECE):  # one piece travels while the next is staged
-                piece, at = flat[start : start + _UPLOAD_PIECE], offset + start
-                pinned[at : at + piece.size] = piece
-                self.stream.copy(block.address + at, pinned_address + at, piece.size)
-            offset += _aligned(flat.size)
-        return addresses
+    def download(self, slots: Sequence[Slot]) -> None:
+        """The slots are neighbours, so one copy fetches all."""
+        if slots:
+            self.stream.copy(slots[0].pinned_address, slots[0].address, _span(slots))
 
-    def run(self, binding: Binding) -> None:
-        if binding.graph is None:
-            self._enqueue(binding.context)
-        else:
-            self.stream.launch(binding.graph)
-
-    def infer(
-        self, shapes: tuple[Shape, ...], fill_inputs: Callable[[Binding], None]
-    ) -> dict[str, NDArray[Any]]:
+    def infer(self, shapes: tuple[Shape, ...], inputs: Mapping[str, Any], on_device: bool) -> dict[str, Any]:
         binding = self.binding(shapes)
+        run, slots = self.bare_run(binding), list(binding.outputs.values())
+        # Not from a pool: freeing waits for whatever still reads the block, on any of the caller's streams.
+        block = self._allocator.device(_span(slots)) if on_device else None
         try:
-            fill_inputs(binding)
-            self.run(binding)
-            slots = list(binding.outputs.values())
-            first, last = slots[0], slots[-1]  # they lie together, so one copy fetches all
-            self.stream.copy(
-                first.pinned_address, first.address, last.address + last.staged.nbytes - first.address
-            )
+            for name, slot in binding.inputs.items():
+                self.upload(slot, inputs[name])
+            run()
+            if block:
+                self.stream.copy(block.address, slots[0].address, _span(slots))
+            else:
+                self.download(slots)
         finally:
             self.stream.synchronize()
-        return {name: slot.staged.copy() for name, slot in binding.outputs.items()}
+        if block is None:
+            return {name: slot.staged.copy() for name, slot in binding.outputs.items()}
+        shift = block.address - slots[0].address
+        return {
+            name: DeviceArray(slot.staged.shape, slot.staged.dtype, slot.address + shift, block)
+            for name, slot in binding.outputs.items()
+        }
 
     def close(self) -> None:
         while self.bindings:
             self._evict()
         self.stream.close()
 
-    def _enqueue(self, context: Any) -> None:
+    def enqueue(self, binding: Binding) -> None:
         with self._kit.errors() as errors:
-            if not context.execute_async_v3(self.stream.handle):
+            if not binding.context.execute_async_v3(self.stream.handle):
                 raise DeviceError(f"The engine failed to run: {reasons(errors)}")
 
     def _bind(self, shapes: tuple[Shape, ...]) -> Binding:
@@ -179,10 +190,10 @@ class Lane:
                 (info.name, Slot(self._on_device.address + offset, self._pinned.ctypes.data + offset, staged))
             )
             context.set_tensor_address(info.name, self._on_device.address + offset)
-            offset += _aligned(staged.nbytes)
+            offset += aligned(staged.nbytes)
         return Binding(context, dict(slots[: len(shapes)]), dict(slots[len(shapes) :]))
 
     def _evict(self) -> None:
         _, binding = self.bindings.popitem(last=False)
-        if binding.graph is not None:
-            driver().cuGraphExecDestroy(binding.graph)
+        for name in list(binding.runs):
+            binding.forget(name)

@@ -1,111 +1,126 @@
-"""Pictures in GPU memory, and decoding JPEG straight into it with nvJPEG."""
+"""Images in GPU memory."""
 
-import ctypes
-import io
-import threading
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
 
-from PIL import ExifTags, Image
+import numpy as np
 
-from trtbuild.errors import DeviceError
-from trtbuild.gpu import Gpu
-from trtbuild.runtime.buffers import BlockPool, DeviceBlock, DriverAllocator
-from trtbuild.runtime.stream import Stream
+from trtbuild.errors import InputError
+from trtbuild.gpu import Gpu, call, driver
+from trtbuild.runtime.buffers import BlockPool, DeviceBlock
+from trtbuild.runtime.stream import Event, producer_of
+from trtbuild.runtime.tensors import TensorLike, is_torch
+from trtbuild.vision.decode import Picture, check_array
 
-_DEFAULT_BACKEND, _INTERLEAVED_RGB = 0, 5
-_INTERPOLATE_CHROMA = 1 << 5  # as libjpeg does. nvJPEG's default repeats each chroma sample.
-_MOST_IDLE_BYTES = 256 << 20
+MOST_IDLE_BYTES = 256 << 20
 
 
-def upright_view(height: int, width: int, orientation: int = 1) -> tuple[int, int, int, int, int]:
-    """How to walk stored RGB pixels so that they come out upright: origin, row step, column step, height, width."""
+class View(NamedTuple):
+    """How to walk stored pixels so that they come out as upright RGB. The origin and the steps are in bytes."""
+
+    origin: int
+    row_step: int
+    column_step: int
+    channel_step: int
+    height: int
+    width: int
+
+    def span(self) -> tuple[int, int]:
+        """Where the lowest byte lies, and how many there are from it to the highest."""
+        reaches = (
+            self.row_step * (self.height - 1),
+            self.column_step * (self.width - 1),
+            self.channel_step * 2,
+        )
+        return self.origin + sum(min(x, 0) for x in reaches), sum(map(abs, reaches)) + 1
+
+
+def upright_view(height: int, width: int, orientation: int = 1) -> View:
+    """Of packed RGB, stored with an EXIF orientation."""
     down, across, origin = 3 * width, 3, 0
     if orientation in (3, 4, 6, 7):
         origin, down = origin + (height - 1) * down, -down
     if orientation in (2, 3, 7, 8):
         origin, across = origin + (width - 1) * across, -across
-    return (
-        (origin, across, down, width, height)
-        if 5 <= orientation <= 8
-        else (origin, down, across, height, width)
-    )
+    if 5 <= orientation <= 8:
+        return View(origin, across, down, 1, width, height)
+    return View(origin, down, across, 1, height, width)
 
 
 @dataclass(frozen=True)
 class DevicePicture:
+    """Call its methods with the GPU's context current."""
+
     block: DeviceBlock
-    view: tuple[int, int, int, int, int]
+    view: View
+    written: Event | None = None
+    """To wait for, if the pixels may still be on their way."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return (*self.view[3:], 3)
+        return self.view.height, self.view.width, 3
 
+    @classmethod
+    def of(cls, array: TensorLike, label: str, gpu: Gpu, copies: BlockPool | None = None) -> Self:
+        """From `__cuda_array_interface__`. With `copies` it takes a copy, so that the array may be reused."""
+        interface = array.__cuda_array_interface__
+        shape, address = tuple(interface["shape"]), int(interface["data"][0])
+        check_array(np.dtype(interface["typestr"]), shape, label)
+        steps = interface.get("strides") or _packed_steps(shape)
+        view = View(0, steps[0], steps[1], steps[2] if math.prod(shape[2:]) > 1 else 0, *shape[:2])
+        if max(map(abs, view)) >= 2**31:
+            raise InputError(f"{label} has a stride of 2 GiB or more. Make a contiguous copy first.")
+        # A kernel that read another GPU's memory would be a fatal error, for every model in the process.
+        ordinal = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        failed, index = driver().cuPointerGetAttribute(ordinal, address)
+        if failed or index != gpu.index:
+            where = "not in a GPU's memory" if failed else f"on cuda:{index}"
+            raise InputError(f"{label} is {where}, and the model is on cuda:{gpu.index}. Copy it there.")
+        producer = producer_of(array)
+        if copies is None:
+            return cls(DeviceBlock(address, array), view, Event(producer))
+        lowest, size = view.span()
+        block = copies.device(size)
+        call("cuMemcpyAsync", block.address, address + lowest, size, producer)
+        written = Event(producer)
+        call("cuEventSynchronize", written.handle)  # the array's next writer may use any stream
+        return cls(block, view._replace(origin=-lowest))
 
-class _Planes(ctypes.Structure):
-    """`nvjpegImage_t`"""
-
-    _fields_ = (("channel", ctypes.c_void_p * 4), ("pitch", ctypes.c_size_t * 4))
-
-
-class JpegDecoder:
-    """Each thread gets its own state and stream, since Huffman decoding runs on the calling core."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        self._gpu, self._handle, self._local = gpu, ctypes.c_void_p(), threading.local()
-        try:
-            self._library: Any = ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
-        except (RuntimeError, OSError) as error:
-            raise DeviceError(f"nvJPEG does not load: {str(error).splitlines()[0]}") from error
-        self._blocks = BlockPool(DriverAllocator(gpu), _MOST_IDLE_BYTES)
-        with gpu.current():
-            if status := self._library.nvjpegCreateEx(
-                _DEFAULT_BACKEND, None, None, _INTERPOLATE_CHROMA, ctypes.byref(self._handle)
-            ):
-                raise DeviceError(f"nvJPEG does not start (status {status}).")
-
-    def decode(self, content: bytes, max_pixels: int) -> DevicePicture | None:
-        """`None` leaves the picture to the CPU's decoder, which handles the rest and names what is wrong."""
-        # nvJPEG would take a truncated file without a word.
-        if not content.startswith(b"\xff\xd8") or not content.endswith(b"\xff\xd9"):
-            return None
-        try:
-            with Image.open(io.BytesIO(content), formats=["JPEG"]) as header:
-                (width, height), mode = header.size, header.mode
-                orientation = int(header.getexif().get(ExifTags.Base.Orientation, 1))
-        except Exception:
-            return None
-        if mode not in ("RGB", "L") or width * height > max_pixels:
-            return None
-        with self._gpu.current():
-            if not self._size_agrees(
-                content, height, width
-            ):  # the buffer's size must not rest on another parser
-                return None
-            state, stream = self._thread_state()
-            block, planes = self._blocks.device(3 * width * height), _Planes()
-            planes.channel[0], planes.pitch[0] = block.address, 3 * width
-            target = _INTERLEAVED_RGB, ctypes.byref(planes), ctypes.c_void_p(stream.handle)
-            failed = self._library.nvjpegDecode(
-                self._handle, state, content, ctypes.c_size_t(len(content)), *target
+    def window(self, top: int, left: int, height: int, width: int) -> Self:
+        """A part of it, as an image of its own. Nothing is copied."""
+        view = self.view
+        if not (0 <= top < top + height <= view.height and 0 <= left < left + width <= view.width):
+            raise InputError(
+                f"A window of {width}x{height} at {left}, {top} is not inside a {view.width}x{view.height} image."
             )
-            stream.synchronize()
-        return None if failed else DevicePicture(block, upright_view(height, width, orientation))
+        origin = view.origin + top * view.row_step + left * view.column_step
+        return replace(self, view=view._replace(origin=origin, height=height, width=width))
 
-    def _size_agrees(self, content: bytes, height: int, width: int) -> bool:
-        components, subsampling, widths, heights = ((ctypes.c_int * 4)() for _ in range(4))
-        arguments = content, ctypes.c_size_t(len(content)), components, subsampling, widths, heights
-        return not self._library.nvjpegGetImageInfo(self._handle, *arguments) and (heights[0], widths[0]) == (
-            height,
-            width,
-        )
+    def to_host(self) -> Picture:
+        view, (lowest, size) = self.view, self.view.span()
+        if self.written:
+            call("cuEventSynchronize", self.written.handle)
+        call("cuMemcpyDtoH", flat := np.empty(size, np.uint8), self.block.address + lowest, size)
+        steps = view.row_step, view.column_step, view.channel_step
+        return np.ascontiguousarray(np.ndarray(self.shape, np.uint8, flat, view.origin - lowest, steps))
 
-    def _thread_state(self) -> tuple[ctypes.c_void_p, Stream]:
-        if not hasattr(self._local, "stream"):
-            self._local.state = ctypes.c_void_p()
-            if status := self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._local.state)):
-                raise DeviceError(f"nvJPEG cannot make a decoder (status {status}).")
-            self._local.stream = Stream()
-        return self._local.state, self._local.stream
+
+def _packed_steps(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def device_images(array: TensorLike) -> list[Any]:
+    """The array itself or, if it has four axes, each of its images."""
+    interface = array.__cuda_array_interface__
+    if len(shape := tuple(interface["shape"])) != 4:
+        return [array]
+    if is_torch(array):
+        return list(array)
+    (address, read_only), (step, *steps) = interface["data"], interface.get("strides") or _packed_steps(shape)
+    one = interface | {"shape": shape[1:], "strides": steps}
+    return [
+        SimpleNamespace(whole=array, __cuda_array_interface__=one | {"data": (address + i * step, read_only)})
+        for i in range(shape[0])
+    ]

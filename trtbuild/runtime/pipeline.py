@@ -14,9 +14,7 @@ from trtbuild.bundle.preparation import Letterbox, check_multiple
 from trtbuild.errors import InputError
 from trtbuild.graph import Shape
 from trtbuild.runtime.batcher import Batcher
-from trtbuild.runtime.engine import LANES, EngineExecutor
-from trtbuild.runtime.pictures import JpegDecoder
-from trtbuild.runtime.tensors import Executor, Outputs, TensorLike, check_inputs
+from trtbuild.runtime.tensors import Executor, Outputs, TensorLike, check_inputs, shape_and_dtype
 from trtbuild.tasks import gives_results, result_of
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.selection import Selected, result_of_rows
@@ -25,8 +23,6 @@ from trtbuild.vision.decode import ImageInput, decode_image, read_image
 from trtbuild.vision.letterbox import Placed, input_batch, place
 from trtbuild.vision.placement import Placement
 
-# A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
-_MOST_GPU_PIXELS = 25_000_000
 Work = tuple[Hashable, Any, int]
 """The kind, payload and rows of a `Job` for a pipeline's batcher."""
 
@@ -46,6 +42,7 @@ class Pipeline:
     def __init__(self, manifest: Manifest, executor: Executor) -> None:
         self.manifest, self.executor, self.device = manifest, executor, executor.device
         self.most_rows = manifest.options.max_batch if manifest.batchable else 1
+        self._recipe = manifest.letterbox if gives_results(manifest) else None
 
     @property
     def memory_bytes(self) -> int:
@@ -65,7 +62,11 @@ class Pipeline:
             results += self._run_images(batch, recipe, len(batch))
         return results
 
-    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+    def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
+        if on_device:
+            raise InputError(
+                "on_device needs a GPU, and this model runs on the CPU. Load it with device=cuda."
+            )
         self._check(inputs)
         return self.executor.infer(inputs)
 
@@ -75,12 +76,11 @@ class Pipeline:
 
     def recipe(self, size: Any) -> Letterbox:
         """How to prepare pictures for an input of `size`, or of the tuned size."""
-        recipe, options = self.manifest.letterbox, self.manifest.options
-        if recipe is None or not gives_results(self.manifest):
+        if (recipe := self._recipe) is None:
             raise InputError("This engine returns raw tensors, not detections. Use infer, or /v2 over HTTP.")
         if size is None:
             return recipe
-        size = parse_size(size)
+        size, options = parse_size(size), self.manifest.options
         low, high = options.min_size or recipe.size, options.max_size or recipe.size
         if not all(a <= side <= b for a, side, b in zip(low, size, high, strict=True)):
             allowed = " to ".join(f"{h}x{w}" for h, w in dict.fromkeys([low, high]))
@@ -118,10 +118,13 @@ class Pipeline:
             return object(), tensors, self.most_rows
         return tuple(tensors[info.name].shape[1:] for info in self.manifest.inputs), tensors, rows.pop()[0]
 
+    def close(self) -> None:
+        self.executor.close()
+
     def _check(self, inputs: Mapping[str, TensorLike]) -> None:
         check_inputs(inputs, self.manifest.inputs)
         if recipe := self.manifest.letterbox:
-            _, first, second, third = np.shape(inputs["images"])
+            _, first, second, third = shape_and_dtype(inputs["images"])[0]
             check_multiple(
                 "images", (second, third) if recipe.layout == "NCHW" else (first, second), recipe.stride
             )
@@ -146,14 +149,10 @@ class Pipeline:
         return decode_image(content, label, max_pixels)
 
     def _run_images(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
-        placed = [Placed(job.pixels, job.at) for job in jobs]
+        inputs = {"images": input_batch([Placed(job.pixels, job.at) for job in jobs], recipe)}
         if select := getattr(self.executor, "select", None):
-            selected = select({"images": input_batch(placed, recipe)}, [job.thresholds for job in jobs])
-            return self._results_of_rows(selected, jobs)
-        return self._filtered_results(self._infer_images(placed, recipe, batch), jobs)
-
-    def _infer_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> Outputs:
-        return self.executor.infer({"images": input_batch(placed, recipe)})
+            return self._results_of_rows(select(inputs, [job.thresholds for job in jobs]), jobs)
+        return self._filtered_results(self.executor.infer(inputs), jobs)
 
     def _results_of_rows(self, selected: Sequence[Selected], jobs: Sequence[ImageJob]) -> list[Result]:
         return [
@@ -172,50 +171,3 @@ class Pipeline:
     def _compiled_batch(self, rows: int) -> int:
         """`rows`, rounded up to a batch size that `start_batching` has prepared."""
         return rows
-
-
-class GpuPipeline(Pipeline):
-    """Images are padded on the GPU, and shared batches come in a few sizes."""
-
-    lanes = LANES
-    executor: EngineExecutor
-
-    def __init__(self, manifest: Manifest, executor: Executor, jpeg: JpegDecoder | None = None) -> None:
-        super().__init__(manifest, executor)
-        self._jpeg, self._batches = jpeg, served_batches(self.most_rows)
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.executor.memory_bytes
-
-    def time_engine(self, shapes: Sequence[Shape], runs: int) -> list[float]:
-        return [self.executor.time_engine(shapes, 10) for _ in range(runs)]
-
-    def start_batching(self) -> Batcher:
-        batches = [(n,) for n in self._batches] if self.manifest.batchable else [()]
-        self.executor.warm_up(
-            [tuple(rows + x.opt_shape[len(rows) :] for x in self.manifest.inputs) for rows in batches]
-        )
-        return super().start_batching()
-
-    def _decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
-        decoder = self._jpeg if recipe.fit == "pad" else None  # only the CPU can crop
-        on_gpu = decoder and decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))
-        return on_gpu or decode_image(content, label, max_pixels)
-
-    def _infer_images(self, placed: Sequence[Placed], recipe: Letterbox, batch: int) -> Outputs:
-        # A cropped image already has the input's size, so the kernel only converts it.
-        return self.executor.infer_pictures([pixels for pixels, _ in placed], recipe, batch)
-
-    def _compiled_batch(self, rows: int) -> int:
-        return next((n for n in self._batches if n >= rows), rows)
-
-
-def pipeline_for(manifest: Manifest, executor: Executor, jpeg: JpegDecoder | None = None) -> Pipeline:
-    on_gpu = executor.device.startswith("cuda")
-    return GpuPipeline(manifest, executor, jpeg) if on_gpu else Pipeline(manifest, executor)
-
-
-def served_batches(most: int) -> list[int]:
-    """On a GPU each batch size costs a context and a CUDA graph, so the service uses only these."""
-    return sorted({most, *(2**n for n in range(most.bit_length()))})

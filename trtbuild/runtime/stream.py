@@ -1,6 +1,7 @@
 """One CUDA stream, and the few things the runtime does on it. Call with the GPU's context current."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,24 @@ from trtbuild.gpu import call, driver
 from trtbuild.runtime.tensors import TensorLike, is_torch
 
 _LEGACY_DEFAULT_STREAM = 1
+
+
+def producer_of(tensor: TensorLike) -> Any:
+    """The stream that writes a `__cuda_array_interface__` tensor. It may depend on the thread that asks."""
+    if is_torch(tensor):  # torch's interface does not name its stream
+        producer = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream
+    else:
+        producer = tensor.__cuda_array_interface__.get("stream")
+    return driver().CUstream(getattr(producer, "handle", producer) or _LEGACY_DEFAULT_STREAM)
+
+
+class Event:
+    """Follows the work that a stream has been given so far."""
+
+    def __init__(self, stream: Any) -> None:
+        self.handle = call("cuEventCreate", driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        weakref.finalize(self, driver().cuEventDestroy, self.handle).atexit = False
+        call("cuEventRecord", self.handle, stream)
 
 
 class Stream:
@@ -35,14 +54,12 @@ class Stream:
                     "The GPU tensor is not C-contiguous. Make a contiguous copy on the GPU first."
                 )
             expected *= size
-        if is_torch(tensor):  # torch's interface does not name its stream
-            producer = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream
-        else:
-            producer = interface.get("stream")
-        producer = getattr(producer, "handle", producer) or _LEGACY_DEFAULT_STREAM
-        call("cuEventRecord", self._event, driver().CUstream(producer))
+        call("cuEventRecord", self._event, producer_of(tensor))
         call("cuStreamWaitEvent", self._stream, self._event, 0)
         self.copy(destination, int(interface["data"][0]), int(np.prod(shape)) * itemsize)
+
+    def wait_for(self, event: Event) -> None:
+        call("cuStreamWaitEvent", self._stream, event.handle, 0)
 
     def capture(self, enqueue: Callable[[], None]) -> Any:
         """`enqueue`'s work as a CUDA graph, or `None` if it cannot be captured."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -21,6 +22,22 @@ class Executor(Protocol):
     def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """An output that stays on the GPU. Its memory lasts as long as it does, even after the model is closed."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    _address: int = field(repr=False)
+    _owner: object = field(repr=False)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """It names no stream, because the values are already there."""
+        data = self._address if all(self.shape) else 0, False
+        return {"shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": None, "version": 3}
 
 
 def is_torch(tensor: TensorLike) -> bool:
@@ -46,7 +63,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # numpy works this out in Python each time
 
 
-def _shape_and_dtype(tensor: TensorLike) -> tuple[tuple[int, ...], str]:
+def shape_and_dtype(tensor: TensorLike) -> tuple[tuple[int, ...], str]:
     if isinstance(tensor, np.ndarray):
         return tensor.shape, _dtype_name(tensor.dtype)
     if is_torch(tensor):
@@ -67,7 +84,7 @@ def check_inputs(inputs: Mapping[str, TensorLike], expected: Sequence[TensorInfo
         if info.name not in inputs:
             problems.append(f"{info.name} is missing")
             continue
-        shape, dtype = _shape_and_dtype(inputs[info.name])
+        shape, dtype = shape_and_dtype(inputs[info.name])
         low, high = info.min_shape, info.max_shape
         if dtype != info.dtype:
             problems.append(f"{info.name} is {dtype}, and the engine takes {info.dtype}")

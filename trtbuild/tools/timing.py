@@ -10,8 +10,7 @@ import numpy as np
 from trtbuild.bundle.files import Bundle
 from trtbuild.errors import InputError
 from trtbuild.gpu import select_gpu
-from trtbuild.model import open_executor
-from trtbuild.runtime.pipeline import pipeline_for
+from trtbuild.model import open_executor, pipeline_for
 from trtbuild.tasks import gives_results
 from trtbuild.vision.decode import read_image
 

@@ -23,6 +23,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _HEIC = re.compile(rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_BYTE = np.dtype(np.uint8)
 _TIFF_KIND, _TIFF_SUBIMAGES = 254, 330
 
 
@@ -35,27 +36,30 @@ def starts_like_image(head: bytes) -> bool:
 
 
 def read_image(image: ImageInput, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Picture:
+    if type(image) is np.ndarray and image.shape[2:] == (3,) and image.dtype == _BYTE and image.size:
+        return np.ascontiguousarray(image)  # the usual frame, quickly
     if isinstance(image, str | os.PathLike):
         return decode_image(read_bytes(Path(image)), str(image), max_pixels)
     if isinstance(image, bytes | bytearray | memoryview):
         return decode_image(bytes(image), label, max_pixels)
     if isinstance(image, Image.Image):
         return _to_rgb(ImageOps.exif_transpose(image))
+    if hasattr(image, "__cuda_array_interface__"):
+        raise InputError(f"{label} is on a GPU, and this runs on the CPU. Copy it, or load with device=cuda.")
     if not isinstance(image, np.ndarray):
         raise InputError(f"{label} is a {type(image).__name__}. Give a path, a file's bytes or an RGB array.")
-    if (
-        image.dtype != np.uint8
-        or not image.size
-        or image.shape[2:] not in ((), (1,), (3,), (4,))
-        or image.ndim < 2
-    ):
-        raise InputError(
-            f"{label} is {image.dtype} with shape {list(image.shape)}. An array must be uint8, height x width x 3, RGB."
-        )
+    check_array(image.dtype, image.shape, label)
     if isinstance(image, FirstFrame):
         return read_image(np.asarray(image)).view(FirstFrame)
     channels = np.atleast_3d(image)
     return np.ascontiguousarray(channels.repeat(3, axis=2) if channels.shape[2] == 1 else channels[..., :3])
+
+
+def check_array(dtype: np.dtype[Any], shape: tuple[int, ...], label: str) -> None:
+    if dtype != _BYTE or not all(shape) or shape[2:] not in ((), (1,), (3,), (4,)) or len(shape) < 2:
+        raise InputError(
+            f"{label} is {dtype} with shape {list(shape)}. An array must be uint8, height x width x 3, RGB."
+        )
 
 
 def decode_image(content: bytes, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Picture:

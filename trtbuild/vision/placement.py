@@ -1,5 +1,6 @@
 """Where an image lies in an engine's input, and the way back."""
 
+import functools
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.bundle.preparation import Letterbox
+
+_ZERO = np.zeros((), np.float32)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Placement:
     """Its file holds more."""
 
     @classmethod
+    @functools.lru_cache(256)
     def centred(cls, height: int, width: int, size: tuple[int, int]) -> Self:
         scale = min(size[0] / height, size[1] / width)
         rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
@@ -41,9 +45,13 @@ class Placement:
 
     def restore(self, points: NDArray[np.float32], *, clip: bool = True) -> NDArray[np.float32]:
         """From input pixels to the picture's own. The last axis holds pairs of x, y."""
-        pairs = points.shape[-1] // 2
-        origin = np.array([self.left, self.top] * pairs, np.float32)
-        extent = np.array([self.width, self.height] * pairs, np.float32)
-        scaled = np.array([self.scaled_width, self.scaled_height] * pairs, np.float32)
-        restored: NDArray[np.float32] = (points - origin) * (extent / scaled)
-        return restored.clip(0, extent) if clip else restored
+        origin, scale, extent = _way_back(self, points.shape[-1] // 2)
+        restored: NDArray[np.float32] = (points - origin) * scale
+        return np.minimum(np.maximum(restored, _ZERO), extent) if clip else restored
+
+
+@functools.lru_cache(256)
+def _way_back(at: Placement, pairs: int) -> tuple[NDArray[np.float32], ...]:
+    sides = (at.left, at.top), (at.scaled_width, at.scaled_height), (at.width, at.height)
+    origin, scaled, extent = np.array([pair * pairs for pair in sides], np.float32)
+    return origin, extent / scaled, extent

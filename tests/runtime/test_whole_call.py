@@ -1,0 +1,219 @@
+"""One graph from image to detections, lists and iterators, and images and outputs that stay on the GPU."""
+
+import gc
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import trtbuild
+from tests.support import shapes
+from tests.support.detections import assert_finds, assert_same, rows
+from tests.support.graphs import document, node
+from trtbuild.gpu import call, gpus
+from trtbuild.runtime.batcher import Job
+from trtbuild.runtime.buffers import DriverAllocator
+from trtbuild.runtime.pictures import DevicePicture
+from trtbuild.runtime.stream import Stream
+from trtbuild.runtime.whole_call import WholeCall
+from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.vision.letterbox import letterbox
+from trtbuild_plugins.letterbox import TRANSFER
+
+pytestmark = pytest.mark.gpu
+SCENES = [shapes.scene(seed) for seed in range(5)]
+PICTURES = [picture for picture, _, _ in SCENES]
+
+
+def small(**options):
+    return trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, precision="fp32", verify=False, **options)
+
+
+@pytest.fixture(scope="module")
+def built():
+    return small(max_batch=2)
+
+
+@pytest.fixture(scope="module")
+def on_gpu(built):
+    with trtbuild.load(built, "cuda") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def on_cpu(built):
+    return trtbuild.load(built, "cpu")
+
+
+def assert_equal(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert len(ours) == len(theirs) and (ours.width, ours.height) == (theirs.width, theirs.height)
+        assert_same(rows(ours), rows(theirs), conf=0)
+
+
+class OnDevice:
+    """`view(stored)`, with nothing but the interface. Its pixels are still on their way, on a stream of its own."""
+
+    def __init__(self, stored, view=lambda x: x, gpu=0):
+        self.gpu, seen = gpus()[gpu], view(stored)
+        with self.gpu.current():
+            self.block, self.stream = DriverAllocator(self.gpu).device(stored.nbytes), Stream()
+        self.write(stored)
+        self.__cuda_array_interface__ = seen.__array_interface__ | {
+            "data": (self.block.address + seen.ctypes.data - stored.ctypes.data, False),
+            "stream": self.stream.handle,
+        }
+
+    def write(self, stored):
+        with self.gpu.current():
+            self.stream.copy(self.block.address, stored.ctypes.data, stored.nbytes)
+        return self
+
+
+def to_host(array):
+    interface = array.__cuda_array_interface__
+    values = np.empty(interface["shape"], interface["typestr"])
+    with gpus()[0].current():
+        call("cuMemcpyDtoH", values, interface["data"][0], values.nbytes)
+    return values
+
+
+@pytest.mark.parametrize("nms", ["auto", "native", "kernel"])
+def test_a_warm_predict_is_one_launch_and_one_wait_whatever_the_image(nms, built, on_cpu, simulated):
+    with trtbuild.load(built if nms == "auto" else small(nms=nms), "cuda") as loaded:
+        loaded.predict(PICTURES[0])
+        picture, before = shapes.scene(1, 180, 230)[0], simulated.counts()
+        found = loaded.predict(picture, conf=0.5)
+        work = simulated.counts() - before
+    assert_equal(found, on_cpu.predict(picture, conf=0.5))
+    calls = {name: count for name, count in work.items() if name.startswith(("cu", "execute"))}
+    assert calls == dict.fromkeys(
+        ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"], 1
+    )
+    assert bool(work["bytes device to host"]) == (nms == "native")
+
+
+def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu, on_cpu):
+    pipeline, recipe = on_gpu._pipeline, built.manifest.letterbox
+    with gpus()[0].current():
+        whole = DevicePicture.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
+    asked = [
+        {"conf": 0.001, "iou": 0.95, "max_det": 20},
+        {"classes": [int(SCENES[1][2][0])], "agnostic": True},
+    ]
+    jobs = [
+        Job(*pipeline.prepare_picture(picture, recipe, Thresholds.of(built.manifest, **own)))
+        for picture, own in zip([PICTURES[0], whole.window(0, 260, 200, 260)], asked, strict=True)
+    ]
+    assert jobs[0].kind == jobs[1].kind
+    found = pipeline._run_batch(recipe, [job.payload for job in jobs])
+    assert_equal(found, [on_cpu.predict(x, **own)[0] for x, own in zip(PICTURES, asked, strict=False)])
+    assert len(found[0]) > len(on_cpu.predict(PICTURES[0])[0])
+    with pytest.raises(trtbuild.InputError, match="not inside a 520x200"):
+        whole.window(1, 0, 200, 10)
+
+
+def test_only_the_rows_that_scaling_reads_are_sent(on_gpu):
+    picture = np.random.default_rng(0).integers(0, 256, (1001, 701, 3), np.uint8)
+    plans, expected = on_gpu._executor, letterbox([picture], on_gpu.manifest.letterbox)[0]
+    on_gpu.predict(picture)
+
+    def look(lane):
+        address, found = lane.binding((expected.shape,)).inputs["images"].address, np.empty_like(expected)
+        call("cuMemcpyDtoH", found, address, found.nbytes)
+        return found, 16 * TRANSFER.unpack_from(plans.call_of(lane)._table)[2]
+
+    found, sent = plans.for_images.on_a_lane(look)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert 0 <= sent - 2 * 160 * 701 * 3 < 256
+
+
+def test_batches_overlap_and_an_iterator_may_reuse_its_buffer(on_gpu, on_cpu, monkeypatch):
+    together, describe, buffer = threading.Barrier(2), WholeCall._describe, np.empty_like(PICTURES[0])
+
+    def meet(*arguments):
+        together.wait(60)
+        describe(*arguments)
+
+    def frames():
+        for picture in PICTURES[:4]:
+            buffer[:] = picture
+            yield buffer
+
+    monkeypatch.setattr(WholeCall, "_describe", meet)
+    expected, frame = on_cpu.predict(PICTURES[:4]), OnDevice(buffer)
+    assert_equal(on_gpu.predict(frames()), expected)
+    assert_equal(on_gpu.predict(map(frame.write, PICTURES[:4])), expected)
+
+
+def test_files_are_decoded_on_the_gpu_in_order_and_all_is_given_back(built, simulated, tmp_path):
+    files = [shapes.encode(picture, "JPEG", quality=95) for picture in PICTURES[:4]]
+    (tmp_path / "a.jpg").write_bytes(files[0])
+    with trtbuild.load(built, "cuda") as loaded:
+        found = loaded.predict([tmp_path / "a.jpg", *files[1:], shapes.encode(PICTURES[4])])
+        for result, (_, boxes, labels) in zip(found, SCENES, strict=True):
+            assert_finds(rows(result), boxes, labels)
+        assert simulated.counts()["JPEG decodes"] == 4
+        with pytest.raises(trtbuild.InputError, match="Image 1 is truncated"):
+            loaded.predict(iter([files[0], files[1][:900]]))
+        assert loaded.predict([]) == loaded.predict(iter([])) == []
+        gc.collect()  # the error's traceback holds its batch
+    counts = simulated.counts()
+    assert (counts["device bytes held"], counts["pinned bytes held"], counts["nvjpegDestroy"]) == (0, 0, 1)
+
+
+def test_images_on_the_device_in_any_layout(on_gpu, on_cpu):
+    picture = PICTURES[0]
+    layouts = [
+        (picture, lambda x: x),
+        (np.pad(picture, ((0, 0), (3, 9), (0, 0))), lambda x: x[:, 3:-9]),
+        (picture[..., ::-1].copy(), lambda x: x[..., ::-1]),
+        (picture.transpose(2, 0, 1).copy(), lambda x: x.transpose(1, 2, 0)),
+        (np.dstack([picture, picture[..., 0]]), lambda x: x),
+    ]
+    assert_equal(on_gpu.predict([OnDevice(*x) for x in layouts]), on_cpu.predict(picture) * len(layouts))
+    assert_equal(on_gpu.predict(OnDevice(np.stack(PICTURES[:2]))), on_cpu.predict(PICTURES[:2]))
+    grey, low = picture[..., 0].copy(), {"conf": 0, "max_det": 1}
+    assert_equal(on_gpu.predict(OnDevice(grey), **low), on_cpu.predict(grey, **low))
+
+
+def test_images_on_the_device_that_cannot_be_used(built, on_cpu, simulated):
+    simulated.change(gpus=["L4", "L4"])
+    with trtbuild.load(built, "cuda") as loaded:
+        for model, image, problem in [
+            (loaded, OnDevice(PICTURES[0], gpu=1), "on cuda:1, and the model is on cuda:0"),
+            (
+                loaded,
+                SimpleNamespace(__cuda_array_interface__=PICTURES[0].__array_interface__),
+                "not in a GPU",
+            ),
+            (loaded, OnDevice(np.float32(PICTURES[0])), "float32 with shape"),
+            (on_cpu, OnDevice(PICTURES[0]), "device=cuda"),
+        ]:
+            with pytest.raises(trtbuild.InputError, match=problem):
+                model.predict(image)
+
+
+def test_the_second_plan_is_loaded_and_counted_when_infer_needs_it(built, simulated):
+    with trtbuild.load(built, "cuda") as loaded:
+        (result,) = loaded.predict(PICTURES[0])
+        before = loaded._pipeline.memory_bytes
+        assert simulated.counts()["deserialize_cuda_engine"] == 1
+        assert before >= simulated.counts()["device bytes held"]
+        outputs = loaded.infer({"images": letterbox(PICTURES[:1], built.manifest.letterbox)[0]})
+        assert outputs["num_dets"].item() == len(result)
+        assert simulated.counts()["deserialize_cuda_engine"] == 2
+        assert loaded._pipeline.memory_bytes >= before + len(built.plan)
+    assert simulated.counts()["device bytes held"] == 0
+
+
+def test_outputs_on_the_device_outlive_later_calls_and_the_model():
+    x = np.float32([[-1, 2]])
+    relu = trtbuild.build(document({"x": x}, node("relu", "x")), precision="fp32", verify=False)
+    with trtbuild.load(relu, "cuda") as loaded:
+        first, second = (loaded.infer({"x": each}, on_device=True)["y"] for each in (x, -x))
+        assert loaded.infer({"x": first})["y"].tolist() == [[0, 2]]
+    assert (to_host(first).tolist(), to_host(second).tolist()) == ([[0, 2]], [[1, 0]])
+    with pytest.raises(trtbuild.InputError, match="on_device needs a GPU"):
+        trtbuild.load(relu, "cpu").infer({"x": x}, on_device=True)

@@ -1,0 +1,171 @@
+"""The pipeline on a GPU: images are decoded and padded there, and several batches are in flight."""
+
+import functools
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtbuild.bundle.manifest import Manifest
+from trtbuild.bundle.preparation import Letterbox
+from trtbuild.files import read_bytes
+from trtbuild.gpu import Gpu
+from trtbuild.graph import Shape
+from trtbuild.runtime.batcher import Batcher
+from trtbuild.runtime.buffers import BlockPool, DriverAllocator
+from trtbuild.runtime.engine import LANES
+from trtbuild.runtime.jpeg import JpegDecoder, jpeg_decoder
+from trtbuild.runtime.lane import Lane
+from trtbuild.runtime.pictures import MOST_IDLE_BYTES, DevicePicture
+from trtbuild.runtime.pipeline import ImageJob, Pipeline, Work
+from trtbuild.runtime.plans import Plans
+from trtbuild.runtime.tensors import TensorLike, cuda_interface
+from trtbuild.tasks import gives_results
+from trtbuild.tasks.results import Result
+from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.vision.decode import MAX_PIXELS, ImageInput, decode_image, read_image
+from trtbuild.vision.letterbox import place
+
+# A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
+_MOST_GPU_PIXELS = 25_000_000
+_DECODING_THREADS = min(os.cpu_count() or 1, 8)
+
+
+def served_batches(most: int) -> list[int]:
+    """On a GPU each batch size costs a context and a CUDA graph, so the service uses only these."""
+    return sorted({most, *(2**n for n in range(most.bit_length()))})
+
+
+class GpuPipeline(Pipeline):
+    lanes = LANES
+    executor: Plans
+
+    def __init__(
+        self, manifest: Manifest, executor: Plans, jpeg: Callable[[Gpu], JpegDecoder | None] = jpeg_decoder
+    ) -> None:
+        """`jpeg` is asked once, at the first JPEG."""
+        super().__init__(manifest, executor)
+        self._gpu, self._batches = executor.gpu, served_batches(self.most_rows)
+        self._jpeg, self._starting_jpeg = functools.cache(jpeg), threading.Lock()
+        self._copies = BlockPool(DriverAllocator(self._gpu), MOST_IDLE_BYTES)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.executor.memory_bytes
+
+    def predict(
+        self, images: Iterable[ImageInput], size: Any = None, thresholds: Thresholds | None = None
+    ) -> list[Result]:
+        recipe, wanted = self.recipe(size), thresholds or self.defaults
+        is_listed = isinstance(images, (list, tuple))
+        if isinstance(images, (list, tuple)) and self._needs_no_threads(images):
+            jobs = [self._job(self._taken(x, i), recipe, wanted) for i, x in enumerate(images)]
+            return self._run_images(jobs, recipe, len(jobs)) if jobs else []
+        # An iterator may fill one buffer again and again, and is read before the last image has run.
+        taken = (self._taken(x, i, copy=not is_listed) for i, x in enumerate(images))
+        return list(self._in_flight(taken, recipe, wanted))
+
+    def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
+        self._check(inputs)
+        return self.executor.infer(inputs, on_device)
+
+    def time_engine(self, shapes: Sequence[Shape], runs: int) -> list[float]:
+        return [self.executor.for_tensors.time_engine(shapes, 10) for _ in range(runs)]
+
+    def start_batching(self) -> Batcher:
+        self.executor.for_images.on_every_lane(self._warm_up)
+        return super().start_batching()
+
+    def prepare_picture(self, picture: Any, recipe: Letterbox, thresholds: Thresholds | None = None) -> Work:
+        return recipe, self._job(picture, recipe, thresholds or self.defaults), 1
+
+    def close(self) -> None:
+        super().close()
+        self._jpeg.cache_clear()
+        self._copies.clear()
+
+    def _warm_up(self, lane: Lane) -> None:
+        plans, manifest = self.executor, self.manifest
+        for rows in self._batches:
+            if gives_results(manifest):
+                plans.call_of(lane).prepare(self.recipe(None), rows)
+            if plans.has_one_plan:
+                batch = (rows,) * manifest.batchable
+                lane.bare_run(lane.binding(tuple(batch + x.opt_shape[len(batch) :] for x in manifest.inputs)))
+
+    def _needs_no_threads(self, images: Sequence[Any]) -> bool:
+        return len(images) <= 1 or (
+            len(images) <= self.manifest.options.max_batch
+            and not any(isinstance(x, (str, bytes, os.PathLike)) for x in images)
+        )
+
+    def _taken(self, image: Any, index: int, copy: bool = False) -> Any:
+        """What only the caller's thread can do: pixels, or a file's content and its label."""
+        label = f"Image {index}"
+        if isinstance(image, np.ndarray):
+            return read_image(image.copy() if copy else image, label)
+        if isinstance(image, (str, os.PathLike)):
+            return read_bytes(Path(image)), str(image)
+        if isinstance(image, (bytes, bytearray, memoryview)):
+            return bytes(image), label
+        if cuda_interface(image):
+            with self._gpu.current():
+                return DevicePicture.of(image, label, self._gpu, self._copies if copy else None)
+        return read_image(image, label)
+
+    def _job(self, taken: Any, recipe: Letterbox, wanted: Thresholds) -> ImageJob:
+        if isinstance(taken, tuple):
+            content, label = taken
+            taken = self._decode(content, label, recipe, MAX_PIXELS)
+        elif recipe.fit != "pad" and isinstance(taken, DevicePicture):  # only the CPU can crop
+            with self._gpu.current():
+                taken = taken.to_host()
+        return ImageJob(*place(taken, recipe), wanted)
+
+    def _in_flight(self, images: Iterator[Any], recipe: Letterbox, wanted: Thresholds) -> Iterator[Result]:
+        """In order. It reads only far enough ahead to keep every lane and every decoder busy."""
+        most = self.manifest.options.max_batch
+        flights: deque[Future[list[Result]]] = deque()
+
+        def start(taken: Any) -> ImageJob | Future[ImageJob]:
+            if isinstance(taken, tuple) or recipe.fit != "pad":
+                return decoding.submit(self._job, taken, recipe, wanted)
+            return self._job(taken, recipe, wanted)
+
+        def run(batch: list[ImageJob | Future[ImageJob]]) -> list[Result]:
+            jobs = [job.result() if isinstance(job, Future) else job for job in batch]
+            return self._run_images(jobs, recipe, len(jobs))
+
+        with ThreadPoolExecutor(_DECODING_THREADS) as decoding, ThreadPoolExecutor(LANES) as running:
+            while batch := list(map(start, itertools.islice(images, most))):
+                flights.append(running.submit(run, batch))
+                if len(flights) > LANES + _DECODING_THREADS // most:
+                    yield from flights.popleft().result()
+            while flights:
+                yield from flights.popleft().result()
+
+    def _decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
+        if recipe.fit == "pad" and content.startswith(b"\xff\xd8"):
+            with self._starting_jpeg:
+                decoder = self._jpeg(self._gpu)
+            if decoder and (on_gpu := decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))):
+                return on_gpu
+        return decode_image(content, label, max_pixels)
+
+    def _run_images(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
+        return self.executor.for_images.on_a_lane(self._run_on, jobs, recipe, batch)
+
+    def _run_on(self, lane: Lane, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
+        call = self.executor.call_of(lane)
+        if self.executor.selects:
+            return self._results_of_rows(call.select(jobs, recipe, batch), jobs)
+        return self._filtered_results(call.outputs(jobs, recipe, batch), jobs)
+
+    def _compiled_batch(self, rows: int) -> int:
+        return next((n for n in self._batches if n >= rows), rows)
