@@ -1,30 +1,37 @@
-"""COCO JPEGs over HTTP to YOLOv8n in FP16 on a GPU, against Ultralytics behind FastAPI."""
+"""COCO JPEGs over HTTP to YOLOv8n in FP16 on a GPU, against its bare engine at batch 1."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Iterator
 
+import trtbuild
+from benchmarks import wrk
 from benchmarks.common import Ratio, medians_in_turn, photos, weights
-from tests.support.load import drive, post
-from tests.support.running import started, trtbuild_server
+from tests.support.running import Running, trtbuild_server
+from trtbuild.tools.timing import time_stages
 
-CLIENTS = 32
+CLIENTS = 64
 
 
-def rate(port: int, path: str) -> float:
-    outcome = drive(port, [post(path, photo.read_bytes(), "image/jpeg") for photo in photos()[:CLIENTS]], 2)
-    if set(outcome.statuses) != {200}:
-        raise RuntimeError(f"{path} answered {dict(outcome.statuses)}")
-    return outcome.per_second
+def rate(server: Running) -> float:
+    url = f"http://127.0.0.1:{server.port}/v1/engines/yolo/predict"
+    return wrk.rate(url, "image/jpeg", photos()[:CLIENTS], CLIENTS)
 
 
 def measure() -> Iterator[Ratio]:
-    with tempfile.TemporaryDirectory() as folder, trtbuild_server(folder, device="cuda:0") as ours:
-        ours.submit(weights().read_bytes(), name="yolo", max_batch=4, input="uint8", verify=False)
-        ours.http.get("/v2/models/yolo/ready").raise_for_status()
-        with started("benchmarks.peers", "ultralytics") as peer:
-            routes = [(ours.port, "/v1/engines/yolo/predict"), (peer.port, "/predict")]
-            our_rate, peer_rate = medians_in_turn(
-                *(functools.partial(rate, *route) for route in routes), rounds=3
-            )
-    yield Ratio("JPEG over HTTP", "requests/s", our_rate, peer_rate, at_least=3)
+    _, stages = time_stages(trtbuild.build(weights(), verify=False), "cuda:0", 1, 20, None)
+    bare = 1e3 / stages["engine"]["median_ms"]
+    rates = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (n for n in (1, 2, 4) if n <= len(os.sched_getaffinity(0))):
+            with trtbuild_server(folder, device="cuda:0", processes=str(count)) as server:
+                if not rates:
+                    model = weights().read_bytes()
+                    server.submit(model, name="yolo", max_batch=8, input="uint8", verify=False)
+                server.http.get("/v2/models/yolo/ready").raise_for_status()
+                (rates[count],) = medians_in_turn(functools.partial(rate, server), rounds=3)
+                server.process.terminate()
+                server.process.wait()
+            yield Ratio(f"with --processes {count}", "images/s", rates[count], bare)
+    yield Ratio("JPEGs over HTTP, to the bare engine", "images/s", max(rates.values()), bare, at_least=0.6)

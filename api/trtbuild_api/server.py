@@ -1,10 +1,11 @@
 """uvicorn, with limits on what a connection may do before and after its request reaches the app."""
 
+import asyncio
 import gc
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -17,6 +18,35 @@ from trtbuild_api.settings import Settings
 _MOST_HEAD_BYTES = 1 << 20
 
 
+class _JoinedWrites:
+    """A transport that sends a small answer's head and body in one system call. uvicorn writes each alone."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop, self._head = transport, loop, b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if head := self._head:
+            self._head = b""
+            self._transport.writelines((head, data))
+        elif data[:12] == b"HTTP/1.1 200":
+            self._head = data
+            self._loop.call_soon(self._flush)  # the body may be long in coming
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+
 class _Connection(HttpToolsProtocol):
     _head_bytes = 0
     _stalled: tuple[Any, float] = (None, 0)
@@ -24,6 +54,10 @@ class _Connection(HttpToolsProtocol):
     @property
     def _is_in_head(self) -> bool:
         return not self.scope or "method" not in self.scope
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, _JoinedWrites(transport, self.loop))
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)

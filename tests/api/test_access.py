@@ -1,10 +1,14 @@
 """API keys and their scopes, and what protects a server that has none."""
 
+import json
 import re
+import socket
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 from trtbuild import InputError
 from trtbuild_api.settings import Settings
@@ -27,7 +31,10 @@ SCOPES = {
         "GET /v2",
         "GET /v2/models/{ref}",
         "GET /v2/models/{ref}/ready",
+        "GET /v2/models/{ref}/config",
+        "POST /v2/repository/index",
         "POST /v2/models/{ref}/infer",
+        "POST /v1/images/decode",
         "POST /v1/engines/{ref}/predict",
     ],
     ("build", "infer"): ["GET /metrics", "GET /v1/names", "GET /v1/engines", "GET /v1/engines/{ref}"],
@@ -183,3 +190,43 @@ def test_keys_stay_out_of_a_settings_error(keys, monkeypatch):
 
 def test_keys_stay_out_of_printed_settings():
     assert "secret-a" not in repr(Settings.read(api_keys="secret-a"))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_route_refuses_an_unknown_query_parameter(keyless, route):
+    assert_problem(call(keyless, f"{route}?lmit="), 422, "'lmit' is not a query parameter")
+
+
+def test_a_bodys_limit_follows_the_route_and_not_the_paths_last_word(keyless):
+    for name in ("builds", "rebuild", "infer", "predict"):
+        assert_problem(keyless.http.put(f"/v1/names/{name}", content=bytes(2 << 20)), 413, "the limit of 1.")
+    assert_problem(keyless.http.post("/v1/builds", files={"other": bytes(2 << 20)}), 422, "'other'")
+
+
+def test_the_reference_needs_no_other_site(keyed):
+    page = keyed.http.get("/docs").text
+    links = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert "://" not in page and len(links) == 3
+    assert [keyed.http.get(link).status_code for link in links] == [200] * 3
+
+
+def test_a_path_cannot_forge_a_line_of_the_log(keyless):
+    keyless.http.get("/a%0Ab%1B%C2%85%E2%80%A8%22", headers={"X-Request-Id": "forger"})
+    (line,) = wait_for(lambda: [x for x in keyless.log.read_text().splitlines() if "forger" in x])
+    assert line.isprintable() and json.loads(line)["path"] == '/a\nb\x1b\x85\u2028"'
+
+
+def test_a_request_that_goes_quiet_is_ended(tmp_path):
+    def answer(sent):
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=180) as client:
+            client.sendall(sent)
+            return client.makefile("rb").read()[:12]  # until the server closes it
+
+    paths = ("/v1/builds", "/v1/images/decode", "/v2/repository/index")
+    quiet = [post(path, bytes(99), "multipart/form-data; boundary=b")[:-99] for path in paths]
+    quiet += [post("/v1/names/a", b"{}", "application/json").replace(b"POST", b"PUT")[:-1], b"GET /heal"]
+    with Server(tmp_path, max_quiet_seconds=0.5, max_queued_builds=1) as server:
+        with ThreadPoolExecutor(6) as pool:
+            assert list(pool.map(answer, [*quiet, b""])) == [b"HTTP/1.1 408"] * 5 + [b""]
+        assert_problem(call(server, "POST /v1/builds"), 422, "model")  # its place in the queue is free
+        assert 'queue="requests"} 0.0' in server.http.get("/metrics").text

@@ -49,6 +49,7 @@ def test_every_operation_keeps_to_the_document(server):
     bodies = {
         "POST /v2/models/{ref}/infer": ("application/json", {"inputs": [tensor]}),
         "POST /v1/engines/{ref}/predict": ("application/octet-stream", PHOTO),
+        "POST /v1/images/decode": ("application/octet-stream", PHOTO),
         "PUT /v1/names/{name}": ("application/json", {"build_id": build["id"]}),
         "POST /v1/builds": ("multipart/form-data", form),
     }

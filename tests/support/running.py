@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from tests.support.services import reserved_port, tethered
 
@@ -38,16 +39,28 @@ class Running:
         answer = self.http.post("/v1/builds", params={"wait": wait}, files={"model": model}, data=options)
         return dict(answer.raise_for_status().json())
 
-    def answers(self) -> bool:
+    def cpu_seconds(self) -> float:
+        """Of the process and those that it has running."""
+        first = psutil.Process(self.process.pid)
+        return sum(sum(process.cpu_times()[:2]) for process in (first, *first.children(recursive=True)))
+
+    def answers(self, probe: str = "/healthz") -> bool:
         with suppress(httpx.TransportError):
-            return self.http.get("/healthz").is_success
+            return self.http.get(probe).is_success
         return False
 
 
-@contextmanager
-def started(module: str, *arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[Running]:
+def started(
+    module: str, *arguments: str, environment: Mapping[str, str] | None = None
+) -> AbstractContextManager[Running]:
     """`python -m module arguments... PORT`, once it answers."""
-    command, variables = [sys.executable, "-m", module, *arguments], {**os.environ, **(environment or {})}
+    return listening([sys.executable, "-m", module, *arguments], environment or {}, "/healthz")
+
+
+@contextmanager
+def listening(command: Sequence[str], environment: Mapping[str, str], probe: str) -> Iterator[Running]:
+    """`command... PORT`, once the path `probe` answers."""
+    variables = {**os.environ, **environment}
     # Well short of uvicorn's 5 s, so that no connection is reused just as the server closes it.
     limits = httpx.Limits(keepalive_expiry=1)
     with (
@@ -59,7 +72,7 @@ def started(module: str, *arguments: str, environment: Mapping[str, str] | None 
         ) as http,
     ):
         server, deadline = Running(process, port, http), time.monotonic() + 180
-        while not server.answers():
+        while not server.answers(probe):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{' '.join(command)} {port} did not start")
             time.sleep(0.05)

@@ -12,16 +12,18 @@ import trtbuild
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder or zip.")]
 Device = Annotated[str, typer.Option(envvar="TRTBUILD_DEVICE", help="auto, cuda, cuda:N or cpu.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# With Unicode's line breaks, and the marks that reorder what follows them.
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
     """Escape control characters, so that a class or file name cannot drive the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: object) -> str:
     """For a class or file name, or a message with one in it, which must not start a line of its own."""
-    return re.sub(r"[\n\u2028\u2029]", lambda found: ascii(found[0])[1:-1], plain(str(text)))
+    return plain(str(text)).replace("\n", "\\n")
 
 
 def say(text: str) -> None:

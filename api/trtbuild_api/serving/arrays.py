@@ -15,6 +15,7 @@ from pydantic_core import from_json, to_json
 
 Span = tuple[int, int]
 _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
+_STRAY_BRACKET = re.compile(rb"\[(?<=[^\[,]\[)|\][^\],]")
 _PIECE_BYTES, _PIECE_VALUES = 1 << 16, 1 << 13
 _VALUE_BYTES = bytes(set(range(256)) - set(b"[],"))
 _STRUCT_CODES = {np.dtype(code): code for code in "feiqB?"}
@@ -48,7 +49,10 @@ def read(text: bytes, span: Span, dtype: np.dtype[Any]) -> NDArray[Any]:
     flat, filled = np.empty(text.count(b",", start, stop) + 1, dtype), 0
     while start < stop:
         end = stop if (comma := text.find(b",", start + _PIECE_BYTES, stop)) < 0 else comma
-        values = _pack(from_json(b"[%s]" % text[start:end].replace(b"[", b" ").replace(b"]", b" ")), dtype)
+        piece = text[start:end]
+        if is_nested and _STRAY_BRACKET.search(piece.translate(None, b" \t\r\n")):
+            raise ValueError
+        values = _pack(from_json(b"[%s]" % piece.replace(b"[", b" ").replace(b"]", b" ")), dtype)
         flat[filled : filled + len(values)] = values
         start, filled = end + 1, filled + len(values)
     if filled != len(flat):
