@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trtbuild.vision.masks import Masks
 
 _CORNER_SIGNS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)], np.float32)
+_OF_VIDEO = ("source", "frame", "time", "dropped")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,6 +44,16 @@ class Result:
     """[C], by label. `filter` leaves it whole."""
     notes: tuple[str, ...] = ()
     """What was left out of the image, such as an animation's other frames."""
+    frame: int | None = None
+    """The frame's number in its video, from 0. This and the next four are `None` outside video."""
+    time: float | None = None
+    """Seconds from the start of the video."""
+    source: int | str | None = None
+    """Which of the streams the frame came from."""
+    dropped: int | None = None
+    """How many of that stream's frames have been dropped so far."""
+    track_ids: NDArray[np.int64] | None = None
+    """[n], when tracking: the same number for an object in every frame, and -1 while it is unconfirmed."""
     _masks: "Masks | None" = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -79,14 +90,18 @@ class Result:
 
     def _taken(self, rows: NDArray[Any]) -> Self:
         per_row = {name for task in self._tasks for name in task.per_row}
+        per_row |= set() if self.track_ids is None else {"track_ids"}
         return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in per_row})
 
     def to_dict(self) -> dict[str, Any]:
         """As the HTTP service returns it."""
         about: dict[str, Any] = {"width": self.width, "height": self.height}
+        about |= {name: value for name in _OF_VIDEO if (value := getattr(self, name)) is not None}
         if self.notes:
             about["notes"] = list(self.notes)
         columns = {key: column for task in self._tasks for key, column in task.columns(self).items()}
+        if self.track_ids is not None:
+            columns["track_id"] = self.track_ids.tolist()
         return about | self._tasks[-1].describe(self, columns)
 
     def draw(self, image: "ImageInput") -> "Picture":

@@ -80,4 +80,6 @@ def records(columns: Columns) -> list[dict[str, Any]]:
 def caption(result: Result, row: int) -> tuple[str, int]:
     """Its text, and the label that colours it."""
     label = int(result.labels[row])
-    return f"{result.class_names[label]} {result.scores[row]:.2f}", label
+    ids = result.track_ids
+    track = f"#{ids[row]} " if ids is not None and ids[row] >= 0 else ""
+    return f"{track}{result.class_names[label]} {result.scores[row]:.2f}", label
