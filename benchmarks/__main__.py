@@ -2,33 +2,44 @@
 
 import importlib
 import os
+import re
 import sys
+from pathlib import Path
 
+from benchmarks.gpu_report.machine import is_simulated
 from trtbuild.gpu import gpus
 
-ON_CPU = (
-    "cold_build",
-    "cpu_predict",
-    "http_overhead",
-    "quantization",
-    "accuracy",
-    "patches",
-    "tensorflow_import",
-)
-ON_GPU = ("gpu_engine", "gpu_http", "kernels")
+ONLY_BY_NAME = ("cluster",)  # it needs PostgreSQL, Valkey and MinIO
+
+
+def benchmarks() -> list[str]:
+    """The modules that define `measure`. They are read, since importing one may need a peer."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return [
+        file.stem for file in files if re.search(r"^def measure\(", file.read_text("utf-8"), re.MULTILINE)
+    ]
+
+
+def needs_gpu(name: str) -> bool:
+    return name.startswith("gpu_") or name == "kernels"
 
 
 def main() -> None:
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
-    names = sys.argv[1:] or [*ON_CPU, *(ON_GPU if gpus() else ())]
-    if unknown := set(names) - {*ON_CPU, *ON_GPU}:
-        sys.exit(f"Unknown benchmark {', '.join(unknown)}. There are: {', '.join(ON_CPU + ON_GPU)}.")
+    known = benchmarks()
+    names = sys.argv[1:] or [x for x in known if x not in ONLY_BY_NAME and (gpus() or not needs_gpu(x))]
+    if unknown := set(names) - set(known):
+        sys.exit(f"Unknown benchmark {', '.join(unknown)}. There are: {', '.join(known)}.")
     missed = False
     for name in names:
-        print(f"{name} on {gpus()[0].name if name in ON_GPU and gpus() else f'{os.cpu_count()} CPU cores'}")
+        on_gpu = needs_gpu(name) and bool(gpus())
+        print(f"{name} on {gpus()[0].name if on_gpu else f'{os.cpu_count()} CPU cores'}")
         for ratio in importlib.import_module(f"benchmarks.{name}").measure():
-            print(f"  {ratio}", flush=True)
-            missed |= not ratio.met
+            if on_gpu and is_simulated():
+                print(f"  {ratio.what}: SIMULATED, so it ran but has no figure", flush=True)
+            else:
+                print(f"  {ratio}", flush=True)
+                missed |= not ratio.met
     sys.exit(missed)
 
 

@@ -1,4 +1,4 @@
-"""The bare FP16 engine, against the same TensorRT's build of Ultralytics' ONNX, which has no NMS."""
+"""YOLOv8n in FP16, against the same TensorRT's build of Ultralytics' ONNX, which has no NMS."""
 
 import functools
 import statistics
@@ -7,42 +7,77 @@ from collections.abc import Iterator
 
 import trtbuild
 from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
+from benchmarks.gpu_report.machine import is_simulated
 from benchmarks.onnx_route import build_plan, export_onnx
-from trtbuild.compiler import resolve_toolchain
+from trtbuild.compiler import Toolchain, resolve_toolchain
 from trtbuild.graph import Graph
 from trtbuild.ops import OPS
 from trtbuild.runtime.engine import EngineExecutor
+from trtbuild.runtime.gpu_pipeline import GpuPipeline
+from trtbuild.runtime.plans import Plans
 from trtbuild.vision.decode import read_image
 from trtbuild.vision.letterbox import letterbox
 
 
-def measure() -> Iterator[Ratio]:
-    toolchain = resolve_toolchain(trtbuild.BuildOptions())
+def onnx_route(toolchain: Toolchain, side: int) -> EngineExecutor:
     kit, gpu = toolchain.kit, toolchain.gpu
     assert gpu is not None
     with tempfile.TemporaryDirectory() as folder, gpu.current():
-        plan = build_plan(export_onnx(weights(), folder, half=True), kit.trt, kit.logger, for_this_gpu=True)
-    signature = Graph(OPS)
-    signature.input("images", "float32", (1, 3, 640, 640))
-    signature.outputs["output0"] = Graph(OPS).input("output0", "float32", (1, 84, 8400))
-    engines = [EngineExecutor.for_graph(signature, plan, toolchain)]
-    for nms in ("none", "auto"):
-        bundle = trtbuild.build(weights(), nms=nms, verify=False)
-        engines.append(EngineExecutor(bundle.plan, kit, gpu, bundle.manifest.inputs, bundle.manifest.outputs))
-    assert bundle.manifest.letterbox is not None
-    batch, _ = letterbox([read_image(photos()[0])], bundle.manifest.letterbox)
+        onnx = export_onnx(weights(), folder, half=True, imgsz=side)
+        plan = build_plan(onnx, kit.trt, kit.logger, for_this_gpu=True)
+    signature, anchors = Graph(OPS), sum((side // stride) ** 2 for stride in (8, 16, 32))
+    signature.input("images", "float32", (1, 3, side, side))
+    signature.outputs["output0"] = Graph(OPS).input("output0", "float32", (1, 84, anchors))
+    return EngineExecutor.for_graph(signature, plan, toolchain)
+
+
+def measure() -> Iterator[Ratio]:
+    side, runs, rounds = (
+        (64, 2, 1) if is_simulated() else (640, 200, 7)
+    )  # a rehearsal only shows that it runs
+    toolchain = resolve_toolchain(trtbuild.BuildOptions())
+    kit, gpu = toolchain.kit, toolchain.gpu
+    assert gpu is not None
+    bundle, raw = (trtbuild.build(weights(), size=side, nms=nms, verify=False) for nms in ("auto", "none"))
+    plans = Plans(bundle, kit, gpu)
+    pipeline = GpuPipeline(bundle.manifest, plans)
+    recipe, pictures = pipeline.recipe(None), [read_image(path) for path in photos()[:runs]]
+    batch, _ = letterbox(pictures[:1], recipe)
+    engines = onnx_route(toolchain, side), Plans(raw, kit, gpu).for_tensors, plans.for_tensors
     for engine in engines:
         engine.infer({"images": batch})
-    timers = [functools.partial(engine.time_engine, [batch.shape], 100) for engine in engines]
-    peer, like_for_like, with_nms = (1e3 * median for median in medians_in_turn(*timers, rounds=9))
+    timers = [functools.partial(engine.time_engine, [batch.shape], runs) for engine in engines]
+    peer, like_for_like, with_nms = (1e3 * median for median in medians_in_turn(*timers, rounds=rounds))
     yield Ratio("ours without NMS", "ms", like_for_like, peer, at_most=1)
-    yield Ratio("ours with NMS", "ms", with_nms, peer)
+    yield Ratio("the self-contained plan, with NMS", "ms", with_nms, peer)
 
-    picture = read_image(photos()[0])
-    with trtbuild.load(bundle, "cuda") as model:
-        end_to_end, bare = medians_in_turn(
-            lambda: 1e3 * statistics.median(seconds(lambda: model.predict(picture)) for _ in range(100)),
-            lambda: 1e3 * timers[-1](),
-            rounds=5,
+    selections = []
+    for picture in pictures:
+        pipeline.predict([picture])
+        selections.append(
+            plans.for_images.on_a_lane(lambda x: plans.call_of(x).time_selection(recipe, 1, runs))
         )
-    yield Ratio("decoded image to detections, to the bare engine", "ms", end_to_end, bare, at_most=1.3)
+    yield Ratio(
+        "selection at conf=0.25, median, to its budget",
+        "us",
+        1e6 * statistics.median(selections),
+        25,
+        at_most=1,
+    )
+    yield Ratio("selection at conf=0.25, slowest image, to its budget", "us", 1e6 * max(selections), 25)
+    pipeline.close()
+
+    frames = pictures * (1 if is_simulated() else 8)
+    with trtbuild.load(bundle, "cuda") as model:
+        alone, streamed, bare = medians_in_turn(
+            lambda: statistics.median(seconds(functools.partial(model.predict, x)) for x in pictures),
+            lambda: seconds(lambda: model.predict(iter(frames))) / len(frames),
+            timers[0],
+            rounds=rounds,
+        )
+    yield Ratio(
+        "decoded image to detections, to the bare ONNX route", "ms", 1e3 * alone, 1e3 * bare, at_most=1.35
+    )
+    yield Ratio(
+        "a stream of images, to the bare ONNX route", "images/s", 1 / streamed, 1 / bare, at_least=0.9
+    )

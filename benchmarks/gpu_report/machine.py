@@ -24,7 +24,7 @@ def describe() -> dict[str, Any]:
         "packages": {name: packages[name] for name in sorted(packages) if _PACKAGES.search(name)},
     }
     if gpus():
-        machine["simulated"] = _is_simulated()
+        machine["simulated"] = is_simulated()
         machine["driver_cuda_version"] = int(call("cuDriverGetVersion"))
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.used,utilization.gpu", "--format=csv"]
@@ -32,7 +32,7 @@ def describe() -> dict[str, Any]:
     return machine
 
 
-def _is_simulated() -> bool:
+def is_simulated() -> bool:
     """Anything but the compiled function of NVIDIA's bindings is a stand-in."""
     return "cython" not in type(driver().cuLaunchKernel).__name__
 

@@ -82,8 +82,8 @@ class Run:
         return True
 
     def _run_step(self, step: Step, record: dict[str, Any]) -> None:
-        if step.is_benchmark and self.report["machine"]["simulated"]:
-            record.update(outcome="skipped", output=["Benchmarks need a real GPU."])
+        if step.is_benchmark and not step.rehearses and self.report["machine"]["simulated"]:
+            record.update(outcome="skipped", output=["This benchmark needs a real GPU."])
             return
         if step.needs_data and not DATA.is_dir():
             record.update(outcome="skipped", output=[NO_DATA])

@@ -17,11 +17,23 @@ class Step:
     """On a real GPU, as docs/gpu.md lists. What has not goes first."""
     is_benchmark: bool = False
     needs_data: bool = False
+    rehearses: bool = False
+    """A benchmark that also runs on the simulated device, where it gives no figures."""
 
 
-def benchmark(name: str, minutes: float, *, has_run: bool = False, needs_data: bool = True) -> Step:
+def benchmark(
+    name: str, minutes: float, *, has_run: bool = False, needs_data: bool = True, rehearses: bool = False
+) -> Step:
     command = f"-m benchmarks {name}"
-    return Step(name, minutes, command=command, has_run=has_run, is_benchmark=True, needs_data=needs_data)
+    return Step(
+        name,
+        minutes,
+        command=command,
+        has_run=has_run,
+        is_benchmark=True,
+        needs_data=needs_data,
+        rehearses=rehearses,
+    )
 
 
 STEPS = (
@@ -34,11 +46,11 @@ STEPS = (
     Step("passes", 8, tests="tests/passes"),
     Step("real_tasks", 8, tests="tests/test_real_tasks.py"),
     Step("other_tests", 15, tests="tests"),
+    benchmark("gpu_engine", 10, rehearses=True),
     benchmark("accuracy", 8),
     Step("real_checkpoints", 8, tests="tests/test_real_checkpoints.py", has_run=True),
     Step("layers", 8, tests="tests/ops tests/passes/test_vectors.py", has_run=True),
     Step("kernel_tests", 4, tests="tests/plugins/test_kernels.py", has_run=True),
-    benchmark("gpu_engine", 10, has_run=True),
     benchmark("gpu_http", 6, has_run=True),
     benchmark("kernels", 4, has_run=True, needs_data=False),
 )

@@ -1,0 +1,69 @@
+"""What the host does for a warm `predict`, against the release. The simulated device is idle, so it needs no GPU."""
+
+import functools
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.common import Ratio, medians_in_turn
+from tests.simulated.machine import Machine
+from tests.support import shapes
+
+ROOT, RELEASE = Path(__file__).parents[1], "4dbdd6a"
+_WAITS = "cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize"
+_ALLOCATIONS = "cuMemAlloc", "cuMemAllocHost", "cuMemHostAlloc"
+_OTHER_LAUNCHES = "cuLaunchKernel", "cuMemcpyAsync", "cuMemsetD8Async", "execute_async_v3"
+
+
+def _microseconds(child: subprocess.Popen[str], calls: int) -> float:
+    assert child.stdin and child.stdout
+    print(calls, file=child.stdin, flush=True)
+    return float(child.stdout.readline())
+
+
+def measure() -> Iterator[Ratio]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        archive = subprocess.check_output(["git", "archive", RELEASE, "trtbuild", "plugins"], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder / "release", filter="data")
+        machine, children = Machine(folder / "machine"), []
+        machine.change(idle=True)
+        for code in (ROOT, folder / "release"):
+            variables = os.environ | machine.environment | {"TRTBUILD_CACHE_DIR": str(folder / "cache")}
+            variables["PYTHONPATH"] = os.pathsep.join(
+                [str(code), str(code / "plugins"), variables["PYTHONPATH"]]
+            )
+            command = [
+                sys.executable,
+                "-P",
+                str(ROOT / "benchmarks/predict_loop.py"),
+                str(shapes.WEIGHTS),
+                str(code),
+            ]
+            child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables
+            )
+            children.append(stack.enter_context(child))
+        ours, released = medians_in_turn(
+            *(functools.partial(_microseconds, x, 200) for x in children), rounds=15
+        )
+        before = machine.counts()
+        _microseconds(children[0], 1)
+        work = machine.counts() - before
+    for what, names, wanted in (
+        ("graph launches", ("cuGraphLaunch",), 1),
+        ("other launches and copies", _OTHER_LAUNCHES, 0),
+        ("waits", _WAITS, 1),
+        ("allocations", _ALLOCATIONS, 0),
+    ):
+        if (count := sum(work[name] for name in names)) != wanted:
+            sys.exit(f"A warm predict made {count} {what}, and should make {wanted}.")
+        print(f"  {what} for each call: {count}")
+    yield Ratio("a 640x480 image, to the release", "us of CPU", ours, released, at_most=0.5)
