@@ -21,6 +21,8 @@ _COMMANDS = {
     "serve": "serve.serve",
     "worker": "cluster.worker",
     "migrate": "cluster.migrate",
+    "upgrade": "maintenance.upgrade",
+    "prune": "maintenance.prune",
     "inspect": "inspect.inspect",
     "bench": "bench.bench",
     "doctor": "doctor.doctor",

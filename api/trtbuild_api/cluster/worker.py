@@ -1,4 +1,4 @@
-"""A Celery worker that announces its offers, and builds the parts that it is sent."""
+"""A Celery worker that announces its offers, and runs the parts that it is sent."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from trtbuild.facade import Offer
 from trtbuild_api.cluster.broker import TASK, broker_queue, check_broker, make_app
 from trtbuild_api.jobs.attempt import run_attempt
 from trtbuild_api.jobs.offers import queues_of
+from trtbuild_api.jobs.placement import evaluation_queues
 from trtbuild_api.problems import UnavailableError
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
@@ -25,6 +26,7 @@ class Worker:
     def __init__(self, store: Store, settings: Settings, offers: list[Offer]) -> None:
         self._store, self._settings, self._offers = store, settings, offers
         self._id, self._stopping = new_id("wrk"), threading.Event()
+        self._evaluates = evaluation_queues(settings, offers)
         self._heart = threading.Thread(target=self._announce, daemon=True)
 
     def run(self) -> None:
@@ -42,7 +44,7 @@ class Worker:
         # Threads are enough: each build is a child process anyway.
         app.Worker(
             hostname=self._id,
-            queues=list(map(broker_queue, queues_of(self._offers))),
+            queues=list(map(broker_queue, [*queues_of(self._offers), *self._evaluates])),
             pool_cls="threads",
             concurrency=self._settings.parallel_builds,
             quiet=True,
@@ -74,7 +76,9 @@ class Worker:
             with suppress(OSError):
                 (settings.data_dir / "worker-alive").touch()
             try:
-                workers.announce(self._id, socket.gethostname(), self._offers, settings.parallel_builds)
+                workers.announce(
+                    self._id, socket.gethostname(), self._offers, settings.parallel_builds, self._evaluates
+                )
             except Exception as error:
                 _log.warning("Cannot announce this worker: %s", error)
             self._stopping.wait(min(settings.lease_seconds / 4, 5))

@@ -1,1 +1,1 @@
-"""Builds, from upload to stored engine."""
+"""Builds and evaluations, from upload to stored result."""

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,8 +13,10 @@ from trtbuild import TrtbuildError
 from trtbuild.facade import Manifest, read_manifest
 from trtbuild_api import observe
 from trtbuild_api.jobs.folder import FILE_NAMES, JobFolder, Kind
+from trtbuild_api.jobs.placement import device_for
 from trtbuild_api.jobs.process import run_child
 from trtbuild_api.problems import UnavailableError
+from trtbuild_api.schemas import Score
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.files import engine_key, uploads_key
@@ -30,24 +32,33 @@ _log = logging.getLogger("trtbuild_api.builds")
 async def run_attempt(store: Store, settings: Settings, claim: Claim) -> None:
     """Cancelling this kills the child, and leaves the part's record as it is."""
     try:
-        with observe.BUILD_SECONDS.time():
-            manifest = await _while_leased(store, settings, claim)
-        await _patiently(store.parts.finish, claim, manifest)
+        if claim.evaluated_id:
+            score = await _while_leased(_evaluate, store, settings, claim)
+            await _patiently(store.parts.finish_evaluation, claim, score)
+        else:
+            with observe.BUILD_SECONDS.time():
+                manifest = await _while_leased(_build, store, settings, claim)
+            await _patiently(store.parts.finish, claim, manifest)
         return
     except TrtbuildError as error:
         reason = str(error)
     except Exception as error:
-        _log.exception("Build %s failed outside its child process", claim.build_id)
-        reason = f"The server could not run or store the build: {error}"
+        _log.exception("Job %s failed outside its child process", claim.build_id)
+        reason = f"The server could not run or store the {'evaluation' if claim.evaluated_id else 'build'}: {error}"
     await _patiently(store.parts.fail, claim, reason, despite=Exception)  # a full disk, too
 
 
-async def _while_leased(store: Store, settings: Settings, claim: Claim) -> Manifest:
+async def _while_leased(
+    do: Callable[[Store, Settings, Claim, JobFolder], Awaitable[Answer]],
+    store: Store,
+    settings: Settings,
+    claim: Claim,
+) -> Answer:
     folder = store.files.scratch()
     job = JobFolder(folder, folder / "uploads")
     reporter, work = (
         _Reporter(store, settings, claim, job),
-        asyncio.create_task(_build(store, settings, claim, job)),
+        asyncio.ensure_future(do(store, settings, claim, job)),
     )
     try:
         while not work.done():
@@ -73,6 +84,18 @@ async def _build(store: Store, settings: Settings, claim: Claim, job: JobFolder)
     manifest = read_manifest(job.bundle)
     await _patiently(store.files.put, engine_key(claim.engine_id), job.bundle, seconds=seconds)
     return manifest
+
+
+async def _evaluate(store: Store, settings: Settings, claim: Claim, job: JobFolder) -> Score:
+    seconds, options = settings.max_build_seconds, dict(claim.options)
+    inputs = await _patiently(store.files.get, uploads_key(claim.build_id), job.inputs, seconds=seconds)
+    engine = await _patiently(
+        store.files.get, engine_key(str(claim.evaluated_id)), job.bundle, seconds=seconds
+    )
+    device = device_for(settings, options.pop("target"))
+    order = {"options": options, "engine": str(engine), "device": device}
+    await run_child("evaluate", JobFolder(job.path, inputs), order, settings)
+    return Score.model_validate_json(job.score.read_bytes())
 
 
 async def _patiently(

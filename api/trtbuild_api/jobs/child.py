@@ -1,4 +1,4 @@
-"""The child process: `python -m trtbuild_api.jobs.child check|build FOLDER UPLOADS`.
+"""The child process: `python -m trtbuild_api.jobs.child ACTION FOLDER UPLOADS`.
 
 Uploads are parsed, and TensorRT builds, only here, so that a crash takes nothing else with it.
 """
@@ -10,9 +10,11 @@ import os
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
-from trtbuild import TrtbuildError, build
-from trtbuild.facade import check_build
+import trtbuild
+from trtbuild import TrtbuildError, facade
+from trtbuild_api.jobs.dataset import check_archive
 from trtbuild_api.jobs.folder import JobFolder
 from trtbuild_api.settings import Limits
 
@@ -28,22 +30,42 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _report_to(job: JobFolder) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    events = _EventWriter(job.events)
+    for name in ("trtbuild.build", "trtbuild.progress"):
+        logging.getLogger(name).addHandler(events)
+
+
+def _on_model(action: str, job: JobFolder, options: dict[str, Any]) -> None:
+    (model,), calibration = job.uploads("model"), job.uploads("calibration") or None
+    weights = next(iter(job.uploads("weights")), None)
+    if action == "check":
+        # The parent's environment is ours too.
+        facade.check_build(Limits(), model, weights, calibration, options)
+    else:
+        _report_to(job)
+        trtbuild.build(model, weights=weights, calibration=calibration, **options).save(job.bundle)
+
+
+def _on_dataset(action: str, job: JobFolder, order: dict[str, Any]) -> None:
+    if action == "check":
+        check_archive(job.uploads("dataset")[0], Limits())
+    else:
+        from trtbuild_api.jobs.scoring import score_upload
+
+        _report_to(job)
+        job.score.write_text(score_upload(job, order).model_dump_json())
+
+
 def main(action: str, job: JobFolder) -> int:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if not job.uploads("model"):
+    if not (job.uploads("model") or job.uploads("dataset")):
         sys.exit("The build's uploads are gone from the store.")
-    (model,), calibration = job.uploads("model"), job.uploads("calibration") or None
-    weights, options = next(iter(job.uploads("weights")), None), json.loads(job.options.read_bytes())
     try:
-        if action == "check":
-            limits = Limits()  # the parent's environment is ours too
-            check_build(limits, model, weights, calibration, options)
-        else:
-            logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-            events = _EventWriter(job.events)
-            for name in ("trtbuild.build", "trtbuild.progress"):
-                logging.getLogger(name).addHandler(events)
-            build(model, weights=weights, calibration=calibration, **options).save(job.bundle)
+        (_on_model if job.uploads("model") else _on_dataset)(
+            action, job, json.loads(job.options.read_bytes())
+        )
     except TrtbuildError as error:
         message = str(error).replace(str(job.bundle), "the bundle")
         for upload in job.uploads("*"):  # the client knows its files by name, not by our path

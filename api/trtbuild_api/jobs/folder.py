@@ -31,6 +31,14 @@ class JobFolder:
         return self.path / "bundle"
 
     @property
+    def dataset(self) -> Path:
+        return self.path / "dataset"
+
+    @property
+    def score(self) -> Path:
+        return self.path / "score.json"
+
+    @property
     def options(self) -> Path:
         return self.path / "options.json"
 

@@ -1,32 +1,34 @@
-"""From a request to a build's record. Bad input is refused before a build exists."""
+"""From a request to a job's record. Bad input is refused before a job exists."""
 
 import asyncio
 import functools
 import hashlib
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from starlette.datastructures import UploadFile
 
-from trtbuild import BuildOptions, __version__
+from trtbuild import BuildOptions, InputError, __version__
 from trtbuild.facade import (
     Offer,
     identify,
     local_offer,
     local_offers,
+    task_for,
 )
 from trtbuild_api.jobs.attempt import UNCHECKED
 from trtbuild_api.jobs.folder import JobFolder, safe_filename
 from trtbuild_api.jobs.offers import choose_offer
+from trtbuild_api.jobs.placement import evaluation_queues, place
 from trtbuild_api.jobs.process import run_child
 from trtbuild_api.problems import ConflictError, OverloadError
-from trtbuild_api.schemas import Build
+from trtbuild_api.schemas import Build, Engine, Evaluation, EvaluationOptions
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
-from trtbuild_api.store.builds import NewPart
+from trtbuild_api.store.builds import NOTHING_KNOWN, About, NewPart, Record
 from trtbuild_api.store.bundles import has_whole_engine
 from trtbuild_api.store.files import uploads_key
 from trtbuild_api.store.ids import new_id
@@ -54,7 +56,13 @@ class Intake:
         finally:
             self._arriving -= 1
 
-    async def submit(self, uploads: Uploads, variants: Sequence[BuildOptions], name: str | None) -> Build:
+    async def submit(
+        self,
+        uploads: Uploads,
+        variants: Sequence[BuildOptions],
+        name: str | None,
+        about: About = NOTHING_KNOWN,
+    ) -> Build:
         """`variants` are the options, once for each target."""
         offers = await asyncio.to_thread(self._offers, variants)
         store, folder, build_id = self._store, self._store.files.scratch(), new_id("bld")
@@ -69,20 +77,56 @@ class Intake:
                 if not await self._check(job, options | parts[offer].options, offer):
                     parts[offer].options[UNCHECKED] = True
             filename = safe_filename(uploads["model"][0].filename)
+            if not about.rebuilt_from:
+                first = {field: hashes[0] for field, hashes in request["files"].items()}
+                about = about._replace(source_sha256=first["model"], weights_sha256=first.get("weights"))
             record = functools.partial(
-                store.builds.add, build_id, list(parts.values()), name, filename, options
+                store.builds.add, build_id, list(parts.values()), name, filename, options, about
             )
             if not missing:
                 with suppress(ConflictError):  # an engine was deleted just now
                     return await asyncio.to_thread(record, has_uploads=False)
-            try:
-                await asyncio.to_thread(store.files.put, uploads_key(build_id), job.inputs)
-                return await asyncio.to_thread(record)
-            except Exception:
-                await asyncio.to_thread(store.files.delete, uploads_key(build_id))
-                raise
+            return await self._record(build_id, job, record)
         finally:
             await asyncio.to_thread(job.remove)
+
+    async def submit_evaluation(
+        self, engines: Sequence[Engine], dataset: UploadFile, options: EvaluationOptions
+    ) -> Evaluation:
+        """Of one of `engines`, which are a name's."""
+        if not ((task := task_for(engines[0].manifest)).has_boxes or task.ranks_classes):
+            raise InputError(
+                "This engine gives neither detections nor classes, so it has no accuracy to measure."
+            )
+        engine, queue, target = place(
+            engines, options.device, await asyncio.to_thread(self._evaluation_queues)
+        )
+        folder, job_id = self._store.files.scratch(), new_id("evl")
+        job, part = JobFolder(folder, folder / "uploads"), NewPart(job_id, queue, {"target": target})
+        try:
+            sha256 = await asyncio.to_thread(job.add_upload, "dataset", dataset.filename, dataset.file)
+            async with self._checks:
+                await run_child("check", job, {}, self._settings)
+            about = engine.id, safe_filename(dataset.filename), sha256, options.model_dump(exclude_unset=True)
+            return await self._record(job_id, job, lambda: self._store.evaluations.add(job_id, part, *about))
+        finally:
+            await asyncio.to_thread(job.remove)
+
+    def offered(self) -> set[Offer]:
+        return self._store.workers.live_offers() if self._settings.broker_url else set(local_offers())
+
+    def _evaluation_queues(self) -> set[str]:
+        if self._settings.broker_url:
+            return self._store.workers.evaluation_queues(live=True)
+        return set(evaluation_queues(self._settings, local_offers()))
+
+    async def _record(self, job_id: str, job: JobFolder, record: Callable[[], Record]) -> Record:
+        try:
+            await asyncio.to_thread(self._store.files.put, uploads_key(job_id), job.inputs)
+            return await asyncio.to_thread(record)
+        except Exception:
+            await asyncio.to_thread(self._store.files.delete, uploads_key(job_id))
+            raise
 
     def _offers(self, variants: Sequence[BuildOptions]) -> list[Offer]:
         if not self._settings.broker_url:

@@ -1,4 +1,4 @@
-"""Get accepted builds built: in this process, or through the broker. The database is the queue."""
+"""Get accepted builds and evaluations run: in this process, or through the broker. The database is the queue."""
 
 import asyncio
 import functools
@@ -12,10 +12,12 @@ from trtbuild.facade import local_offers
 from trtbuild_api import observe
 from trtbuild_api.jobs.attempt import run_attempt
 from trtbuild_api.jobs.offers import queues_of
+from trtbuild_api.jobs.placement import evaluation_queues
 from trtbuild_api.problems import UnavailableError
-from trtbuild_api.schemas import UNFINISHED, Build
+from trtbuild_api.schemas import UNFINISHED
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
+from trtbuild_api.store.builds import Jobs, Record
 from trtbuild_api.store.files import uploads_key
 from trtbuild_api.store.ids import new_id
 
@@ -36,6 +38,7 @@ class BuildQueue:
 
             self._dispatcher = Dispatcher(store, settings)
         self._offers = [] if self._dispatcher else list(local_offers())
+        self._evaluates = evaluation_queues(settings, self._offers)
         observe.QUEUE_DEPTH.labels("builds").set_function(self._depth)
 
     def start(self, after_poll: Callable[[], Awaitable[None]]) -> None:
@@ -62,22 +65,20 @@ class BuildQueue:
     def wake(self) -> None:
         self._has_work.set()
 
-    async def cancel(self, build_id: str) -> Build:
+    async def cancel(self, jobs: Jobs[Record], job_id: str) -> Record:
         """Another machine's attempt stops when it next renews its lease."""
-        build = await asyncio.to_thread(self._store.builds.cancel, build_id)
-        for task in [task for task, own in self._running.items() if own == build_id]:
+        job = await asyncio.to_thread(jobs.cancel, job_id)
+        for task in [task for task, own in self._running.items() if own == job_id]:
             task.cancel()
             await asyncio.wait([task])
         self.wake()
-        return build
+        return job
 
-    async def wait(self, build_id: str) -> Build:
+    async def wait(self, jobs: Jobs[Record], job_id: str) -> Record:
         while True:
-            with suppress(UnavailableError):  # a 503 now would hide that the build was accepted
-                if (
-                    build := await asyncio.to_thread(self._store.builds.get, build_id)
-                ).status not in UNFINISHED:
-                    return build
+            with suppress(UnavailableError):  # a 503 now would hide that the job was accepted
+                if (job := await asyncio.to_thread(jobs.get, job_id)).status not in UNFINISHED:
+                    return job
             await asyncio.sleep(_WAIT_SECONDS)
 
     def _depth(self) -> float:
@@ -91,13 +92,13 @@ class BuildQueue:
         store.parts.expire(everything=True)
         store.workers.forget_all_but(self._id)
         unfinished = store.builds.unfinished()
-        for path in store.files.folder.glob(uploads_key("bld_*")):
+        for path in store.files.folder.glob(uploads_key("*_*")):
             if path.name not in unfinished:
                 store.files.delete(uploads_key(path.name))
 
     async def _build(self) -> None:
         self._has_work.clear()
-        queues = queues_of(self._offers) if self._settings.is_shared else None
+        queues = [*queues_of(self._offers), *self._evaluates] if self._settings.is_shared else None
         claiming = asyncio.create_task(asyncio.to_thread(self._store.parts.claim, self._id, queues=queues))
         try:
             claim = await asyncio.shield(claiming)
@@ -134,7 +135,8 @@ class BuildQueue:
         store, seconds = self._store, self._settings.worker_wait_seconds
         store.parts.expire()
         offers = store.workers.recent_offers(seconds)
-        store.parts.fail_unserved(queues_of(offers) if offers else [], seconds)
+        served = [*(queues_of(offers) if offers else []), *store.workers.evaluation_queues(live=False)]
+        store.parts.fail_unserved(served, seconds)
 
     async def _heartbeat(self) -> None:
         await asyncio.sleep(self._settings.lease_seconds / 4)
@@ -142,7 +144,7 @@ class BuildQueue:
 
     def _announce(self) -> None:
         self._store.workers.announce(
-            self._id, socket.gethostname(), self._offers, self._settings.parallel_builds
+            self._id, socket.gethostname(), self._offers, self._settings.parallel_builds, self._evaluates
         )
 
 

@@ -1,4 +1,16 @@
 """One module for each group of routes."""
 
-MODULES = ("inference", "predict", "builds", "schema", "engines", "names", "workers", "probes", "page")
+MODULES = (
+    "inference",
+    "predict",
+    "builds",
+    "schema",
+    "engines",
+    "names",
+    "evaluations",
+    "maintenance",
+    "workers",
+    "probes",
+    "page",
+)
 """The modules here whose `router` the app serves, in this order."""

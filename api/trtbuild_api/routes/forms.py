@@ -1,4 +1,4 @@
-"""What a client sends to start a build: files, a name and options."""
+"""What a client sends to start a job: files and options, and for a build a name and tags."""
 
 import json
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -6,11 +6,14 @@ from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from fastapi import Request
+from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import UploadFile
 
 from trtbuild import BuildOptions, InputError
 from trtbuild_api.routes.common import FILE
-from trtbuild_api.store.ids import check_name
+from trtbuild_api.schemas import EvaluationOptions
+from trtbuild_api.store.builds import About
+from trtbuild_api.store.ids import check_name, check_tags
 
 FILE_FIELDS = {
     "model": FILE
@@ -22,7 +25,11 @@ FILE_FIELDS = {
         "description": "Images, or .npy or .npz tensors, to verify on and to calibrate INT8 and FP8. Or a zip.",
     },
 }
-_NAME = {"name": {"type": "string", "description": "Points at this build once it succeeds."}}
+_NAME = {
+    "name": {"type": "string", "description": "Points at this build once it succeeds."},
+    "force": {"type": "boolean", "description": "Move the name even though it is protected."},
+    "tags": {"type": "string", "description": "Your own labels for the build, split by commas."},
+}
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 _MOST_JSON_BYTES, _MOST_TARGETS = 1 << 20, 16
 
@@ -32,20 +39,35 @@ class Order(NamedTuple):
     variants: list[BuildOptions]
     """The options, once for each target."""
     name: str | None
+    about: About
+
+
+def _as_text(properties: dict[str, Any]) -> dict[str, Any]:
+    """A form holds text, and leaves out what is not set."""
+    texts = {}
+    for name, schema in properties.items():
+        kind = schema.get("anyOf", [{}])[0]
+        texts[name] = {k: v for k, v in schema.items() if v is not None and k != "anyOf"} | (
+            {"type": "string"} if kind.get("type") in ("array", "object") else kind
+        )
+    return texts
+
+
+_DATASET_FORM = {
+    "type": "object",
+    "required": ["dataset"],
+    "properties": {"dataset": FILE | {"description": "A zip of any dataset that `trtbuild eval` reads."}}
+    | _as_text(EvaluationOptions.model_json_schema()["properties"]),
+}
+DATASET_BODY = {"requestBody": {"required": True, "content": {_FORMS[0]: {"schema": _DATASET_FORM}}}}
 
 
 def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
     """For OpenAPI. With no file to send, JSON does too."""
     options = BuildOptions.model_json_schema()["properties"]
     options["target"]["description"] += " Several, split by commas, give one engine each."
-    texts = {}
-    for name, schema in options.items():  # a form holds text, and leaves out what is not set
-        kind = schema.get("anyOf", [{}])[0]
-        texts[name] = {k: v for k, v in schema.items() if v is not None and k != "anyOf"} | (
-            {"type": "string"} if kind.get("type") in ("array", "object") else kind
-        )
     files = {name: FILE_FIELDS[name] for name in file_fields}
-    form: dict[str, Any] = {"type": "object", "properties": files | _NAME | texts}
+    form: dict[str, Any] = {"type": "object", "properties": files | _NAME | _as_text(options)}
     content = {_FORMS[0]: {"schema": form}}
     if "model" in files:
         form["required"] = ["model"]
@@ -56,15 +78,39 @@ def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
 
 @asynccontextmanager
 async def read_order(request: Request, file_fields: Sequence[str]) -> AsyncIterator[Order]:
-    if stray := [name for name in request.query_params if name != "wait"]:
-        raise InputError(
-            f"{stray[0][:80]!r} is not a query parameter. Send options and the name as form fields."
-        )
+    _refuse_stray_query(request)
     if "model" in file_fields or request.headers.get("content-type", "").lower().startswith(_FORMS):
         async with request.form() as form:
             yield _order(form.multi_items(), file_fields)
     else:
         yield _order((await _json_object(request)).items(), file_fields)
+
+
+@asynccontextmanager
+async def read_dataset(request: Request) -> AsyncIterator[tuple[UploadFile, EvaluationOptions]]:
+    _refuse_stray_query(request)
+    async with request.form() as form:
+        uploads, fields = _sorted(form.multi_items(), ["dataset"])
+        if len(uploads["dataset"]) != 1:
+            raise InputError(
+                "Send one zip in the multipart field `dataset`. With curl, write -F dataset=@val.zip."
+            )
+        try:
+            options = EvaluationOptions.model_validate(fields)
+        except ValidationError as error:
+            faults = (
+                f"{str(fault['loc'][0])[:80]!r}: {fault['msg']}." for fault in error.errors() if fault["loc"]
+            )
+            known = f"The fields are dataset, {', '.join(EvaluationOptions.model_fields)}."
+            raise InputError(" ".join([*faults, known])) from None
+        yield uploads["dataset"][0], options
+
+
+def _refuse_stray_query(request: Request) -> None:
+    if stray := [name for name in request.query_params if name != "wait"]:
+        raise InputError(
+            f"{stray[0][:80]!r} is not a query parameter. Send options and the name as form fields."
+        )
 
 
 async def _json_object(request: Request) -> dict[str, Any]:
@@ -81,11 +127,12 @@ async def _json_object(request: Request) -> dict[str, Any]:
     return fields
 
 
-def _order(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> Order:
-    """An empty field counts as left out, which is how a browser sends one."""
+def _sorted(
+    items: Iterable[tuple[str, Any]], file_fields: Sequence[str]
+) -> tuple[dict[str, list[UploadFile]], dict[str, Any]]:
+    """Files and other fields. An empty field counts as left out, which is how a browser sends one."""
     uploads: dict[str, list[UploadFile]] = {field: [] for field in file_fields}
     fields: dict[str, Any] = {}
-    targets: list[Any] = []
     for field, value in items:
         if value in ("", None) or (isinstance(value, UploadFile) and not value.filename and not value.size):
             continue
@@ -97,12 +144,22 @@ def _order(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> Orde
             )
         elif isinstance(value, UploadFile):
             raise InputError(f"{field[:80]!r} is not a file field. Files go in {', '.join(file_fields)}.")
-        elif field == "target":
-            targets += value if isinstance(value, list) else str(value).split(",")
+        elif field in ("target", "tags"):
+            fields.setdefault(field, []).extend(value if isinstance(value, list) else str(value).split(","))
         elif field not in fields:
             fields[field] = value
         elif fields[field] != value:
             raise InputError(f"{field[:80]!r} is given twice, with different values.")
+    return uploads, fields
+
+
+def _order(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> Order:
+    uploads, fields = _sorted(items, file_fields)
+    targets, tags = fields.pop("target", []), check_tags(fields.pop("tags", []))
+    try:
+        force = TypeAdapter(bool).validate_python(fields.pop("force", False))
+    except ValidationError:
+        raise InputError("force must be true or false.") from None
     if "model" in uploads and len(uploads["model"]) != 1:
         raise InputError("Send one file in the multipart field `model`. With curl, write -F model=@best.pt.")
     if len(uploads.get("weights", ())) > 1:
@@ -115,4 +172,4 @@ def _order(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> Orde
     variants = [
         BuildOptions.parse(fields | {"target": target}, partial=True) for target in distinct or [None]
     ]
-    return Order(uploads, variants, name)
+    return Order(uploads, variants, name, About(tags, force))

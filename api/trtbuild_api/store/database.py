@@ -101,6 +101,11 @@ def utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)  # SQLite drops the zone
 
 
+def batches(ids: Sequence[str], size: int = 500) -> Iterator[Sequence[str]]:
+    """A statement takes only so many parameters."""
+    return (ids[start : start + size] for start in range(0, len(ids), size))
+
+
 def newest_first(
     session: Session, query: Any, serial: Any, cursor: int | None, limit: int
 ) -> tuple[Sequence[Any], str | None]:

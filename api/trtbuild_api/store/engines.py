@@ -1,21 +1,29 @@
-"""Engines, and the names that point at their builds."""
+"""Engines, by their ids or by the names that point at their builds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session, selectinload
+from sqlalchemy.orm import Session
 
 from trtbuild.facade import Manifest
-from trtbuild_api.problems import ConflictError, NotFoundError, printable
-from trtbuild_api.schemas import Engine, Name, Page
-from trtbuild_api.store.builds import build_row
-from trtbuild_api.store.database import Database, newest_first, revise, utc
+from trtbuild_api.problems import ConflictError, NotFoundError
+from trtbuild_api.schemas import UNFINISHED, Engine, Page
+from trtbuild_api.store.builds import changing, end, leave_over, matching, remove_jobs
+from trtbuild_api.store.database import Database, batches, newest_first, revise, utc
+from trtbuild_api.store.evaluations import latest_scores
 from trtbuild_api.store.files import Files, engine_key
-from trtbuild_api.store.ids import check_name, is_well_formed
-from trtbuild_api.store.tables import BuildRow, EngineRow, NameRow, build_engines
+from trtbuild_api.store.ids import is_well_formed
+from trtbuild_api.store.tables import BuildRow, EngineRow, NameRow, TagRow, build_engines
 
-_LOCAL = ("auto", "current")
+
+class Needs(NamedTuple):
+    """What a plan needs of the machine that loads it."""
+
+    flavor: str
+    tensorrt_version: str
+    targets: tuple[str, ...]
 
 
 class Engines:
@@ -32,15 +40,30 @@ class Engines:
         engines = self.all_of(ref)
         if target is None:
             return engines[0]
-        if fitting := [engine for engine in engines if _serves(target, engine.manifest.targets)]:
+        if fitting := [engine for engine in engines if serves(target, engine.manifest.targets)]:
             return min(fitting, key=lambda engine: len(engine.manifest.targets))
         offered = ", ".join(name for engine in engines for name in engine.manifest.targets)
         raise NotFoundError(f"{ref} has no engine for the target {target[:80]!r}, only for {offered}.")
 
-    def page(self, cursor: int | None, limit: int) -> Page[Engine]:
+    def page(
+        self, cursor: int | None, limit: int, name: str | None = None, tags: Collection[str] = ()
+    ) -> Page[Engine]:
+        query = sa.select(EngineRow)
+        if name or tags:
+            had = sa.select(build_engines.c.engine_id).join(BuildRow).where(matching(name, tags))
+            query = query.where(EngineRow.id.in_(had))
         with self._database.reading() as session:
-            rows, following = newest_first(session, sa.select(EngineRow), EngineRow.serial, cursor, limit)
+            rows, following = newest_first(session, query, EngineRow.serial, cursor, limit)
             return Page(items=_describe(session, rows), next=following)
+
+    def needs(self, engine_ids: Collection[str] | None = None) -> dict[str, Needs]:
+        """Of those engines, or of all."""
+        query = sa.select(EngineRow.id, *(EngineRow.manifest[field] for field in Needs._fields))
+        if engine_ids is not None:
+            query = query.where(EngineRow.id.in_(engine_ids))
+        with self._database.reading() as session:
+            rows = session.execute(query)
+            return {own: Needs(flavor, version, tuple(targets)) for own, flavor, version, targets in rows}
 
     def with_key(self, key: str) -> str | None:
         with self._database.reading() as session:
@@ -52,7 +75,7 @@ class Engines:
             session.execute(sa.update(EngineRow).filter_by(id=engine_id).values(key=f"corrupt {engine_id}"))
 
     def delete(self, ref: str) -> str:
-        with self._database.writing() as session:
+        with changing(self._database, self._files) as session:
             row = _engine_rows(session, ref)[0]
             engine = _describe(session, [row])[0]
             if engine.names:
@@ -60,63 +83,27 @@ class Engines:
                     f"The name {engine.names[0]} points at {engine.id}. Point it at another build, or "
                     f"DELETE /v1/names/{engine.names[0]}, first."
                 )
-            session.delete(row)
-            revise(session)
-        self._files.delete(engine_key(engine.id))
+            remove_engines(session, [engine.id])
         return engine.id
 
 
-class Names:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-    def point(self, name: str, build_id: str) -> Name:
-        check_name(name)
-        with self._database.writing() as session:
-            build = build_row(session, build_id)
-            if not build.engines:
-                reason = (
-                    "its engine was deleted"
-                    if build.status == "succeeded"
-                    else f"its status is {build.status}"
-                )
-                raise ConflictError(f"Build {build_id} has no engine: {reason}.")
-            if lost := _lost_targets(build):
-                raise ConflictError(
-                    f"Build {build_id} has no engine for {', '.join(lost)} any more. Submit it again."
-                )
-            session.merge(NameRow(name=name, build_id=build_id))
-            revise(session)
-            return _name(name, build)
-
-    def page(self, cursor: str | None, limit: int) -> Page[Name]:
-        query = sa.select(NameRow).where(NameRow.name > printable(cursor or "")).order_by(NameRow.name)
-        query = query.limit(limit + 1).options(selectinload(NameRow.build).selectinload(BuildRow.engines))
-        with self._database.reading() as session:
-            items = [_name(row.name, row.build) for row in session.scalars(query)]
-        return Page(items=items[:limit], next=items[limit - 1].name if len(items) > limit else None)
-
-    def delete(self, name: str) -> None:
-        with self._database.writing() as session:
-            if not is_well_formed(name) or (row := session.get(NameRow, name)) is None:
-                raise NotFoundError(f"There is no name {name[:80]!r}. GET /v1/names lists them.")
-            session.delete(row)
-            revise(session)
+def remove_engines(session: Session, engine_ids: Sequence[str]) -> None:
+    """With their evaluations, and then their files."""
+    for some in batches(engine_ids):
+        evaluations = session.scalars(sa.select(BuildRow).where(BuildRow.evaluated_id.in_(some))).all()
+        for evaluation in evaluations:
+            if evaluation.status in UNFINISHED:
+                end(session, evaluation, "cancelled")
+        session.flush()
+        remove_jobs(session, [evaluation.id for evaluation in evaluations])
+        session.execute(sa.delete(EngineRow).where(EngineRow.id.in_(some)))
+        revise(session)
+    for engine_id in engine_ids:
+        leave_over(session, engine_key(engine_id))
 
 
-def _serves(target: str, targets: Sequence[str]) -> bool:
+def serves(target: str, targets: Sequence[str]) -> bool:
     return len(targets) > 1 if target == "portable" else target in targets
-
-
-def _lost_targets(build: BuildRow) -> list[str]:
-    """Those that the build named, and whose engines have been deleted."""
-    named = [target for target in build.options.get("target", "auto").split(",") if target not in _LOCAL]
-    left = [engine.manifest["targets"] for engine in build.engines]
-    return [target for target in named if not any(_serves(target, targets) for targets in left)]
-
-
-def _name(name: str, build: BuildRow) -> Name:
-    return Name(name=name, build_id=build.id, engine_ids=[engine.id for engine in build.engines])
 
 
 def _engine_rows(session: Session, ref: str) -> list[EngineRow]:
@@ -129,18 +116,28 @@ def _engine_rows(session: Session, ref: str) -> list[EngineRow]:
 
 
 def _describe(session: Session, rows: Sequence[EngineRow]) -> list[Engine]:
-    names = defaultdict(list)
-    query = sa.select(build_engines.c.engine_id, NameRow.name).join(
-        NameRow, NameRow.build_id == build_engines.c.build_id
+    ids, links = [row.id for row in rows], build_engines.c
+    builds, names, tags = defaultdict(list), defaultdict(set), defaultdict(set)
+    query = (
+        sa.select(links.engine_id, links.build_id, NameRow.name, TagRow.tag)
+        .join(BuildRow, BuildRow.id == links.build_id)
+        .outerjoin(NameRow, NameRow.build_id == links.build_id)
+        .outerjoin(TagRow, TagRow.build_id == links.build_id)
     )
-    for engine_id, name in session.execute(
-        query.where(build_engines.c.engine_id.in_([row.id for row in rows]))
+    for engine_id, build_id, name, tag in session.execute(
+        query.where(links.engine_id.in_(ids)).order_by(BuildRow.serial)
     ):
-        names[engine_id].append(name)
+        builds[engine_id].append(build_id)
+        names[engine_id].add(name)
+        tags[engine_id].add(tag)
+    scores = latest_scores(session, ids)
     return [
         Engine(
             id=row.id,
-            names=sorted(names[row.id]),
+            names=sorted(filter(None, names[row.id])),
+            build_ids=list(dict.fromkeys(builds[row.id])),
+            tags=sorted(filter(None, tags[row.id])),
+            evaluation=scores.get(row.id),
             created_at=utc(row.created_at),
             manifest=Manifest.model_validate(row.manifest),
         )

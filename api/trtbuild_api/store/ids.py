@@ -2,14 +2,16 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Literal
 
 from trtbuild import InputError
 
 _ID_PREFIXES = ("bld_", "eng_")
+_MOST_TAGS, _LONGEST_TAG = 32, 128
 
 
-def new_id(kind: Literal["bld", "eng", "wrk"]) -> str:
+def new_id(kind: Literal["bld", "eng", "evl", "wrk"]) -> str:
     return f"{kind}_{secrets.token_hex(10)}"
 
 
@@ -26,3 +28,20 @@ def check_name(name: str) -> str:
             "starting with a letter or digit."
         )
     return name
+
+
+def check_tags(texts: Iterable[object]) -> tuple[str, ...]:
+    """Each text is a tag, or several split by commas."""
+    tags: set[str] = set()
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError('Tags are text, as in {"tags": ["nightly", "run=42"]}.')
+        tags.update(filter(None, map(str.strip, text.split(","))))
+    for tag in sorted(tags):
+        if len(tag) > _LONGEST_TAG or not tag.isprintable():
+            raise InputError(
+                f"{tag[:80]!r} is not a valid tag. Use up to {_LONGEST_TAG} printable characters."
+            )
+    if len(tags) > _MOST_TAGS:
+        raise InputError(f"Give up to {_MOST_TAGS} tags, not {len(tags)}.")
+    return tuple(sorted(tags))

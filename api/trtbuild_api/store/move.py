@@ -20,8 +20,11 @@ _OWNERS = {
     "engines": "id",
     "builds": "id",
     "build_engines": "build_id",
+    "tags": "build_id",
     "parts": "build_id",
     "journal": "build_id",
+    "names": "name",
+    "moves": "name",
 }
 _BATCH = 500
 
@@ -44,26 +47,29 @@ def copy_store(source: Store, target: Store, report: Callable[[str], None]) -> d
                 shutil.rmtree(scratch)
         with target.database.writing() as session:
             engines, builds, names = _missing(old, session)
-            taken, new = set(session.scalars(sa.select(EngineRow.key))), engines | builds
+            taken, new = set(session.scalars(sa.select(EngineRow.key))), engines | builds | names
             for table, owner in _OWNERS.items():
                 for rows in _batches(old, table):
                     _insert(
                         session, table, [_rekeyed(table, row, taken) for row in rows if row[owner] in new]
                     )
-            _insert(session, "names", [{"name": name, "build_id": build} for name, build in names.items()])
             revise(session)
-    return {"engines": len(engines), "builds": len(builds), "names": len(names)}
+        evaluations = builds.intersection(
+            old.scalars(sa.select(BuildRow.id).where(BuildRow.evaluated_id.is_not(None)))
+        )
+    counts = {"engines": len(engines), "builds": len(builds - evaluations), "names": len(names)}
+    return counts | ({"evaluations": len(evaluations)} if evaluations else {})
 
 
-def _missing(old: Session, new: Session) -> tuple[set[str], set[str], dict[str, str]]:
-    """The engines, builds and names that `new` lacks."""
+def _missing(old: Session, new: Session) -> tuple[set[str], set[str], set[str]]:
+    """The engines, jobs and names that `new` lacks."""
     engines, builds = (
         set(old.scalars(sa.select(column))) - set(new.scalars(sa.select(column)))
         for column in (EngineRow.id, BuildRow.id)
     )
     # A build that was copied before belongs to the target now, with whatever became of its engines and names.
-    wanted = {row.name: row.build_id for row in old.scalars(sa.select(NameRow)) if row.build_id in builds}
-    if clashes := sorted(wanted.keys() & set(new.scalars(sa.select(NameRow.name)))):
+    wanted = {row.name for row in old.scalars(sa.select(NameRow)) if row.build_id in builds}
+    if clashes := sorted(wanted & set(new.scalars(sa.select(NameRow.name)))):
         heading = "Nothing was moved. These names are in both stores; delete each from one of them"
         raise InputError(listed(heading, clashes))
     return engines, builds, wanted

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, aliased
 
 from trtbuild.facade import Manifest
+from trtbuild_api.schemas import Score
 from trtbuild_api.store.builds import changing, end, leave_over, settle
 from trtbuild_api.store.database import Database, now
 from trtbuild_api.store.files import Files, engine_key
@@ -32,6 +33,8 @@ class Claim:
     options: dict[str, Any]
     label: str | None
     """The target, if the build has several."""
+    evaluated_id: str | None = None
+    """The engine to score, if the job is an evaluation."""
 
 
 class Parts:
@@ -58,7 +61,8 @@ class Parts:
             part.attempts, part.worker_id = part.attempts + 1, worker_id
             part.leased_until = now(session) + self._lease
             label = part.options["target"] if part.build.parts[1:] else None
-            return Claim(part.serial, part.build_id, engine_id, part.build.options | part.options, label)
+            options = part.build.options | part.options
+            return Claim(part.serial, part.build_id, engine_id, options, label, part.build.evaluated_id)
 
     def renew(self, claim: Claim) -> bool:
         """False once the build has ended, or the lease has been taken away."""
@@ -85,6 +89,12 @@ class Parts:
             )
             for build in session.scalars(waiting).unique().all():
                 settle(session, build)
+
+    def finish_evaluation(self, claim: Claim, score: Score) -> None:
+        with changing(self._database, self._files) as session:
+            if part := session.scalar(sa.select(PartRow).where(_held(claim))):
+                part.status, part.build.score = "done", score.model_dump(mode="json")
+                end(session, part.build, "succeeded")
 
     def fail(self, claim: Claim, error: str) -> None:
         """The whole build fails, so that a name never points at only some of its targets."""
@@ -144,5 +154,7 @@ def _requeue(session: Session, which: sa.ColumnElement[bool], *, blameless: bool
         if part.attempts < MAX_ATTEMPTS:
             settle(session, part.build)
         else:
-            error = f"The process that ran this build stopped {part.attempts} times. Submit it again."
+            error = (
+                f"The process that ran this {part.build.noun} stopped {part.attempts} times. Submit it again."
+            )
             end(session, part.build, "failed", error)

@@ -10,9 +10,11 @@ from trtbuild_api.cluster import require_extra
 from trtbuild_api.settings import Settings
 from trtbuild_api.store.builds import Builds
 from trtbuild_api.store.database import Database
-from trtbuild_api.store.engines import Engines, Names
+from trtbuild_api.store.engines import Engines
+from trtbuild_api.store.evaluations import Evaluations
 from trtbuild_api.store.files import Files
 from trtbuild_api.store.journal import Journal
+from trtbuild_api.store.names import Names
 from trtbuild_api.store.parts import Parts
 from trtbuild_api.store.workers import Workers
 
@@ -37,6 +39,7 @@ class Store:
             self.database = Database(settings.database_url or folder / "trtbuild.db")
             stack.callback(self.database.close)
             self.builds = Builds(self.database, self.files)
+            self.evaluations = Evaluations(self.database, self.files)
             self.parts = Parts(self.database, self.files, settings.lease_seconds)
             self.engines = Engines(self.database, self.files)
             self.names = Names(self.database)

@@ -31,6 +31,8 @@ class EngineRow(Base):
 
 
 class BuildRow(Base):
+    """A job: a build or, with `evaluated_id`, an evaluation."""
+
     __tablename__ = "builds"
 
     serial: Mapped[int] = mapped_column(primary_key=True)
@@ -43,14 +45,36 @@ class BuildRow(Base):
     error: Mapped[str | None]
     created_at: Mapped[datetime]
     finished_at: Mapped[datetime | None]
+    source_sha256: Mapped[str | None]
+    """Of the model, or of an evaluation's dataset."""
+    weights_sha256: Mapped[str | None]
+    rebuilt_from: Mapped[str | None]
+    force: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    replaces: Mapped[str | None]
+    """If set, the name moves only if it still points at this build."""
+    move: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
+    evaluated_id: Mapped[str | None] = mapped_column(index=True)
+    score: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
+    tags: Mapped[list["TagRow"]] = relationship(cascade="all, delete-orphan")
     engines: Mapped[list[EngineRow]] = relationship(secondary=build_engines, order_by=EngineRow.serial)
     parts: Mapped[list["PartRow"]] = relationship(
         back_populates="build", cascade="all, delete-orphan", order_by="PartRow.serial"
     )
 
+    @property
+    def noun(self) -> str:
+        return "evaluation" if self.evaluated_id else "build"
+
+
+class TagRow(Base):
+    __tablename__ = "tags"
+
+    build_id: Mapped[str] = mapped_column(sa.ForeignKey("builds.id"), primary_key=True)
+    tag: Mapped[str] = mapped_column(primary_key=True, index=True)
+
 
 class PartRow(Base):
-    """One target of a build that has not ended."""
+    """One target of a build that has not ended, or the whole of such an evaluation."""
 
     __tablename__ = "parts"
 
@@ -78,6 +102,24 @@ class NameRow(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     build_id: Mapped[str] = mapped_column(sa.ForeignKey("builds.id"), index=True)
     build: Mapped[BuildRow] = relationship()
+    protected: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+
+
+class MoveRow(Base):
+    """It outlives the builds that it names, so it repeats what they were made from."""
+
+    __tablename__ = "moves"
+
+    serial: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(sa.ForeignKey("names.name", ondelete="CASCADE"), index=True)
+    build_id: Mapped[str]
+    previous_build_id: Mapped[str | None]
+    filename: Mapped[str]
+    source_sha256: Mapped[str | None]
+    cause: Mapped[str]
+    changes: Mapped[list[dict[str, Any]]] = mapped_column(sa.JSON)
+    undone: Mapped[bool] = mapped_column(default=False)
+    moved_at: Mapped[datetime]
 
 
 class JournalRow(Base):
@@ -96,6 +138,8 @@ class WorkerRow(Base):
     id: Mapped[str] = mapped_column(unique=True)
     host: Mapped[str]
     offers: Mapped[list[dict[str, Any]]] = mapped_column(sa.JSON)
+    evaluates: Mapped[list[str] | None] = mapped_column(sa.JSON)
+    """The queues of evaluations that it takes."""
     slots: Mapped[int]
     has_left: Mapped[bool] = mapped_column(default=False)
     seen_at: Mapped[datetime]

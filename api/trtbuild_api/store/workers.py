@@ -1,6 +1,7 @@
 """Who can build what. Workers announce themselves here, not on the broker, so its faults hide nobody."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import timedelta
 
 import sqlalchemy as sa
@@ -16,13 +17,17 @@ class Workers:
     def __init__(self, database: Database, lease_seconds: float) -> None:
         self._database, self._lease = database, timedelta(seconds=lease_seconds)
 
-    def announce(self, worker_id: str, host: str, offers: list[Offer], slots: int) -> None:
+    def announce(
+        self, worker_id: str, host: str, offers: list[Offer], slots: int, evaluates: Sequence[str] = ()
+    ) -> None:
         with self._database.writing(alone=False) as session:
             moment = now(session)
             seen = sa.update(WorkerRow).filter_by(id=worker_id).values(seen_at=moment)
             if session.scalar(seen.returning(WorkerRow.id)) is None:
                 listed = [offer.model_dump() for offer in offers]
-                session.add(WorkerRow(id=worker_id, host=host, offers=listed, slots=slots, seen_at=moment))
+                row = WorkerRow(id=worker_id, host=host, offers=listed, slots=slots, seen_at=moment)
+                row.evaluates = list(evaluates)
+                session.add(row)
 
     def leave(self, worker_id: str) -> None:
         with self._database.writing(alone=False) as session:
@@ -63,6 +68,12 @@ class Workers:
             long_ago = now(session) - max(timedelta(seconds=seconds), self._lease)
             session.execute(sa.delete(WorkerRow).where(WorkerRow.seen_at < long_ago))
             return _offers(session, sa.true())
+
+    def evaluation_queues(self, *, live: bool) -> set[str]:
+        """Those that the live workers take, or all that are not forgotten yet."""
+        with self._database.reading() as session:
+            query = sa.select(WorkerRow.evaluates).where(self._is_live(session) if live else sa.true())
+            return {queue for queues in session.scalars(query) for queue in queues or ()}
 
     def _is_live(self, session: Session) -> sa.ColumnElement[bool]:
         return sa.and_(~WorkerRow.has_left, WorkerRow.seen_at > now(session) - self._lease)
