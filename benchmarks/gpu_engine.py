@@ -24,7 +24,7 @@ def onnx_route(toolchain: Toolchain, side: int) -> EngineExecutor:
     assert gpu is not None
     with tempfile.TemporaryDirectory() as folder, gpu.current():
         onnx = export_onnx(weights(), folder, half=True, imgsz=side)
-        plan = build_plan(onnx, kit.trt, kit.logger, for_this_gpu=True)
+        plan = build_plan(onnx, kit.trt, kit.logger, for_this_gpu=not is_simulated())
     signature, anchors = Graph(OPS), sum((side // stride) ** 2 for stride in (8, 16, 32))
     signature.input("images", "float32", (1, 3, side, side))
     signature.outputs["output0"] = Graph(OPS).input("output0", "float32", (1, 84, anchors))

@@ -33,10 +33,9 @@ def lend_to_pycuda() -> None:
     stand_in.driver = sys.modules["pycuda"] = sys.modules["pycuda.driver"] = stand_in
 
 
-def main(weights: str, code: str) -> None:
+def main(bundle: str, code: str) -> None:
     if not trtbuild.__file__.startswith(code):
         sys.exit(f"trtbuild was imported from {trtbuild.__file__}, not from {code}.")
-    bundle = trtbuild.build(weights, size=640, verify=False)
     image = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
     lend_to_pycuda()
     with trtbuild.load(bundle, "cuda", buffers="pycuda") as model:

@@ -10,10 +10,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+import trtbuild
 from benchmarks.common import Ratio, medians_in_turn
+from examples.shapes import WEIGHTS
 from tests.simulated.machine import Machine
-from tests.support import shapes
+from tests.simulated.switch import plugged_in
 
 ROOT, RELEASE = Path(__file__).parents[1], "4dbdd6a"
 _WAITS = "cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize"
@@ -33,9 +36,14 @@ def measure() -> Iterator[Ratio]:
         archive = subprocess.check_output(["git", "archive", RELEASE, "trtbuild", "plugins"], cwd=ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(folder / "release", filter="data")
-        machine, children = Machine(folder / "machine"), []
+        machine: Any = Machine(folder / "machine")  # type: ignore[no-untyped-call]
+        children = []
+        nms: Any
         machine.change(idle=True)
-        for code in (ROOT, folder / "release"):
+        # The simulated builder needs today's code, so that also builds the release's kind of bundle.
+        for code, nms in ((ROOT, "auto"), (folder / "release", "native")):
+            with plugged_in(machine):
+                bundle = trtbuild.build(WEIGHTS, size=640, nms=nms, verify=False).save(folder / nms)
             variables = os.environ | machine.environment | {"TRTBUILD_CACHE_DIR": str(folder / "cache")}
             variables["PYTHONPATH"] = os.pathsep.join(
                 [str(code), str(code / "plugins"), variables["PYTHONPATH"]]
@@ -44,7 +52,7 @@ def measure() -> Iterator[Ratio]:
                 sys.executable,
                 "-P",
                 str(ROOT / "benchmarks/predict_loop.py"),
-                str(shapes.WEIGHTS),
+                str(bundle),
                 str(code),
             ]
             child = subprocess.Popen(

@@ -67,7 +67,11 @@ class EngineExecutor:
 
     def time_engine(self, shapes: Sequence[Shape], runs: int) -> float:
         """GPU seconds for one run of the bare engine, on whatever the last call left in its inputs."""
-        return self.on_a_lane(lambda lane: lane.stream.time(lane.bare_run(lane.binding(tuple(shapes))), runs))
+
+        def timed(lane: Lane) -> float:
+            return lane.stream.time(lane.bare_run(lane.binding(tuple(shapes))), runs)
+
+        return self.on_a_lane(timed)
 
     def on_a_lane(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """`work(lane, *arguments)`, once a lane is free, with the GPU's context current."""

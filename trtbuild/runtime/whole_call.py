@@ -192,7 +192,8 @@ class SelectingCall(WholeCall):
     @staticmethod
     def _workspace_bytes(manifest: Manifest) -> int:
         scores = next(y for y in manifest.head_outputs or () if y.name == HEAD_TENSORS[1])
-        return selection_steps(kernel_head(manifest), *scores.max_shape[:2], MOST_DETECTIONS)[1]
+        batch, anchors, _ = scores.max_shape
+        return selection_steps(kernel_head(manifest), batch, anchors, MOST_DETECTIONS)[1]
 
     def _selection(self, binding: Binding, batch: int) -> Callable[[], None]:
         slots = binding.outputs
