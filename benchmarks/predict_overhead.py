@@ -14,7 +14,7 @@ from typing import Any
 
 import trtbuild
 from benchmarks.common import Ratio, medians_in_turn
-from examples.shapes import WEIGHTS
+from examples.shapes.train import WEIGHTS
 from tests.simulated.machine import Machine
 from tests.simulated.switch import plugged_in
 

@@ -31,6 +31,7 @@ from trtbuild.tasks.results import Result
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.decode import MAX_PIXELS, ImageInput, decode_image, read_image
 from trtbuild.vision.letterbox import place
+from trtbuild.vision.placement import Placement
 
 # A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
 _MOST_GPU_PIXELS = 25_000_000
@@ -126,6 +127,8 @@ class GpuPipeline(Pipeline):
         elif recipe.fit != "pad" and isinstance(taken, DevicePicture):  # only the CPU can crop
             with self._gpu.current():
                 taken = taken.to_host()
+        elif recipe.fit == "pad" and type(taken) is np.ndarray:  # the usual frame, quickly
+            return ImageJob(taken, Placement.centred(taken.shape[0], taken.shape[1], recipe.size), wanted)
         return ImageJob(*place(taken, recipe), wanted)
 
     def _in_flight(self, images: Iterator[Any], recipe: Letterbox, wanted: Thresholds) -> Iterator[Result]:

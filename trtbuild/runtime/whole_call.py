@@ -151,6 +151,7 @@ class SelectingCall(WholeCall):
         self._nothing = head.thresholds(1, 1, 0).tobytes()
         self._words = functools.lru_cache(256)(lambda wanted: kernel_thresholds(head, wanted).tobytes())
         super().__init__(lane, allocator, manifest, len(self._nothing))
+        self._asked: tuple[list[Thresholds], int] = [], 0
         self._others = [y.name for y in manifest.head_outputs or () if y.name not in HEAD_TENSORS]
         self._workspace: DeviceBlock = allocator.device(self._workspace_bytes(manifest))
         self._summary = allocator.pinned(8 * self._most_rows).view(np.uint32).reshape(-1, 2)
@@ -163,7 +164,9 @@ class SelectingCall(WholeCall):
 
     def select(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Selected]:
         """The rows are good only until the lane's next call."""
-        self._set_thresholds([job.thresholds for job in jobs], batch)
+        if (asked := ([job.thresholds for job in jobs], batch)) != self._asked:
+            self._set_thresholds(*asked)
+            self._asked = asked
         slots = self._run(jobs, recipe, batch).outputs
         return [
             Selected(

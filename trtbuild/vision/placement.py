@@ -45,13 +45,19 @@ class Placement:
 
     def restore(self, points: NDArray[np.float32], *, clip: bool = True) -> NDArray[np.float32]:
         """From input pixels to the picture's own. The last axis holds pairs of x, y."""
-        origin, scale, extent = _way_back(self, points.shape[-1] // 2)
-        restored: NDArray[np.float32] = (points - origin) * scale
-        return np.minimum(np.maximum(restored, _ZERO), extent) if clip else restored
+        pairs = points.shape[-1] // 2
+        if (known := self._ways_back.get(pairs)) is None:
+            sides = (self.left, self.top), (self.scaled_width, self.scaled_height), (self.width, self.height)
+            origin, scaled, extent = np.array([pair * pairs for pair in sides], np.float32)
+            known = self._ways_back[pairs] = origin, extent / scaled, extent
+        origin, scale, extent = known
+        restored: NDArray[np.float32] = points - origin
+        restored *= scale
+        if clip:
+            np.minimum(np.maximum(restored, _ZERO, out=restored), extent, out=restored)
+        return restored
 
-
-@functools.lru_cache(256)
-def _way_back(at: Placement, pairs: int) -> tuple[NDArray[np.float32], ...]:
-    sides = (at.left, at.top), (at.scaled_width, at.scaled_height), (at.width, at.height)
-    origin, scaled, extent = np.array([pair * pairs for pair in sides], np.float32)
-    return origin, extent / scaled, extent
+    @functools.cached_property
+    def _ways_back(self) -> dict[int, tuple[NDArray[np.float32], ...]]:
+        """By the number of pairs. Images of one size share a placement, and so this work."""
+        return {}
