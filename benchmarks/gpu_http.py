@@ -22,7 +22,7 @@ def rate(server: Running) -> float:
 def measure() -> Iterator[Ratio]:
     _, stages = time_stages(trtbuild.build(weights(), verify=False), "cuda:0", 1, 20, None)
     bare = 1e3 / stages["engine"]["median_ms"]
-    rates = {}
+    rates: dict[int, float] = {}
     with tempfile.TemporaryDirectory() as folder:
         for count in (n for n in (1, 2, 4) if n <= len(os.sched_getaffinity(0))):
             with trtbuild_server(folder, device="cuda:0", processes=str(count)) as server:

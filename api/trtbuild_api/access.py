@@ -17,7 +17,7 @@ _OPEN = re.compile(
     r"/(|healthz|readyz|docs|openapi\.json|web/.*|v2/health/(live|ready)|v1/graph\.schema\.json)"
 )
 _INFERENCE = re.compile(r"/v2(/.*)?|/v1/engines/[^/]+/predict|/v1/images/decode")
-_METADATA = re.compile(r"/metrics|/v1/names|/v1/engines(/[^/]+)?")
+_METADATA = re.compile(r"/metrics|/v1/(names|engines)(/[^/]+)?")
 
 
 def parse_keys(text: str) -> list[tuple[bytes, frozenset[str]]]:

@@ -37,7 +37,13 @@ SCOPES = {
         "POST /v1/images/decode",
         "POST /v1/engines/{ref}/predict",
     ],
-    ("build", "infer"): ["GET /metrics", "GET /v1/names", "GET /v1/engines", "GET /v1/engines/{ref}"],
+    ("build", "infer"): [
+        "GET /metrics",
+        "GET /v1/names",
+        "GET /v1/names/{name}",
+        "GET /v1/engines",
+        "GET /v1/engines/{ref}",
+    ],
     ("build",): [
         "POST /v1/builds",
         "POST /v1/engines/{ref}/rebuild",
@@ -52,6 +58,16 @@ SCOPES = {
         "GET /v1/engines/{ref}/bundle",
         "PUT /v1/names/{name}",
         "DELETE /v1/names/{name}",
+        "POST /v1/names/{name}/rollback",
+        "POST /v1/names/{name}/upgrade",
+        "POST /v1/prune",
+        "POST /v1/engines/{ref}/evaluations",
+        "GET /v1/engines/{ref}/evaluations",
+        "GET /v1/evaluations",
+        "GET /v1/evaluations/{id}",
+        "DELETE /v1/evaluations/{id}",
+        "GET /v1/evaluations/{id}/log",
+        "GET /v1/evaluations/{id}/events",
     ],
 }
 ROUTES = {route: set(scopes) for scopes, routes in SCOPES.items() for route in routes}

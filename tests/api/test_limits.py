@@ -15,7 +15,7 @@ IMAGE = shapes.encode(shapes.scene(0)[0], "JPEG")
 LIMITS = {
     "max_upload_mb": 2, "max_expanded_mb": 3, "max_image_mb": 1, "max_pixels": 60_000, "max_images": 2,
     "max_tensor_mb": 1, "max_graph_nodes": 400, "max_batch_pixels": 200_000, "max_queued_builds": 1,
-    "max_queued_requests": 2, "memory_budget_mb": 4,
+    "max_queued_requests": 2, "memory_budget_mb": 4, "max_queued_mb": 3,
 }  # fmt: skip
 
 
@@ -68,6 +68,20 @@ def test_overload_gets_429_until_the_clients_leave(server):
     assert refused.headers["retry-after"] == "1"
     wait_for(lambda: metric(server, 'queue_depth{queue="requests"}') == 0)
     assert server.predict("shapes", IMAGE).status_code == 200
+
+
+def test_what_a_request_will_take_counts_against_the_memory_budget(server):
+    tensor = {"name": "images", "datatype": "FP32", "shape": [1], "data": [0] * 300_000}
+
+    def send():
+        return server.http.post("/v2/models/shapes/infer", json={"inputs": [tensor]})
+
+    with connect(server) as other:
+        other.sendall(post("/v1/engines/shapes/predict", IMAGE, "image/jpeg")[:-10])
+        wait_for(lambda: metric(server, 'queue_depth{queue="requests"}') == 1)
+        assert_problem(send(), 429, "MAX_QUEUED_MB")
+    wait_for(lambda: metric(server, 'queue_depth{queue="requests"}') == 0)
+    assert_problem(send(), 422, "do not fill")  # alone, it is read
 
 
 def test_a_full_build_queue_gets_429(server):

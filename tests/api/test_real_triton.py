@@ -17,7 +17,12 @@ NAMES = ['a"} backend: "x\\ # é猫', "b", "c"]
 
 def test_triton_reads_the_exported_config(tmp_path):
     bundle = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, max_batch=4, verify=False)
-    relabelled = {"flavor": "tensorrt", "targets": ("sm89",), "tensorrt_version": "10.13.3.9", "names": NAMES}
+    relabelled = {
+        "flavor": "tensorrt",
+        "targets": ("sm89",),
+        "tensorrt_version": "10.13.3.9",
+        "names": tuple(NAMES),
+    }
     path = replace(bundle, manifest=bundle.manifest.model_copy(update=relabelled)).save(tmp_path / "net.trt")
     models, outputs = tmp_path / "models", {y.name: y for y in bundle.manifest.outputs}
     for name in ("exported", "stand_in"):
