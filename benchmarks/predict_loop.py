@@ -4,8 +4,10 @@ For each number on stdin, it prints the CPU microseconds that each of so many ca
 """
 
 import ctypes
+import json
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,11 +35,19 @@ def lend_to_pycuda() -> None:
     stand_in.driver = sys.modules["pycuda"] = sys.modules["pycuda.driver"] = stand_in
 
 
+def drop_later_options(path: Path) -> None:
+    """The release refuses a manifest with options that it does not know. Here they have their defaults."""
+    manifest, known = json.loads(path.read_bytes()), trtbuild.BuildOptions.model_fields
+    manifest["options"] = {name: value for name, value in manifest["options"].items() if name in known}
+    path.write_text(json.dumps(manifest), "utf-8")
+
+
 def main(bundle: str, code: str) -> None:
     if not trtbuild.__file__.startswith(code):
         sys.exit(f"trtbuild was imported from {trtbuild.__file__}, not from {code}.")
     image = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
     lend_to_pycuda()
+    drop_later_options(Path(bundle, "manifest.json"))
     with trtbuild.load(bundle, "cuda", buffers="pycuda") as model:
         for calls in map(int, sys.stdin):
             start = time.process_time()
