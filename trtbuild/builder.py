@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from trtbuild.bundle.files import HEAD_PLAN, PLAN, Bundle, describe_file
@@ -20,6 +22,7 @@ from trtbuild.passes.patches import patch_notes
 from trtbuild.quantize.request import caveats
 from trtbuild.reference.network.record import NetworkRecord, read_network
 from trtbuild.tasks import task_of
+from trtbuild.tasks.classify import Classify
 from trtbuild.tasks.tensors import Tensors
 from trtbuild.version import __version__
 
@@ -76,8 +79,9 @@ def build(
 ) -> Bundle:
     """Build and verify an engine, in the calling process.
 
-    `model` is a checkpoint's path, a state dict, an ONNX file, a frozen TensorFlow graph, a bundle to build
-    again, or graph JSON (a path or a dict), whose tensors come from `weights`.
+    `model` is a checkpoint's path, a state dict, an ONNX file, a torch module or ExportedProgram, a Hugging Face
+    or timm folder, a frozen TensorFlow graph, a bundle to build again, or
+    graph JSON (a path or a dict), whose tensors come from `weights`.
     `calibration` is samples to verify on and to calibrate INT8 and FP8: a folder, a zip, or a list of images
     (paths, bytes, RGB arrays) or of tensors (.npy, .npz, arrays, dicts by input). See `BuildOptions` for the rest.
     """
@@ -92,7 +96,7 @@ def build(
 
     name, content = source.stored()
     manifest = Manifest(
-        format=2 if source.options.nms == "kernel" else 1,
+        format=2 if source.options.nms == "kernel" or (source.letterbox and not source.graph) else 1,
         trtbuild_version=__version__,
         flavor=kit.flavor,
         tensorrt_version=kit.version,
@@ -108,6 +112,7 @@ def build(
         names=source.options.names or (),
         letterbox=source.letterbox,
         head=source.head,
+        adapter=source.adapter,
         assumptions=source.assumptions,
         notes=tuple(_notes(source, old, signature.patches)),
         quantization=source.quantization,
@@ -116,14 +121,14 @@ def build(
         files={PLAN: describe_file(plan), name: describe_file(content)},
         head_plan=describe_file(head.plan) if head else None,
         head_outputs=signature.head_outputs,
-        objects_covered=objects_covered(source.options, source.head),
+        objects_covered=None if source.adapter else objects_covered(source.options, source.head),
     )
     bundle = Bundle(manifest, plan, content, {HEAD_PLAN: head.plan} if head else {})
     if not verifies:
         return bundle
     from trtbuild.quality.verification.run import verify  # imports torch
 
-    subject = source.subject(manifest, samples)
+    subject = replace(source.subject(manifest, samples), read_network=partial(_network_of, source, toolchain))
     _log.info("Verifying against %s", subject.reference)
     return verify(bundle, subject, toolchain, network, taps, head.network if head else None)
 
@@ -147,7 +152,15 @@ def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tupl
 def _task(source: Source, signature: Signature) -> str:
     if source.head:  # a head plan's outputs do not tell
         return task_of(["bboxes", "scores", source.head.extra or ""]).name
+    if source.letterbox and source.graph is None:  # its outputs have the file's own names
+        return Classify.name
     return task_of([y.name for y in signature.outputs]).name if source.letterbox else Tensors.name
+
+
+def _network_of(source: Source, toolchain: Toolchain) -> NetworkRecord:
+    """The head plan's, if there is one, because that has no NMS."""
+    with (source.define_head if source.has_head_plan else source.define)(toolchain) as net:
+        return read_network(net.trt, net.definition)
 
 
 def _read(
@@ -165,7 +178,7 @@ def _read(
 
 
 def _samples(source: Source, calibration: "Calibration | None", max_pixels: int | None) -> "Samples | None":
-    as_tensors, verifies = source.letterbox is None, source.options.verify
+    as_tensors, verifies = source.letterbox is None or source.graph is None, source.options.verify
     if calibration is not None and not (verifies or source.needs_calibration):
         raise InputError(
             "calibration samples are used to verify, and verify is off. Leave out one of the two."

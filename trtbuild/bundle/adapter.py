@@ -1,20 +1,22 @@
-"""Where an ONNX file's own outputs keep their boxes and scores, as a bundle's manifest records it."""
+"""Where an ONNX detector's own outputs keep their boxes and scores, as a bundle's manifest records it."""
 
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+Kind = Literal["classifier", "yolo", "yolov5", "yolox", "detr", "rtdetr"]
+"""Of head, as the option `head` names them."""
+
 
 class Adapter(BaseModel):
-    """A detector's row is a box, the objectness if it has one, the classes' scores, and then any extra."""
+    """A row is a box, the objectness if it has one, the classes' scores, and then any extra."""
 
     model_config = ConfigDict(frozen=True)
 
     output: str
-    """The rows, or a classifier's scores."""
     classes: int
     activation: Literal["none", "sigmoid", "softmax"] = "none"
-    """What makes probabilities of the scores. A detector's softmax has a last class that means no object."""
+    """What makes probabilities of the scores. A softmax has a last class that means no object."""
     box_output: str | None = None
     """The boxes, if the rows hold only scores."""
     prototypes: str | None = None

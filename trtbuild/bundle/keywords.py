@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from trtbuild.bundle.adapter import Kind
+
 _Pair = int | str | Sequence[int] | None
 
 
@@ -21,7 +23,7 @@ class BuildKeywords(TypedDict, total=False):
     max_candidates: int | None
     names: Sequence[str] | Mapping[int, str] | os.PathLike[str] | None
     family: str | None
-    head: Literal["auto", "one2one", "one2many"] | None
+    head: Literal["auto", "one2one", "one2many", Kind] | None
     agnostic: bool | None
     multi_label: bool | None
     nms: Literal["auto", "efficient", "native", "kernel", "none"] | None
@@ -32,6 +34,11 @@ class BuildKeywords(TypedDict, total=False):
     shapes: str | Mapping[str, Any] | None
     patches: _Pair
     patch_layers: int | None
+    fit: Literal["pad", "crop", "stretch"] | None
+    channels: Literal["rgb", "bgr"] | None
+    divide_by: int | None
+    mean: float | str | Sequence[float] | None
+    std: float | str | Sequence[float] | None
     flavor: Literal["auto", "tensorrt", "rtx"] | None
     target: str | None
     verify: bool | None

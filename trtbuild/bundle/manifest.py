@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 
+from trtbuild.bundle.adapter import Adapter
 from trtbuild.bundle.head import Head
 from trtbuild.bundle.options import BuildOptions, BuiltOptions, Flavor
 from trtbuild.bundle.preparation import Letterbox as Letterbox
@@ -135,6 +136,8 @@ class Manifest(_Part):
     names: tuple[str, ...]
     letterbox: Letterbox | None
     head: Head | None = None
+    adapter: Adapter | None = None
+    """How an ONNX detector's own outputs become the head plan's."""
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
     quantization: Quantization | None = None

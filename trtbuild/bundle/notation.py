@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +27,17 @@ def parse_size(size: Any) -> tuple[int, int]:
         if min(height, width) >= 1 and max(height, width) <= _MAX_SIDE:
             return height, width
     raise InputError(f"{size!r} is not a size: give 640, or height x width as 384x640, up to {_MAX_SIDE}")
+
+
+def parse_colours(colours: Any) -> Any:
+    """Accept one number for red, green and blue alike, or three: as a list, or as text such as "0.5,0.4,0.3"."""
+    numbers = re.split(r"[\s,]+", colours.strip("[]() \t\r\n")) if isinstance(colours, str) else colours
+    numbers = list(numbers) if isinstance(numbers, Iterable) else [numbers]
+    if len(numbers) not in (1, 3):
+        raise InputError(
+            f"{colours!r:.80} is not one number, or three for red, green and blue, as 0.5,0.4,0.3"
+        )
+    return numbers * (3 // len(numbers))
 
 
 def is_names_file(names: Any) -> bool:

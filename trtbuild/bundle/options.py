@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PositiveFloat,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -19,7 +20,16 @@ from pydantic import (
     model_validator,
 )
 
-from trtbuild.bundle.notation import Side, is_names_file, parse_grid, parse_names, parse_shapes, parse_size
+from trtbuild.bundle.adapter import Kind
+from trtbuild.bundle.notation import (
+    Side,
+    is_names_file,
+    parse_colours,
+    parse_grid,
+    parse_names,
+    parse_shapes,
+    parse_size,
+)
 from trtbuild.errors import InputError, listed
 from trtbuild.graph.types import MAX_TOP_K
 
@@ -40,6 +50,8 @@ Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
 Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
 Shapes = Annotated[dict[str, tuple[Side, ...]], BeforeValidator(parse_shapes)]
 Grid = Annotated[tuple[int, int], BeforeValidator(parse_grid)]
+Colours = Annotated[tuple[float, float, float], BeforeValidator(parse_colours)]
+Spreads = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(parse_colours)]
 Flavor = Literal["tensorrt", "rtx"]
 
 
@@ -50,6 +62,8 @@ class Needs(Flag):
     TENSORFLOW = auto()
     GRAPH = auto()
     """Layers that trtbuild itself rewrites."""
+    PARSER = auto()
+    """Layers that TensorRT's parser reads: ONNX, and PyTorch through it."""
     CALIBRATION = auto()
     TENSORS = auto()
     IMAGES = auto()
@@ -70,6 +84,7 @@ class Replaces(tuple[str, ...]):
 
 
 _DETECTOR = Needs.IMAGES | Needs.BOXES
+_PREPARATION = Needs.IMAGES | Needs.PARSER
 
 
 class BuildOptions(BaseModel):
@@ -120,10 +135,16 @@ class BuildOptions(BaseModel):
         description="Class names, split by commas or lines, or a local file of them. Default: the checkpoint's.",
     )
     family: Annotated[str | None, Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
-        None, description="Architecture of a bare state dict. Default: inferred."
+        None,
+        description="Architecture of a bare state dict: a YOLO family (default: inferred), or a classifier such "
+        "as timm/resnet50 or torchvision/resnet50.",
     )
-    head: Annotated[Literal["auto", "one2one", "one2many"], Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
-        "auto", description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it."
+    head: Annotated[Literal["auto", "one2one", "one2many", Kind], Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = (
+        Field(
+            "auto",
+            description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it. "
+            "The others say which head an ONNX model or a module has.",
+        )
     )
     agnostic: Annotated[bool, _DETECTOR] = Field(False, description="Suppress across classes.")
     multi_label: Annotated[bool, _DETECTOR] = Field(
@@ -152,6 +173,25 @@ class BuildOptions(BaseModel):
     )
     patch_layers: Annotated[int | None, Needs.GRAPH] = Field(
         None, ge=1, description="How many layers that stage has. Default: by the memory profile."
+    )
+    fit: Annotated[Literal["pad", "crop", "stretch"] | None, _PREPARATION] = Field(
+        None, description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head."
+    )
+    channels: Annotated[Literal["rgb", "bgr"] | None, _PREPARATION] = Field(
+        None, description="ONNX and PyTorch: the input's order, rgb or bgr. Default: by the head."
+    )
+    divide_by: Annotated[int | None, _PREPARATION] = Field(
+        None,
+        ge=1,
+        description="ONNX and PyTorch: 255 for pixels from 0 to 1, or 1 for 0 to 255. Default: by the head.",
+    )
+    mean: Annotated[Colours | None, _PREPARATION] = Field(
+        None,
+        description="ONNX and PyTorch: subtracted after divide_by, as red,green,blue. Default: by the head.",
+    )
+    std: Annotated[Spreads | None, _PREPARATION] = Field(
+        None,
+        description="ONNX and PyTorch: what the result is divided by, as red,green,blue. Default: by the head.",
     )
     flavor: Annotated[Literal["auto", "tensorrt", "rtx"], Rebuild.FORGETS] = Field(
         "auto", description="Which TensorRT builds the plan."

@@ -3,22 +3,30 @@
 import codecs
 import os
 import re
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
+from trtbuild.bundle.adapter import Kind
 from trtbuild.bundle.files import Bundle, is_bundle, read_manifest, read_source
 from trtbuild.bundle.manifest import Manifest
-from trtbuild.bundle.options import BuildOptions, NamesFile
+from trtbuild.bundle.options import BuildOptions, NamesFile, Needs
 from trtbuild.errors import InputError
 from trtbuild.files import read_bytes
+from trtbuild.frontends import pytorch
 from trtbuild.frontends.checkpoints.containers import SAVED_MODEL, file_head, is_frozen_graph, is_safetensors
+from trtbuild.frontends.pytorch.files import is_model_folder, refuse_saved_program
 from trtbuild.frontends.rebuild import from_stored_graph, inherit
 from trtbuild.frontends.source import Source
 from trtbuild.reference.onnx import require_extra
 
-ModelInput = str | os.PathLike[str] | Mapping[str, Any] | Bundle
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+ModelInput: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Bundle | Module | ExportedProgram"
 WeightsInput = str | os.PathLike[str] | Mapping[str, Any]
 # The IR version, then the tag of the producer, domain, version, description, graph, opsets or metadata.
 # A GraphDef starts with another field, a SavedModel with version 1, and safetensors with a 64-bit length.
@@ -29,11 +37,14 @@ class Identified:
     """What a model is, from its first bytes or its manifest. Nothing is read until it is asked for."""
 
     def __init__(self, model: ModelInput) -> None:
-        self._model = _located(model, "a path, a state dict, a graph or a Bundle")
+        expected = "a path, a state dict, a torch module, a graph or a Bundle"
+        self._model: Any = model if _is_torch(model) else _located(model, expected)
 
     @cached_property
     def is_rebuild(self) -> bool:
-        return is_bundle(self._model) if isinstance(self._model, Path) else isinstance(self._model, Bundle)
+        if isinstance(self._model, Path):
+            return is_bundle(self._model) and not is_model_folder(self._model)
+        return isinstance(self._model, Bundle)
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -42,12 +53,19 @@ class Identified:
         return read_manifest(self._model) if self.is_rebuild else None
 
     @cached_property
-    def _format(self) -> Literal["checkpoint", "graph JSON", "TensorFlow", "ONNX", "stored graph"]:
+    def _format(
+        self,
+    ) -> Literal["checkpoint", "graph JSON", "TensorFlow", "ONNX", "stored graph", "torch", "folder"]:
         model = self._model
         if self.manifest:
             return "ONNX" if self.manifest.is_onnx else "stored graph"
         if isinstance(model, Mapping):
             return "graph JSON" if isinstance(model.get("nodes"), list) else "checkpoint"
+        if not isinstance(model, Path):
+            return "torch"
+        if is_model_folder(model):
+            return "folder"
+        refuse_saved_program(model)
         if model.is_dir():  # any other folder is taken for a bundle
             raise InputError(f"{model.name} is {SAVED_MODEL}.")
         if _ONNX.match(head := file_head(model)):
@@ -59,7 +77,7 @@ class Identified:
     @property
     def needs_parser(self) -> bool:
         """TensorRT's own parser reads it, so what can be built depends on the flavour."""
-        return self._format == "ONNX"
+        return self._format in ("ONNX", "torch", "folder")
 
     @property
     def brings_options(self) -> bool:
@@ -72,7 +90,7 @@ class Identified:
             from trtbuild.frontends.graph_json import read_document
 
             return len(read_document(self._model).nodes)
-        if self.needs_parser and not self.is_rebuild:
+        if self._format == "ONNX" and not self.is_rebuild:
             require_extra()
             from trtbuild.reference.onnx.files import load_model
 
@@ -81,6 +99,9 @@ class Identified:
 
     def read(self, options: BuildOptions, weights: WeightsInput | None = None) -> Source:
         model, old, options = self._model, self.manifest, _with_names_read(options)
+        by_library = self._format == "checkpoint" and _names_a_library_model(options.family)
+        if not (self.needs_parser or by_library):
+            _refuse_onnx_options(options)
         if self._format == "graph JSON":
             from trtbuild.frontends.graph_json.source import from_document
 
@@ -96,9 +117,17 @@ class Identified:
             model = model.source if isinstance(model, Bundle) else read_source(model)[1]
         if self._format == "ONNX":
             require_extra()
-            from trtbuild.frontends.onnx.source import from_onnx
+            from trtbuild.frontends.onnx.read import from_onnx
 
             return from_onnx(model, options, old.options.size if old else None)
+        if self.needs_parser or by_library:
+            pytorch.require_extra("A PyTorch model that is not a YOLO checkpoint")
+            from trtbuild.frontends.pytorch.source import from_folder, from_python, from_state_dict
+
+            reader = (
+                from_state_dict if by_library else from_folder if self._format == "folder" else from_python
+            )
+            return reader(model, options)
         if self._format == "TensorFlow":
             from trtbuild.frontends.tensorflow.source import from_frozen_graph
 
@@ -116,6 +145,23 @@ def identify(model: ModelInput) -> Identified:
 
 def read_model(model: ModelInput, options: BuildOptions, weights: WeightsInput | None = None) -> Source:
     return identify(model).read(options, weights)
+
+
+def _is_torch(model: Any) -> bool:
+    """Whoever has one has imported torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def _names_a_library_model(family: str | None) -> bool:
+    return family is not None and not family.lower().startswith(("yolo", "rtdetr"))
+
+
+def _refuse_onnx_options(options: BuildOptions) -> None:
+    reason = "only for ONNX and PyTorch models. This model says for itself which head it has and how it takes images."
+    options.refuse(Needs.PARSER, reason)
+    if options.head in get_args(Kind):
+        raise InputError(f"head={options.head}: {reason}")
 
 
 def _is_json(path: Path, head: bytes) -> bool:

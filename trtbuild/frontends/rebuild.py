@@ -26,6 +26,8 @@ def inherit(manifest: Manifest, options: BuildOptions) -> BuildOptions:
     for name, rule in BuildOptions.marks(Rebuild).items():
         if rule is Rebuild.FORGETS:
             dropped.append(name)
+        elif name == "head" and manifest.is_onnx:
+            continue  # it only says how to read the outputs
         elif name in given and getattr(options, name) != getattr(manifest.options, name):
             raise InputError(f"A bundle's topology is fixed. To change {name}, build from the weights again.")
     if given.get("precision") in ("fp32", "fp16"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
 
+from trtbuild.bundle.adapter import Adapter
 from trtbuild.bundle.head import Head
 from trtbuild.bundle.manifest import Manifest, Patches, Quantization, TensorInfo
 from trtbuild.bundle.options import BuiltOptions
@@ -47,6 +48,7 @@ class Source(ABC):
     letterbox: Letterbox | None = None
     """Only a model that takes images has one."""
     head: Head | None = None
+    adapter: Adapter | None = None
     quantization: Quantization | None = None
     assumptions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Run what a bundle stores, without a GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from trtbuild.bundle.files import Bundle
 from trtbuild.bundle.manifest import Manifest
@@ -30,14 +31,31 @@ class SelectingExecutor:
         self._head.close()
 
 
+class AdaptedExecutor:
+    """For an ONNX detector, whose head's tensors follow from its own outputs."""
+
+    device = "cpu"
+
+    def __init__(self, manifest: Manifest, model: Executor, head: Callable[[Any], Outputs]) -> None:
+        self._settings, self._model, self._head = kernel_head(manifest), model, head
+        self._plan = head if manifest.plan_is_head else model.infer
+
+    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+        return self._plan(inputs)
+
+    def select(self, inputs: Mapping[str, TensorLike], thresholds: Sequence[Thresholds]) -> list[Selected]:
+        return select(self._settings, self._head(inputs), thresholds)
+
+    def close(self) -> None:
+        self._model.close()
+
+
 def cpu_executor(bundle: Bundle) -> Executor:
-    """A `SelectingExecutor` if it has a head plan. Each kind imports only its own library: ONNX Runtime, or torch."""
+    """It has `select` if there is a head plan. Each kind imports only its own library: ONNX Runtime, or torch."""
     manifest = bundle.manifest
     if manifest.is_onnx:
         require_extra()
-        from trtbuild.reference.onnx.session import OnnxExecutor
-
-        return OnnxExecutor.for_bundle(bundle)
+        return _onnx_executor(bundle)
     from trtbuild.ops import load_graph
     from trtbuild.passes.detection import after_head, up_to_head
     from trtbuild.passes.pipeline import for_cpu
@@ -52,3 +70,14 @@ def cpu_executor(bundle: Bundle) -> Executor:
 
     finish = as_the_plan_gives if manifest.plan_is_head else ReferenceExecutor(after_head(graph)).infer
     return SelectingExecutor(manifest, ReferenceExecutor(up_to_head(graph), fuse=True), finish)
+
+
+def _onnx_executor(bundle: Bundle) -> Executor:
+    from trtbuild.reference.onnx.heads import HeadOnCpu
+    from trtbuild.reference.onnx.session import OnnxExecutor
+
+    manifest, model = bundle.manifest, OnnxExecutor.for_bundle(bundle)
+    if not (manifest.adapter and manifest.head and manifest.letterbox and manifest.head_outputs):
+        return model
+    head = HeadOnCpu(manifest.inputs[0], manifest.adapter, manifest.head, manifest.letterbox.size)
+    return AdaptedExecutor(manifest, model, head.after(model.infer))

@@ -12,13 +12,18 @@ from trtbuild.vision.placement import Placement
 if TYPE_CHECKING:
     from trtbuild.vision.draw import Sketch
 
+PROBABILITIES = "probabilities"
+
 
 class Classify(Task):
-    name, outputs, field = "classify", ("probabilities",), "probabilities"
+    name, outputs, field = "classify", (PROBABILITIES,), "probabilities"
     ranks_classes, quick_rows, shown_rows = True, 100, 5
 
     def result(self, outputs: Outputs, index: int, at: Placement, **about: Any) -> Result:
-        scores, no_boxes = outputs["probabilities"][index], np.empty((0, 4), np.float32)
+        name = (
+            PROBABILITIES if PROBABILITIES in outputs else next(iter(outputs))
+        )  # an ONNX file's only output
+        scores, no_boxes = outputs[name][index].astype(np.float32, copy=False), np.empty((0, 4), np.float32)
         labels = np.argsort(-scores, kind="stable").astype(np.int32)
         return Result(boxes=no_boxes, scores=scores[labels], labels=labels, probabilities=scores, **about)
 

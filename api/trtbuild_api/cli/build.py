@@ -19,7 +19,8 @@ def build(
     model: Annotated[
         Path,
         typer.Argument(
-            help="A checkpoint, a state dict, graph JSON, ONNX, a frozen TensorFlow graph, or a bundle."
+            help="A checkpoint, a state dict, graph JSON, ONNX, a Hugging Face or timm folder, a frozen "
+            "TensorFlow graph, or a bundle."
         ),
     ],
     output: Annotated[

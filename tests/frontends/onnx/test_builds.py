@@ -18,7 +18,8 @@ RANGE = {"size": "8x12", "min_size": 4, "max_size": "16x20", "max_batch": 3, "op
 NOT_DEFAULT = {
     "conf": 0.5, "iou": 0.5, "max_det": 5, "max_candidates": 5, "agnostic": True, "multi_label": True,
     "nms": "native", "names": "a", "family": "yolov8", "head": "one2one", "input": "uint8", "inputs": "x",
-    "outputs": "maps", "patches": "2x2", "patch_layers": 1, "min_agreement": 0.5,
+    "outputs": "maps", "patches": "2x2", "patch_layers": 1, "min_agreement": 0.5, "fit": "pad", "channels": "bgr",
+    "divide_by": 1, "mean": 0.5, "std": 0.5,
 }  # fmt: skip
 
 

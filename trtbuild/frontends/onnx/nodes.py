@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 _SEE_ONLY_SHAPES = ("Shape", "Size")
+_KEEP_VALUES, _MOST_STEPS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear"), 32
 _CHOICES = (
     "ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual",
     "QuantizeLinear", "Round", "Sign", "TopK",
@@ -48,6 +49,16 @@ def reads(node: ir.Node) -> list[str]:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def maker(x: ir.Value | None, through: Sequence[str] = ()) -> ir.Node | None:
+    """The node that computes `x`, looking back past casts, quantisation and the first input of `through`."""
+    node = x.producer() if x else None
+    for _ in range(_MOST_STEPS):  # an unchecked graph may have a cycle
+        if not (node and node.op_type in (*_KEEP_VALUES, *through) and node.inputs and node.inputs[0]):
+            break
+        node = node.inputs[0].producer()
+    return node
 
 
 def label(node: ir.Node) -> str:

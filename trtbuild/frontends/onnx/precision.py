@@ -27,6 +27,8 @@ _FOLLOW_FIRST = (
     "DepthToSpace", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Resize", "Slice", "SpaceToDepth",
     "Split", "Squeeze", "Transpose", "Unsqueeze",
 )  # fmt: skip
+# In FP16 these only pick among their operands' values, so they round nothing.
+_EXACT = {"Clip", "Concat", "GlobalMaxPool", "Max", "Min", "Relu", *_FOLLOW_FIRST} - {"Resize"}
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _LARGEST_OFFSET = 16  # a larger constant is likely a coordinate or a mask, which needs FP32's digits
 
@@ -67,6 +69,7 @@ def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | No
     fresh = (f"fp16_{n}" for n in itertools.count() if f"fp16_{n}" not in taken)
     twins: dict[str, ir.Value] = {}
     born_half: set[str] = set()
+    for_products = _feeding_products(graph)
 
     def fits(name: str, limit: float) -> bool:
         return bool(np.abs(fixed[name].numpy()).max(initial=0) <= limit)
@@ -78,6 +81,8 @@ def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | No
             return []
         if node.op_type in _PRODUCTS:
             return own if all(fits(name, _LARGEST_HALF) for name in own if name in fixed) else []
+        if node.op_type not in _EXACT and for_products.isdisjoint(names(node.outputs)):
+            return []
         ready = (name in born_half or (name in fixed and fits(name, _LARGEST_OFFSET)) for name in own)
         return own if node.op_type in (*_FOLLOW, *_FOLLOW_FIRST) and all(ready) else []
 
@@ -104,10 +109,20 @@ def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | No
     return RemoveUnusedNodesPass()(model).model if born_half else None
 
 
+def _feeding_products(graph: ir.Graph) -> set[str]:
+    """The tensors that plain ops take on to a product. The others are boxes, scores, sampling points and the like."""
+    feeding: set[str] = set()
+    for node in reversed(graph):
+        plain = node.op_type in (*_FOLLOW, *_FOLLOW_FIRST) and not feeding.isdisjoint(names(node.outputs))
+        if plain or node.op_type in _PRODUCTS:
+            feeding.update(names(node.inputs))
+    return feeding
+
+
 def with_rounding(half: ir.Model, original: ir.Model) -> ir.Model:
     """For ONNX Runtime, which runs FP16 ops in FP32 and drops the casts between them, so nothing would round.
 
-    It does run Identity in FP16, though not a lone one, so two follow each tensor that `to_half` made.
+    It does run Identity in FP16, though not a lone one, so two follow each tensor that is not in the original.
     """
     copy, old = half.clone(), ir.convenience.create_value_mapping(original.graph)
     for y in [y for node in copy.graph for y in node.outputs if y.name and y.name not in old]:

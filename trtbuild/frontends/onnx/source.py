@@ -4,19 +4,21 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtbuild.bundle.manifest import ONNX_SOURCE, Manifest, TensorInfo
-from trtbuild.bundle.options import BuildOptions, Needs
+from trtbuild.bundle.options import BuildOptions
 from trtbuild.compiler import Toolchain, resolve_toolchain
 from trtbuild.compiler.network import Network
 from trtbuild.errors import InputError, listed
+from trtbuild.frontends.onnx.grid_sample import gather_samples
+from trtbuild.frontends.onnx.layer_norm import fuse_layer_norms
 from trtbuild.frontends.onnx.nodes import after_a_choice, constants, label, names, sized_by_data
 from trtbuild.frontends.onnx.parser import check_ops, parsed_network
 from trtbuild.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
@@ -25,7 +27,7 @@ from trtbuild.frontends.onnx.rows import rows_are_independent
 from trtbuild.frontends.source import Signature, Source
 from trtbuild.graph import Shape
 from trtbuild.passes.sizes import Size
-from trtbuild.reference.onnx.files import STANDARD_DOMAINS, load_model, not_valid, read_file
+from trtbuild.reference.onnx.files import STANDARD_DOMAINS, not_valid
 from trtbuild.reference.onnx.session import OnnxExecutor
 from trtbuild.reference.onnx.shapes import Inferred, set_input_shapes
 
@@ -35,16 +37,10 @@ if TYPE_CHECKING:
     from trtbuild.vision.samples import Samples
 
 _NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
-_LACKS = {
-    Needs.CHECKPOINT | Needs.IMAGES: (
-        "only for checkpoints. An ONNX engine returns the file's own tensors: for detections, build from the .pt."
-    ),
-    Needs.TENSORFLOW: (
-        "an ONNX engine has the file's own inputs and outputs. To cut a model, use onnx.utils.extract_model."
-    ),
-    Needs.GRAPH: "an ONNX model goes to TensorRT's parser whole, so it cannot run in patches.",
-    Needs.CALIBRATION: "an ONNX model is not calibrated here.",
-}
+_GRID_SAMPLE = (
+    "A GridSample is built as it is, because it is cubic, reflects, has three axes or is in a subgraph. TensorRT's "
+    "layer can be wrong (its issue 4813), so verify the build on a GPU."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +49,9 @@ class OnnxSource(Source):
     """The file, as the bundle stores it."""
     model: ir.Model
     half: ir.Model | None
-    """What TensorRT is given in its place, if it was converted to FP16."""
+    """If it was converted to FP16."""
+    given: ir.Model
+    """What TensorRT is given: `half` or `model`, with its LayerNorms whole and its GridSamples as gathers."""
     inferred: list[Inferred]
     """For the smallest, the opt and the largest inputs."""
 
@@ -71,7 +69,7 @@ class OnnxSource(Source):
             for name in (*names(self.model.graph.inputs), *self._made()):
                 if name in found.shapes and name in found.dtypes:
                     yield found.shapes[name], found.dtypes[name].numpy()
-        yield from ((y.max_shape, y.dtype) for y in self._outputs)
+        yield from ((y.max_shape, y.dtype) for y in self.outputs)
 
     def check(self, toolchain: Toolchain) -> None:
         with self.define(toolchain):
@@ -79,40 +77,46 @@ class OnnxSource(Source):
 
     def signature(self) -> Signature:
         most = self.options.max_batch
-        return Signature(self.inputs, self._outputs, rows_are_independent(self.model, self.inputs, most))
+        return Signature(self.inputs, self.outputs, rows_are_independent(self.model, self.inputs, most))
 
     def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
-        return parsed_network(self.half or self.model, toolchain, self.options.plugins != "off")
+        return parsed_network(self.given, toolchain, self.options.plugins != "off")
 
     def subject(self, manifest: Manifest, samples: "Samples | None") -> "Subject":
         from trtbuild.quality.verification.run import Subject
         from trtbuild.quality.verification.tensors import TensorExaminer
 
-        largest, rounded = self.inferred[-1], partial(self._rounded, self.half) if self.half else None
+        largest, rounded = self.inferred[-1], self._rounded if self.half else None
         jumping = after_a_choice(self.model.graph, largest.dtypes)
         examiner = TensorExaminer(manifest, self.reference.infer, samples, rounded, jumping=jumping)
         shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
-        shapes += [x.max_shape for x in (*self.inputs, *self._outputs)]
+        shapes += [x.max_shape for x in (*self.inputs, *self.outputs)]
         return Subject("ONNX Runtime", examiner, list(map(math.prod, shapes)), rounded)
 
     def stored(self) -> tuple[str, bytes]:
         return ONNX_SOURCE, self.content
 
-    def _rounded(self, half: ir.Model) -> "Run":
-        return OnnxExecutor(with_rounding(half, self.model), optimize=False).infer
+    def smallest_outputs(self) -> dict[str, Shape]:
+        """Their shapes for the smallest inputs, which cost the least if the model must run to find them."""
+        return self._output_shapes(self.inferred[0], _corners(self.inputs)[0])
+
+    def _output_shapes(self, known: Inferred, inputs: dict[str, Shape]) -> dict[str, Shape]:
+        if all(name in known.shapes for name in names(self.model.graph.outputs)):
+            return {name: known.shapes[name] for name in names(self.model.graph.outputs)}
+        return {name: y.shape for name, y in self.reference.probe(inputs).items()}
+
+    def _rounded(self) -> "Run":
+        return OnnxExecutor(with_rounding(self.given, self.model), optimize=False).infer
 
     def _made(self) -> list[str]:
         return names(y for node in self.model.graph for y in node.outputs)
 
     @cached_property
-    def _outputs(self) -> tuple[TensorInfo, ...]:
-        wanted, found = names(self.model.graph.outputs), {}
-        for known, inputs in dict(zip(self.inferred, _corners(self.inputs), strict=True)).items():
-            found[known] = known.shapes
-            if not all(name in known.shapes for name in wanted):
-                found[known] = {name: y.shape for name, y in self.reference.probe(inputs).items()}
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        corners = dict(zip(self.inferred, _corners(self.inputs), strict=True))
+        found = {known: self._output_shapes(known, inputs) for known, inputs in corners.items()}
         outputs = []
-        for name, y in zip(wanted, self.model.graph.outputs, strict=True):
+        for name, y in zip(names(self.model.graph.outputs), self.model.graph.outputs, strict=True):
             shapes = [found[known][name] for known in self.inferred]
             if len(set(map(len, shapes))) > 1:
                 raise InputError(
@@ -123,16 +127,15 @@ class OnnxSource(Source):
         return tuple(outputs)
 
 
-def from_onnx(file: Path | bytes, options: BuildOptions, old_size: Size | None = None) -> OnnxSource:
-    """`old_size` is that of the bundle being rebuilt."""
-    notes = [note for lacking, reason in _LACKS.items() for note in options.refuse(lacking, reason)]
-    content, model = read_file(file) if isinstance(file, Path) else (file, load_model(file))
+def of_tensors(
+    content: bytes, model: ir.Model, options: BuildOptions, usual_size: Size | None, notes: list[str]
+) -> OnnxSource:
     _check_constants(model)
     own = own_precision(model)
     precision = resolve_precision(own, options)
     toolchain = resolve_toolchain(options)
     check_ops(model, toolchain)
-    inputs, batched, resolved = resolve_inputs(model.graph, options, old_size)
+    inputs, batched, resolved = resolve_inputs(model.graph, options, usual_size)
     _check_graph(set_input_shapes(model, {x.name: x.shape for x in inputs}))
     corners = _corners(inputs)
     inferred: list[Inferred] = []
@@ -141,10 +144,17 @@ def from_onnx(file: Path | bytes, options: BuildOptions, old_size: Size | None =
     half = to_half(model, inferred[0].dtypes) if precision != own else None
     if precision != own and half is None:
         precision, notes = own, [*notes, _NOTHING_TO_HALVE]
+    given = (half or model).clone()
+    changed = fuse_layer_norms(given, inferred[0].dtypes)
+    if changed + gather_samples(given, inferred[0].dtypes, inferred[0].shapes):
+        RemoveUnusedNodesPass()(given)
+    if any(node.op_type == "GridSample" for node in given.graph.all_nodes()):
+        notes = [*notes, _GRID_SAMPLE]
     return OnnxSource(
         content=content,
         model=model,
         half=half,
+        given=given,
         inferred=inferred,
         options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),
         requested=options.given(),

@@ -1,6 +1,9 @@
 """A head plan followed by selection has the outputs of a self-contained plan, so the same checks judge both."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from trtbuild.bundle.manifest import Check, Manifest
 from trtbuild.quality.verification.compare import Outputs, Run
@@ -9,7 +12,9 @@ from trtbuild.tasks.selection import columns_of, kernel_head
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild_plugins.selection import MOST_CANDIDATES
 
-_ANCHOR_PIXELS = 0.01
+CLASS_SCORES, BEST_SCORES = "class scores", "best scores"
+"""An ONNX head's probabilities as logits, which show errors in low scores too: all, and the highest in order."""
+_ANCHOR_PIXELS, _LEAST_PROBABILITY, _BEST = 0.01, 1e-5, 100
 
 
 def with_selection(run: Run, manifest: Manifest) -> Run:
@@ -27,9 +32,22 @@ def with_selection(run: Run, manifest: Manifest) -> Run:
         outputs["num_dets"] = np.array([[len(rows)] for rows, *_ in images])
         if "anchors" in raw:
             outputs["anchors"] = np.stack([raw["anchors"]] * batch)
+        if manifest.adapter:
+            outputs |= _as_logits(raw["class_logits"])
         return {**raw, **outputs}
 
     return selected
+
+
+def of_the_file(name: str) -> str:
+    """An ONNX detector's own output, which may have the name of one of the head's."""
+    return f"output {name}"
+
+
+def _as_logits(probabilities: NDArray[Any]) -> Outputs:
+    bounded = probabilities.clip(_LEAST_PROBABILITY, 1 - 100 * _LEAST_PROBABILITY)  # FP16 is coarse near 1
+    logits = np.log(bounded / (1 - bounded))
+    return {CLASS_SCORES: logits, BEST_SCORES: np.sort(logits.max(axis=2), axis=1)[:, -_BEST:]}
 
 
 def anchor_check(actual: Outputs, expected: Outputs) -> Check:

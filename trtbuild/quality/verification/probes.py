@@ -20,6 +20,7 @@ from trtbuild.quality.verification.compare import (
     with_limits,
     worst_of,
 )
+from trtbuild.quality.verification.heads import CLASS_SCORES, of_the_file
 from trtbuild.quality.verification.tolerances import TOLERANCES, Tolerance
 from trtbuild.tasks import task_of
 from trtbuild.vision.decode import Picture
@@ -83,6 +84,10 @@ def tensor_probe(inputs: Outputs, expected: Outputs, slack: Mapping[str, Array])
     )
 
 
+def dense_probe(image: Picture, expected: Outputs) -> Probe:
+    return Probe({"images": image}, {}, {name: _some(y) for name, y in expected.items()}, {}, {})
+
+
 def image_probe(image: Picture, before_nms: Outputs, manifest: Manifest) -> Probe:
     dense, candidates = [y.name for y in manifest.outputs], {}
     if manifest.options.nms != "none":
@@ -107,7 +112,7 @@ def image_input(image: Picture, recipe: Letterbox) -> Array:
 
 def _inputs(probe: Probe, manifest: Manifest) -> Outputs:
     if manifest.letterbox:
-        return {"images": image_input(probe.inputs["images"], manifest.letterbox)}
+        return {manifest.inputs[0].name: image_input(probe.inputs["images"], manifest.letterbox)}
     return {name: np.resize(values, probe.shapes[name].tolist()) for name, values in probe.inputs.items()}
 
 
@@ -128,12 +133,20 @@ def compare_probes(
         results = zip(itertools.cycle(probes), (row_of(outputs, row) for row in range(rows)), strict=False)
     comparison, checks = Comparison(manifest.options, arithmetic), []
     for probe, actual in results:
-        for name, expected in probe.answers.items():
+        for name, expected in _answers_for(probe, actual, manifest).items():
             comparison.add_tensor(name, _some(actual[name]), expected, probe.slack.get(name, 0))
         if probe.candidates:
             checks += _detection_checks(Kept.of(actual, 0), probe, manifest.options, TOLERANCES[arithmetic])
     raised = {(check.what, check.metric): check.limit for check in built}
     return with_limits(worst_of([*comparison.checks(), *checks]), raised)
+
+
+def _answers_for(probe: Probe, actual: Outputs, manifest: Manifest) -> Outputs:
+    """An ONNX detector's two plans have different outputs, and a probe has answers for each."""
+    if not manifest.adapter:
+        return probe.answers
+    stored = {name: name if CLASS_SCORES in actual else of_the_file(name) for name in actual}
+    return {name: probe.answers[key] for name, key in stored.items() if key in probe.answers}
 
 
 def _same_object(options: BuildOptions, tolerance: Tolerance) -> float:

@@ -19,6 +19,7 @@ from trtbuild.quality.verification.compare import (
     failures,
     worst_of,
 )
+from trtbuild.quality.verification.divergence import first_divergence
 from trtbuild.quality.verification.heads import with_selection
 from trtbuild.quality.verification.probes import Probe, compare_probes, dump_probes
 from trtbuild.reference.network.readback import EvaluationError, ReadBack
@@ -67,6 +68,8 @@ class Subject:
     stand_in: Callable[[], Run] | None
     """The rewritten model on the CPU, if it differs from the reference."""
     graph: Graph | None = None
+    read_network: Callable[[], NetworkRecord] | None = None
+    """For when a build on a GPU fails, to find the layer that diverges."""
 
 
 def verify(
@@ -114,7 +117,11 @@ def verify(
             if failed := failures(each.checks):
                 advice = ". Try precision=fp32" if options.precision != "fp32" and subject.stand_in else ""
                 heading = f"The {what} disagrees with {subject.reference} on {each.samples}{advice}"
-                raise VerificationError(listed(heading, map(describe_failure, failed)))
+                message = listed(heading, map(describe_failure, failed))
+                if options.precision == "fp16" and runs and subject.read_network:
+                    record = head_network or network or subject.read_network()
+                    message += "\n" + first_divergence(record, _inputs_of(examiner, runs[0], arithmetic))
+                raise VerificationError(message)
         if of_head:
             found.checks = worst_of([*found.checks, *of_head[0].checks])
         judges, loosest = [(run, arithmetic) for run in runs], arithmetic
@@ -149,6 +156,18 @@ def verify(
     )
 
 
+def _inputs_of(examiner: Examiner, run: Run, arithmetic: str) -> list[Outputs]:
+    """What the examiner tries at a batch of 1."""
+    seen: list[Outputs] = []
+
+    def recorded(inputs: Outputs) -> Outputs:
+        seen.append(inputs)
+        return run(inputs)
+
+    examiner.compare(recorded, arithmetic, [1])
+    return seen
+
+
 def _affordable_batch(sizes: list[int], max_batch: int) -> int:
     share = min(_MOST_WORK / max(sum(sizes), 1), _LARGEST_TENSOR / max([*sizes, 1]))
     return min(max(int(share * max_batch), 2), max_batch)
@@ -171,7 +190,10 @@ def _engines(bundle: Bundle, subject: Subject, toolchain: Toolchain, stack: Exit
         return stack.enter_context(closing(engine)).infer
 
     if not (subject.graph and subject.graph.taps):
-        return _as_served([opened(bundle.plan, manifest.outputs)], manifest)
+        runs = [opened(bundle.plan, manifest.outputs)]
+        if manifest.head_plan and bundle.head_plan and manifest.head_outputs:
+            runs.append(opened(bundle.head_plan, manifest.head_outputs))
+        return _as_served(runs, manifest)
     # The plan does not expose the taps, so the head plan does, or else a twin with more outputs.
     taps = subject.graph.taps
     if bundle.head_plan and manifest.head_outputs:

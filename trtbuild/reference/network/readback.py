@@ -52,9 +52,22 @@ class ReadBack:
             name: index for name, index in last_reader.items() if name not in self._outputs.values()
         }
 
-    @torch.inference_mode()
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-        live = {name: torch.from_numpy(np.array(array, order="C")) for name, array in inputs.items()}
+        live = _as_tensors(inputs)
+        for _ in self._steps(live, _DTYPES):
+            pass
+        return {name: live[tensor].numpy().copy() for name, tensor in self._outputs.items()}
+
+    def trace(
+        self, inputs: Mapping[str, Any], *, rounds: bool = True
+    ) -> Iterator[tuple[Layer, list[torch.Tensor]]]:
+        """Each layer with its results. Unless it `rounds`, FP16 tensors keep FP32's digits and range."""
+        return self._steps(_as_tensors(inputs), _DTYPES if rounds else _DTYPES | {"HALF": torch.float32})
+
+    @torch.inference_mode()
+    def _steps(
+        self, live: dict[str, torch.Tensor], dtypes: Mapping[str, torch.dtype]
+    ) -> Iterator[tuple[Layer, list[torch.Tensor]]]:
         for index, layer in enumerate(self.layers):
             operands = [widened(live[name]) if name else None for name in layer.inputs]
             try:
@@ -62,14 +75,30 @@ class ReadBack:
             except (RuntimeError, IndexError, ValueError) as error:
                 raise EvaluationError(f"TensorRT's network fails at {layer.name}: {error}") from error
             for y, value in zip(layer.outputs, made if isinstance(made, list) else [made], strict=True):
-                live[y.name] = value.to(choose(layer, y.dtype, _DTYPES))
+                live[y.name] = value.to(choose(layer, y.dtype, dtypes))
+            yield layer, [live[y.name] for y in layer.outputs]
             for name in set(layer.inputs):
                 if name and self._last_use.get(name) == index:
                     del live[name]
-        return {name: live[tensor].numpy().copy() for name, tensor in self._outputs.items()}
 
     def close(self) -> None:
         self.layers = []
+
+
+def evaluable_part(record: NetworkRecord) -> NetworkRecord:
+    """The network up to its layers of unknown kinds, such as plugins: their inputs become its outputs."""
+    made = {y.name: y for layer in record.layers for y in layer.outputs}
+    lost: set[str | None] = set()
+    ends = list(record.outputs)
+    for index in _in_order(_sources(record.layers, (y.name for y in record.outputs))):
+        if (layer := record.layers[index]).kind not in MEANINGS or not lost.isdisjoint(layer.inputs):
+            lost.update(y.name for y in layer.outputs)
+            ends += [made[name] for name in layer.inputs if name and name in made]
+    return NetworkRecord(record.inputs, tuple(y for y in ends if y.name not in lost), record.layers)
+
+
+def _as_tensors(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(np.array(array, order="C")) for name, array in inputs.items()}
 
 
 def _in_order(sources: Mapping[int, list[int]]) -> Iterator[int]:

@@ -1,0 +1,93 @@
+"""mAP of a trained DETR on coco128val, beside transformers' own on the same inputs. It downloads the model.
+
+`python -m benchmarks.detr_accuracy [SIZE [IMAGES]]`. The defaults, 320 and 128, take several minutes on a CPU.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import trtbuild
+from benchmarks.accuracy import CONF, Difference
+from benchmarks.common import data
+from trtbuild.builder import prepare
+from trtbuild.gpu import gpus
+from trtbuild.quality.evaluation.dataset import Subject
+from trtbuild.quality.evaluation.formats import read_dataset
+from trtbuild.quality.evaluation.scoring import Predict, score
+from trtbuild.reference.network.readback import ReadBack
+from trtbuild.reference.network.record import read_network
+from trtbuild.reference.stored import SelectingExecutor
+from trtbuild.vision.decode import Picture
+from trtbuild.vision.letterbox import letterbox
+
+MODEL = "facebook/detr-resnet-50"
+
+
+def peer(folder: Path, bundle: trtbuild.Bundle) -> Predict:
+    """transformers' model and post-processing, on the tensors that trtbuild prepares."""
+    import torch
+    import transformers
+
+    model: Any = transformers.AutoModelForObjectDetection.from_pretrained(folder)
+    processor: Any = transformers.DetrImageProcessor()
+    recipe = bundle.manifest.letterbox
+    assert recipe
+
+    def predict(pictures: list[Picture]) -> list[trtbuild.Result]:
+        images, (at,) = letterbox(pictures, recipe)
+        with torch.no_grad():
+            (found,) = processor.post_process_object_detection(
+                model(torch.tensor(images)), CONF, [recipe.size]
+            )
+        result = trtbuild.Result(
+            boxes=at.restore(found["boxes"].numpy()),
+            scores=found["scores"].numpy(),
+            labels=found["labels"].numpy().astype(np.int32),
+            class_names=bundle.manifest.names,
+            width=at.width,
+            height=at.height,
+            device="cpu",
+        )
+        return [result]
+
+    return predict
+
+
+def ours(bundle: trtbuild.Bundle) -> Iterator[tuple[str, trtbuild.Model]]:
+    yield "fp32 (ONNX Runtime)", trtbuild.load(bundle, "cpu")
+    if gpus():
+        yield f"fp16 (the engine on {gpus()[0].name})", trtbuild.load(bundle, "cuda")
+        return
+    source, toolchain, *_ = prepare(bundle, None, None, {})
+    with source.define_head(toolchain) as net:
+        network = ReadBack(read_network(net.trt, net.definition))
+    executor = SelectingExecutor(bundle.manifest, network, dict)
+    yield "fp16 (TensorRT's network on the CPU, no engine)", trtbuild.Model(bundle.manifest, executor)
+
+
+def measure(size: int = 320, images: int = 128) -> Iterator[Difference]:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import snapshot_download
+
+    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    bundle = trtbuild.build(folder, size=size, conf=CONF, nms="kernel", verify=False)
+    subject = Subject("detect", bundle.manifest.names)
+    dataset = read_dataset(data() / "coco128val", subject)
+    dataset = replace(dataset, examples=dataset.examples[:images])
+    expected = score(peer(folder, bundle), dataset, subject).scores["box"]
+    for runner, model in ours(bundle):
+        with model:
+            found = score(model.predict, dataset, subject).scores["box"]
+        yield Difference(f"mAP50-95 at {size}, {runner}", found.map50_95, expected.map50_95)
+        yield Difference(f"mAP50 at {size}, {runner}", found.map50, expected.map50)
+
+
+if __name__ == "__main__":
+    for difference in measure(*map(int, sys.argv[1:])):
+        print(difference, flush=True)

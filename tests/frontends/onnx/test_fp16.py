@@ -1,0 +1,99 @@
+"""What keeps a transformer right in FP16, seen in the network that TensorRT's parser makes."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from torch.nn import functional
+
+import trtbuild
+from tests.frontends.onnx.models import draw, model
+from tests.support import shapes
+from trtbuild import VerificationError
+from trtbuild.builder import prepare
+from trtbuild.reference.network.readback import ReadBack
+from trtbuild.reference.network.record import read_network
+
+
+@pytest.fixture
+def network_of(tmp_path):
+    def parse(made, **options):
+        (tmp_path / "net.onnx").write_bytes(made.SerializeToString())
+        source, toolchain, *_ = prepare(tmp_path / "net.onnx", None, None, options)
+        with source.define(toolchain) as net:
+            return read_network(net.trt, net.definition)
+
+    return parse
+
+
+def dtypes_of(network, kind):
+    return [layer.outputs[0].dtype for layer in network.layers if layer.kind == kind]
+
+
+@pytest.mark.parametrize(("dtype", "opset"), [("float16", 12), ("float32", 17)])
+def test_a_layer_norm_that_is_spelt_out_becomes_one_layer_in_fp32(network_of, dtype, opset):
+    text = """(T[2,4] x) => (T[2,4] y) {
+        mean = ReduceMean<axes=[-1]>(x)  centred = Sub(x, mean)  square = Pow(centred, two)
+        variance = ReduceMean<axes=[-1]>(square)  padded = Add(variance, tiny)  deviation = Sqrt(padded)
+        plain = Div(centred, deviation)  scaled = Mul(plain, gain)  y = Add(scaled, bias)
+    }""".replace("T", dtype.removesuffix("32"))
+    numbers = {"two": 2, "tiny": 1e-4, "gain": [1, 2, 3, 4], "bias": [0, 1, 0, -1]}
+    network = network_of(model(text, opset, **{name: np.array(x, dtype) for name, x in numbers.items()}))
+    assert (dtypes_of(network, "NORMALIZATION"), dtypes_of(network, "REDUCE")) == (["FLOAT"], [])
+    x = (draw(2, 4) * 3000).astype(dtype)  # their squares are beyond FP16
+    expected = functional.layer_norm(torch.tensor(x).float(), [4]).numpy() * numbers["gain"] + numbers["bias"]
+    np.testing.assert_allclose(ReadBack(network).infer({"x": x})["y"], expected, atol=4e-3)
+
+
+def test_softmax_and_box_arithmetic_keep_fp32(network_of):
+    text = """(float[3,4] x) => (float[3,5] boxes) {
+        p = MatMul(x, m)  s = Softmax(p)  q = MatMul(s, square)  shares = Sigmoid(q)  boxes = Mul(shares, two)
+    }"""
+    network = network_of(model(text, square=draw(5, 5), two=np.float32(2)))
+    assert dtypes_of(network, "MATRIX_MULTIPLY") == ["HALF", "HALF"]
+    assert [dtypes_of(network, kind) for kind in ("SOFTMAX", "ACTIVATION", "ELEMENTWISE")] == [["FLOAT"]] * 3
+
+
+@pytest.mark.parametrize("aligned", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_grid_sample_becomes_gathers(network_of, mode, padding, aligned):
+    text = f"""(float[n,3,5,7] x, float[n,6,4,2] grid) => (float[n,3,6,4] y) {{
+        y = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={aligned}>(x, grid)
+    }}"""
+    network = network_of(model(text), max_batch=2)
+    x, grid = draw(2, 3, 5, 7), draw(2, 6, 4, 2) * 3 - 1.5
+    grid[0, 0] = [[-1, 1], [1, -1], [1e6, 0.1], [0.1, -1e6]]
+    expected = functional.grid_sample(torch.tensor(x), torch.tensor(grid), mode, padding, bool(aligned))
+    assert not dtypes_of(network, "GRID_SAMPLE")
+    np.testing.assert_allclose(ReadBack(network).infer({"x": x, "grid": grid})["y"], expected, atol=1e-5)
+
+
+def test_a_grid_sample_that_stays_is_noted(build):
+    text = (
+        '(float[1,1,4,4] x, float[1,2,2,2] g) => (float[1,1,2,2] y) { y = GridSample<mode="bicubic">(x, g) }'
+    )
+    assert "issue 4813" in build(text).manifest.notes[-1]
+
+
+def overflowing():
+    text = "(float[1,4] x) => (float[1,5] y) { p = MatMul(x, m)  q = MatMul(p, large)  y = MatMul(q, small) }"
+    made = model(text, m=draw(4, 5) + 9, large=np.full((5, 5), 6e4, np.float32), small=draw(5, 5) / 100)
+    for node, name in zip(made.graph.node, ("first", "second", "third"), strict=True):
+        node.name = name
+    return made
+
+
+def test_a_failed_onnx_build_names_the_first_layer_that_diverges(build):
+    with pytest.raises(VerificationError, match=r"first layer that diverges in FP16 is second .* overflows"):
+        build(overflowing(), verify=True)
+
+
+@pytest.mark.gpu
+def test_a_failed_checkpoint_build_names_it_too_and_on_a_gpu():
+    weights = {key: x.astype(np.float32) for key, x in load_file(shapes.WEIGHTS).items()}
+    for key in ("model.3.bn.weight", "model.3.bn.bias"):
+        weights[key] *= 3e4
+    weights["model.4.cv1.conv.weight"] /= 3e4
+    with pytest.raises(VerificationError, match=r"first layer that diverges in FP16 is model\.3\b"):
+        trtbuild.build(weights, **shapes.OPTIONS)

@@ -1,0 +1,215 @@
+"""Small models with random weights, against their own libraries."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import trtbuild
+from tests.frontends.pytorch.support import read_back, zipped
+from tests.support.detections import assert_same, rows
+from trtbuild import InputError
+from trtbuild.vision.letterbox import letterbox
+from trtbuild.vision.samples import synthetic_images
+
+pytestmark = [pytest.mark.models, pytest.mark.usefixtures("models_extra")]
+IMAGE = synthetic_images()[0]
+NAMES = {0: "cat", 1: "dog", 2: "émeu"}
+LAYERS = {
+    "d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32,
+    "encoder_attention_heads": 2, "decoder_attention_heads": 2, "num_queries": 8,
+}  # fmt: skip
+VIT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+STAGES = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "layer_type": "basic"}
+DETR = LAYERS | {"backbone_config": {"model_type": "resnet", **STAGES, "out_indices": [2, 3, 4]}}
+# With a query for each anchor, a near tie only reorders them.
+HYBRID = LAYERS | {
+    "num_queries": 84,
+    "encoder_in_channels": [16] * 3,
+    "encoder_hidden_dim": 32,
+    "decoder_in_channels": [32] * 3,
+}
+RT_DETR = HYBRID | {"backbone_config": {"model_type": "rt_detr_resnet", **STAGES, "out_indices": [2, 3, 4]}}
+WINDOWED = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 64,
+    "patch_size": 8,
+}
+LIGHT = {
+    "d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32, "num_queries": 8, "group_detr": 1,
+    "decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2,
+}  # fmt: skip
+DETECTORS = {
+    "rt_detr": RT_DETR,
+    "detr": DETR,
+    "table-transformer": DETR,
+    "conditional_detr": DETR,
+    "dab-detr": DETR | {"hidden_size": 32},
+    "deformable_detr": DETR,
+    "rt_detr_v2": RT_DETR,
+    "d_fine": RT_DETR,
+    "deimv2": RT_DETR,
+    "yolos": VIT | {"image_size": [64, 64], "num_detection_tokens": 8},
+    "lw_detr": LIGHT | {"projector_scale_factors": [1.0], "backbone_config": {
+        "model_type": "lw_detr_vit", **WINDOWED, "num_windows": 4, "window_block_indices": [0], "out_indices": [1, 2]}},
+    "rf_detr": LIGHT | {"backbone_config": {
+        "model_type": "rf_detr_dinov2", **WINDOWED, "num_windows": 2, "out_indices": [1, 2]}},
+}  # fmt: skip
+
+
+def varied(module):
+    """Libraries start heads at zero, and unnormalised layers fade the image out. Both hide mistakes."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, x in module.named_parameters():
+            if x.ndim > 1:
+                x.normal_(0, x[0].numel() ** -0.5)
+            elif name.endswith("bias"):
+                x.normal_(0, 0.1)
+    return module.eval()
+
+
+def assert_classifies_as(bundle, logits):
+    with trtbuild.load(bundle, "cpu") as loaded:
+        (result,) = loaded.predict(IMAGE)
+    expected = logits.detach().softmax(1)[0]
+    assert expected.std() > 0.01
+    np.testing.assert_allclose(result.probabilities, expected, atol=2e-3)
+
+
+class Pair(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Dropout(), torch.nn.LayerNorm(6))
+
+    def forward(self, a, b):
+        return {"sum": self.layers(a) + b, "mean": a.mean(1)}
+
+
+def test_a_module_and_its_exported_program_build():
+    module, a, b = Pair(), torch.rand(3, 4), torch.rand(3, 6)
+    with pytest.raises(InputError, match="Give shapes="):
+        trtbuild.build(module)
+    with pytest.raises(InputError, match=r"cannot export the model for a \[1, 5\]"):
+        trtbuild.build(module, shapes="a:1x5,b:1x6")
+    bundles = [trtbuild.build(module, shapes="b:1..8x6,a:1..8x4")]
+    assert module.training and bundles[0].manifest.batchable
+    assert __file__.encode() not in bundles[0].source
+    bundles.append(trtbuild.build(torch.export.export(module.eval(), (a, b))))
+    for bundle in bundles:
+        assert bundle.manifest.verification.status == "passed"
+        with trtbuild.load(bundle, "cpu") as loaded:
+            found = loaded.infer({"a": a.numpy(), "b": b.numpy()})
+        for name, y in module(a, b).items():
+            np.testing.assert_allclose(found[name], y.detach(), atol=1e-5)
+
+
+def test_a_torchvision_state_dict_builds_by_its_architectures_name():
+    import torchvision
+
+    module = varied(torchvision.models.squeezenet1_1(num_classes=3))
+    weights = {"state_dict": {f"module.{key}": x for key, x in module.state_dict().items()}}
+    bundle = trtbuild.build(weights, family="squeezenet1_1", verify=False)
+    steps = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
+    assert_classifies_as(bundle, module(steps(Image.fromarray(IMAGE))[None]))
+    assert bundle.manifest.options.family == "torchvision/squeezenet1_1"
+    assert trtbuild.build(bundle, precision="fp32", verify=False).manifest.task == "classify"
+
+
+def test_a_timm_folder_and_its_state_dict_build(tmp_path):
+    import timm
+
+    module = varied(timm.create_model("test_resnet", num_classes=3))
+    timm.models.save_for_hf(module, tmp_path, model_config={"label_names": list(NAMES.values())})
+    (tmp_path / "model.safetensors").unlink(missing_ok=True)  # which leaves the pickled weights
+    steps = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
+    expected = module(steps(Image.fromarray(IMAGE))[None])
+    bundle = trtbuild.build(tmp_path, verify=False)
+    assert (bundle.manifest.names, bundle.manifest.assumptions) == (tuple(NAMES.values()), ())
+    assert_classifies_as(bundle, expected)
+    assert_classifies_as(
+        trtbuild.build(module.state_dict(), family="timm/test_resnet", verify=False), expected
+    )
+
+
+def test_a_zipped_hugging_face_classifier_builds(tmp_path):
+    import transformers
+
+    config = transformers.ViTConfig(**VIT, image_size=32, patch_size=8, id2label=NAMES)
+    module, folder = varied(transformers.ViTForImageClassification(config)), tmp_path / "vit"
+    processor = transformers.ViTImageProcessor(size=32, image_mean=[0.3, 0.4, 0.5])
+    module.save_pretrained(folder, max_shard_size="20KB")
+    processor.save_pretrained(folder)
+    stored = json.loads((folder / "config.json").read_text()) | {"attn_implementation": "someone/kernel"}
+    (folder / "config.json").write_text(json.dumps(stored), "utf-8-sig")
+    (tmp_path / "upload").write_bytes(zipped(folder))
+    bundle = trtbuild.build(tmp_path / "upload", max_batch=2)
+    manifest = bundle.manifest
+    assert (manifest.names, manifest.assumptions) == (tuple(NAMES.values()), ())
+    assert (manifest.verification.status, manifest.verification.batches) == ("passed", (1, 2))
+    assert_classifies_as(bundle, module(**processor(Image.fromarray(IMAGE), return_tensors="pt")).logits)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ConvNext",
+        "DeiT",
+        "CLIP",
+        "Bit",
+        "Beit",
+        "MobileNetV2",
+        "MobileViT",
+        "PoolFormer",
+        "EfficientNet",
+        "Levit",
+    ],
+)
+def test_images_are_prepared_as_each_processor_does(name):
+    from trtbuild.frontends.pytorch.processors import read_processor
+
+    # It compares its own pixels with the processor's, and says if they differ.
+    sizes = {"size": {"shortest_edge": 288}} if name == "MobileViT" else {}  # as its published models have
+    assert read_processor("", {"image_processor_type": f"{name}ImageProcessor", **sizes})[2] == ()
+
+
+def test_a_step_that_is_not_followed_is_reported():
+    from trtbuild.frontends.pytorch.processors import read_processor
+
+    (said,) = read_processor("vit", {"do_resize": False})[2]
+    assert "has a step that trtbuild lacks" in said
+
+
+@pytest.mark.parametrize("family", DETECTORS)
+def test_a_detector_gives_transformers_detections(tmp_path, family, full):
+    if family != "rt_detr" and not full:
+        pytest.skip("only with --full")
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **DETECTORS[family], id2label=NAMES)
+    module = varied(transformers.AutoModelForObjectDetection.from_config(config))
+    module.save_pretrained(tmp_path)
+    queries = DETECTORS[family].get("num_queries", 8)
+    bundle = trtbuild.build(tmp_path, size=64, fit="stretch", conf=0.1, max_det=queries, verify=False)
+    images = letterbox([IMAGE], bundle.manifest.letterbox)[0]
+    with torch.no_grad():
+        outputs = module(pixel_values=torch.tensor(images))
+    by_softmax = bundle.manifest.adapter.activation == "softmax"
+    assert by_softmax == (outputs.logits.shape[2] > len(NAMES))
+    processor = transformers.DetrImageProcessor() if by_softmax else transformers.RTDetrImageProcessor()
+    (theirs,) = processor.post_process_object_detection(outputs, 0.1, [IMAGE.shape[:2]])
+    boxes = theirs["boxes"].numpy().clip(0, IMAGE.shape[1::-1] * 2)
+    with trtbuild.load(bundle, "cpu") as loaded:
+        found = rows(loaded.predict(IMAGE)[0])
+    assert_same(found, np.column_stack([boxes, theirs["scores"], theirs["labels"]]), conf=0.1)
+
+    network = read_back(bundle)
+    kinds = {(layer.kind, layer.outputs[0].dtype) for layer in network.layers if layer.outputs}
+    assert {("NORMALIZATION", "FLOAT"), ("SOFTMAX", "FLOAT"), ("MATRIX_MULTIPLY", "HALF")} <= kinds
+    assert not kinds & {("NORMALIZATION", "HALF"), ("SOFTMAX", "HALF"), ("GRID_SAMPLE", "FLOAT")}
+    for name, y in network.infer({"images": images}).items():  # near ties may reorder the queries
+        np.testing.assert_allclose(np.sort(y, axis=1), np.sort(outputs[name], axis=1), atol=0.03)
