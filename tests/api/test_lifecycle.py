@@ -1,0 +1,83 @@
+"""Evaluate, upgrade and prune, on one server and in a cluster."""
+
+import hashlib
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from typer.testing import CliRunner
+
+from examples.shapes.drawing import NAMES
+from tests.cluster.farm import Farm
+from tests.support import shapes
+from tests.support.server import Server, assert_problem
+from trtbuild_api.cli import app
+from trtbuild_api.store.bundles import zipped
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("lifecycle")) as running:
+        running.first = running.build(name="live", tags="nightly, run=1", target="sm89")
+        yield running
+
+
+def dataset(val="images"):
+    files = {"set/data.yaml": json.dumps({"val": val, "names": list(NAMES)}).encode()}
+    for seed in range(3):
+        image, boxes, labels = shapes.scene(seed, 200, 200)
+        rows = zip(labels.tolist(), (boxes / 200).tolist(), strict=True)
+        lines = [f"{k} {(a + c) / 2} {(b + d) / 2} {c - a} {d - b}" for k, (a, b, c, d) in rows]
+        files[f"set/images/{seed}.png"] = shapes.encode(image)
+        files[f"set/labels/{seed}.txt"] = "\n".join(lines).encode()
+    return zipped(files)
+
+
+def evaluate(server, content):
+    return server.http.post("/v1/engines/live/evaluations?wait=true", files={"dataset": ("a.zip", content)})
+
+
+def assert_scores(server):
+    done = evaluate(server, content := dataset()).json()
+    assert (done["error"], done["dataset_sha256"]) == (None, hashlib.sha256(content).hexdigest())
+    score = done["score"]
+    assert (score["metric"], score["images"], score["device"]) == ("box.map50_95", 3, "cpu")
+    assert score["metrics"]["box"]["map50"] > 0.9
+    assert server.http.get("/v1/engines/live").json()["evaluation"] == done
+    assert "3 of 3 images" in server.http.get(f"/v1/evaluations/{done['id']}/events").text
+    assert_problem(server.http.get(f"/v1/builds/{done['id']}"), 404)
+
+
+def test_a_score_is_kept_with_the_engine(server):
+    assert_scores(server)
+
+
+@pytest.mark.cluster
+def test_a_worker_evaluates(tmp_path, postgres, valkey, s3):
+    with Farm(tmp_path, postgres, valkey, s3, lease_seconds=600) as farm:
+        farm.worker("sm89")
+        farm.wait_for_workers(replica := farm.replica())
+        replica.build(name="live", target="sm89")
+        assert_scores(replica)
+
+
+def test_nothing_outside_the_zip_is_read(server, tmp_path):
+    assert_problem(evaluate(server, zipped({"../a.txt": b""})), 422, "leads out")
+    assert "outside its zip" in evaluate(server, dataset(str(tmp_path))).json()["error"]
+
+
+def test_an_old_engine_is_marked_rebuilt_and_pruned(server):
+    def run(*arguments):
+        return CliRunner().invoke(app, [*arguments, "--url", server.url], catch_exceptions=False).stdout
+
+    with closing(sqlite3.connect(server.data_dir / "trtbuild.db")) as database, database:
+        database.execute("UPDATE engines SET manifest = json_set(manifest, '$.tensorrt_version', '0.9')")
+    assert "0.9" in server.http.get("/v1/engines").json()["items"][0]["unloadable"]
+    assert "Rebuilt 1 of 1" in run("upgrade")
+    new, old = server.http.get("/v1/builds?tag=nightly&tag=run=1&name=live&status=succeeded").json()["items"]
+    assert new["source_sha256"] == hashlib.sha256(shapes.WEIGHTS.read_bytes()).hexdigest()
+    assert server.http.get("/v1/builds?tag=other").json()["items"] == []
+    assert "Removed 0 build" in run("prune", "--keep", "0")
+    assert old["id"] in run("prune", "--keep", "0", "--keep-history", "0")
+    assert_problem(server.http.post("/v1/names/live/rollback"), 409, "has been deleted")
