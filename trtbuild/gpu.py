@@ -100,6 +100,10 @@ class Gpu:
 
     def current(self) -> AbstractContextManager[None]:
         """Make this GPU the calling thread's, and restore the caller's own afterwards."""
+        return self._current
+
+    @functools.cached_property
+    def _current(self) -> "_Current":
         return _Current(self.context)
 
 

@@ -64,12 +64,12 @@ class GpuPipeline(Pipeline):
         self, images: Iterable[ImageInput], size: Any = None, thresholds: Thresholds | None = None
     ) -> list[Result]:
         recipe, wanted = self.recipe(size), thresholds or self.defaults
-        is_listed = isinstance(images, (list, tuple))
         if isinstance(images, (list, tuple)) and self._needs_no_threads(images):
             jobs = [self._job(self._taken(x, i), recipe, wanted) for i, x in enumerate(images)]
             return self._run_images(jobs, recipe, len(jobs)) if jobs else []
         # An iterator may fill one buffer again and again, and is read before the last image has run.
-        taken = (self._taken(x, i, copy=not is_listed) for i, x in enumerate(images))
+        copy = not isinstance(images, (list, tuple))
+        taken = (self._taken(x, i, copy) for i, x in enumerate(images))
         return list(self._in_flight(taken, recipe, wanted))
 
     def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class WholeCall:
         whole = None if recipe.fit == "pad" else (0, 0, *recipe.size)
         needed = 0
         for pixels, at, _ in jobs:
-            if not isinstance(pixels, DevicePicture):
+            if type(pixels) is not DevicePicture:
                 height, width, _ = pixels.shape
                 needed += aligned(3 * width * (height if whole else min(height, 2 * at.scaled_height)))
         if needed > self._uploads.size:
@@ -104,7 +104,7 @@ class WholeCall:
         uploads, offset, entry = self._uploads, 0, TRANSFER.size
         for pixels, at, _ in jobs:
             area = whole or (at.top, at.left, at.scaled_height, at.scaled_width)
-            if isinstance(pixels, DevicePicture):
+            if type(pixels) is DevicePicture:
                 if pixels.written:
                     self._lane.stream.wait_for(pixels.written)
                 origin, *walk = pixels.view
@@ -119,7 +119,7 @@ class WholeCall:
                     staged[...] = pixels
                 address, steps = uploads.block.address + offset, (3 * width, 3, 1)
                 PICTURE.pack_into(self._table, entry, address, *steps, height, width, rows < height, *area)
-                offset += aligned(staged.size)
+                offset += aligned(3 * rows * width)
             entry += PICTURE.size
         if spare := batch - len(jobs):
             self._table[entry : entry + spare * PICTURE.size] = spare * _NO_PICTURE
