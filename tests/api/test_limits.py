@@ -71,7 +71,7 @@ def test_overload_gets_429_until_the_clients_leave(server):
 
 
 def test_what_a_request_will_take_counts_against_the_memory_budget(server):
-    tensor = {"name": "images", "datatype": "FP32", "shape": [1], "data": [0] * 300_000}
+    tensor = {"name": "images", "datatype": "FP32", "shape": [1], "data": [0] * 400_000}
 
     def send():
         return server.http.post("/v2/models/shapes/infer", json={"inputs": [tensor]})
