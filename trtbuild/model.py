@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -20,10 +20,12 @@ from trtbuild.runtime.gpu_pipeline import GpuPipeline, served_batches
 from trtbuild.runtime.pictures import device_images
 from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.runtime.plans import Plans
+from trtbuild.runtime.streaming import Streams
 from trtbuild.runtime.tensors import Executor, TensorLike, cuda_interface
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.decode import ImageInput
+from trtbuild.vision.video.sources import RECONNECT_SECONDS, sources_of
 
 _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
 
@@ -59,6 +61,38 @@ class Model:
                 self.manifest, conf=conf, iou=iou, max_det=max_det, classes=classes, agnostic=agnostic
             )
         return self._open_pipeline().predict(_each(images), size, thresholds)
+
+    def stream(
+        self,
+        source: Any,
+        *,
+        track: bool = False,
+        with_frames: bool = False,
+        reconnect: float = RECONNECT_SECONDS,
+        size: Any = None,
+        conf: float | None = None,
+        iou: float | None = None,
+        max_det: int | None = None,
+        classes: Iterable[int | str] | int | str | None = None,
+        agnostic: bool | None = None,
+        tile: Any = None,
+        overlap: float | None = None,
+    ) -> Generator[Any, None, None]:
+        """A `Result` for each frame of a video file, a URL, a camera's number or an iterable of images.
+
+        A list or dict of those runs them together. `with_frames` gives pairs of a result and its RGB frame.
+        A live source that fails is tried again for `reconnect` seconds. The other keywords are `predict`'s.
+        """
+        pipeline = self._open_pipeline()
+        classes = list(classes) if isinstance(classes, Iterator) else classes
+        wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
+        recipe, thresholds = pipeline.recipe(size), Thresholds.of(self.manifest, agnostic=agnostic, **wanted)
+        streams = Streams(pipeline, sources_of(source, reconnect), track=track)
+        if tile is None and overlap is None:
+            return streams.batched(recipe, thresholds, with_frames)
+        wanted |= {"size": size, "agnostic": agnostic, "tile": tile}
+        wanted |= {} if overlap is None else {"overlap": overlap}
+        return streams.one_by_one(lambda frame: self.predict([frame], **wanted)[0], with_frames)
 
     def infer(self, inputs: Mapping[str, TensorLike], *, on_device: bool = False) -> dict[str, Any]:
         """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`.
