@@ -70,7 +70,17 @@ class GpuPipeline(Pipeline):
         # An iterator may fill one buffer again and again, and is read before the last image has run.
         copy = not isinstance(images, (list, tuple))
         taken = (self._taken(x, i, copy) for i, x in enumerate(images))
-        return list(self._in_flight(taken, recipe, wanted))
+        return list(self.run_pictures(taken, recipe, wanted))
+
+    def read_picture(self, image: ImageInput, index: int, recipe: Letterbox) -> Any:
+        taken = self._taken(image, index)
+        return self.decode(taken[0], taken[1], recipe, MAX_PIXELS) if isinstance(taken, tuple) else taken
+
+    def shared(self, picture: Any, recipe: Letterbox) -> Any:
+        with self._gpu.current():
+            if isinstance(picture, DevicePicture):
+                return picture if recipe.fit == "pad" else picture.to_host()  # only the CPU can crop
+            return DevicePicture.uploaded(picture, self._copies) if recipe.fit == "pad" else picture
 
     def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
         self._check(inputs)
@@ -123,7 +133,7 @@ class GpuPipeline(Pipeline):
     def _job(self, taken: Any, recipe: Letterbox, wanted: Thresholds) -> ImageJob:
         if isinstance(taken, tuple):
             content, label = taken
-            taken = self._decode(content, label, recipe, MAX_PIXELS)
+            taken = self.decode(content, label, recipe, MAX_PIXELS)
         elif recipe.fit != "pad" and isinstance(taken, DevicePicture):  # only the CPU can crop
             with self._gpu.current():
                 taken = taken.to_host()
@@ -131,7 +141,9 @@ class GpuPipeline(Pipeline):
             return ImageJob(taken, Placement.centred(taken.shape[0], taken.shape[1], recipe.size), wanted)
         return ImageJob(*place(taken, recipe), wanted)
 
-    def _in_flight(self, images: Iterator[Any], recipe: Letterbox, wanted: Thresholds) -> Iterator[Result]:
+    def run_pictures(
+        self, pictures: Iterator[Any], recipe: Letterbox, wanted: Thresholds
+    ) -> Iterator[Result]:
         """In order. It reads only far enough ahead to keep every lane and every decoder busy."""
         most = self.manifest.options.max_batch
         flights: deque[Future[list[Result]]] = deque()
@@ -146,14 +158,14 @@ class GpuPipeline(Pipeline):
             return self._run_images(jobs, recipe, len(jobs))
 
         with ThreadPoolExecutor(_DECODING_THREADS) as decoding, ThreadPoolExecutor(LANES) as running:
-            while batch := list(map(start, itertools.islice(images, most))):
+            while batch := list(map(start, itertools.islice(pictures, most))):
                 flights.append(running.submit(run, batch))
                 if len(flights) > LANES + _DECODING_THREADS // most:
                     yield from flights.popleft().result()
             while flights:
                 yield from flights.popleft().result()
 
-    def _decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
+    def decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
         if recipe.fit == "pad" and content.startswith(b"\xff\xd8"):
             with self._starting_jpeg:
                 decoder = self._jpeg(self._gpu)

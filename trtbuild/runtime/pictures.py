@@ -88,6 +88,13 @@ class DevicePicture:
         call("cuEventSynchronize", written.handle)  # the array's next writer may use any stream
         return cls(block, view._replace(origin=-lowest))
 
+    @classmethod
+    def uploaded(cls, picture: Picture, blocks: BlockPool) -> Self:
+        block = blocks.device(picture.nbytes)
+        call("cuMemcpyHtoD", block.address, np.ascontiguousarray(picture), picture.nbytes)
+        # From pageable memory, that call may return while the last bytes are still on their way.
+        return cls(block, upright_view(picture.shape[0], picture.shape[1]), Event(driver().CUstream(0)))
+
     def window(self, top: int, left: int, height: int, width: int) -> Self:
         """A part of it, as an image of its own. Nothing is copied."""
         view = self.view

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,11 +56,25 @@ class Pipeline:
         self, images: Iterable[ImageInput], size: Any = None, thresholds: Thresholds | None = None
     ) -> list[Result]:
         recipe, wanted = self.recipe(size), thresholds or self.defaults
-        jobs = (ImageJob(*place(read_image(x, f"Image {i}"), recipe), wanted) for i, x in enumerate(images))
-        results: list[Result] = []
+        return list(
+            self.run_pictures((read_image(x, f"Image {i}") for i, x in enumerate(images)), recipe, wanted)
+        )
+
+    def run_pictures(
+        self, pictures: Iterator[Any], recipe: Letterbox, wanted: Thresholds
+    ) -> Iterator[Result]:
+        """In order, a batch at a time."""
+        jobs = (ImageJob(*place(picture, recipe), wanted) for picture in pictures)
         while batch := list(itertools.islice(jobs, self.manifest.options.max_batch)):
-            results += self._run_images(batch, recipe, len(batch))
-        return results
+            yield from self._run_images(batch, recipe, len(batch))
+
+    def read_picture(self, image: ImageInput, index: int, recipe: Letterbox) -> Any:
+        """An RGB array or, on a GPU, perhaps a `DevicePicture`."""
+        return read_image(image, f"Image {index}")
+
+    def shared(self, picture: Any, recipe: Letterbox) -> Any:
+        """The picture, put where many jobs can each take a window of it."""
+        return picture
 
     def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
         if on_device:
@@ -104,7 +118,7 @@ class Pipeline:
         thresholds: Thresholds | None = None,
     ) -> Work:
         """From an image's file. It needs no batch, so any thread can do it. The job's answer is a `Result`."""
-        return self.prepare_picture(self._decode(content, label, recipe, max_pixels), recipe, thresholds)
+        return self.prepare_picture(self.decode(content, label, recipe, max_pixels), recipe, thresholds)
 
     def prepare_picture(self, picture: Any, recipe: Letterbox, thresholds: Thresholds | None = None) -> Work:
         """From an RGB array or, on a GPU, a `DevicePicture`. Jobs with different thresholds share a batch."""
@@ -114,7 +128,8 @@ class Pipeline:
         """The job's answer is the outputs by name."""
         self._check(tensors)
         rows = {x.shape[:1] for x in tensors.values()}
-        if not self.manifest.batchable or len(rows) > 1:
+        # A head plan's `anchors` has no batch axis, so its outputs cannot be split between requests.
+        if not self.manifest.batchable or self.manifest.plan_is_head or len(rows) > 1:
             return object(), tensors, self.most_rows
         return tuple(tensors[info.name].shape[1:] for info in self.manifest.inputs), tensors, rows.pop()[0]
 
@@ -145,7 +160,7 @@ class Pipeline:
         outputs = self.executor.infer(joined)
         return [{name: y[a:b] for name, y in outputs.items()} for a, b in itertools.pairwise([0, *ends])]
 
-    def _decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
+    def decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
         return decode_image(content, label, max_pixels)
 
     def _run_images(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,7 +16,7 @@ from trtbuild.errors import InputError
 if TYPE_CHECKING:
     from trtbuild.tasks.task import Task
     from trtbuild.vision.decode import ImageInput, Picture
-    from trtbuild.vision.masks import Masks
+    from trtbuild.vision.runs import Runs
 
 _CORNER_SIGNS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)], np.float32)
 _OF_VIDEO = ("source", "frame", "time", "dropped")
@@ -54,10 +54,22 @@ class Result:
     """How many of that stream's frames have been dropped so far."""
     track_ids: NDArray[np.int64] | None = None
     """[n], when tracking: the same number for an object in every frame, and -1 while it is unconfirmed."""
-    _masks: "Masks | None" = field(default=None, repr=False)
+    _masks: "Runs | None" = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | NDArray[Any]) -> Self:
+        """By a row's number, a slice, several numbers or a boolean array. One row is still a result."""
+        chosen: Any = rows if isinstance(rows, slice) else np.asarray(rows)
+        if not isinstance(chosen, slice) and not chosen.size:
+            chosen = chosen.astype(int)  # an empty list would be floats
+        if (taken := np.arange(len(self))[chosen]).ndim > 1:
+            raise IndexError("A result has one axis: give a number, a slice, or a flat list or array.")
+        return self._taken(np.atleast_1d(taken))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
 
     @property
     def names(self) -> list[str]:
@@ -103,6 +115,42 @@ class Result:
         if self.track_ids is not None:
             columns["track_id"] = self.track_ids.tolist()
         return about | self._tasks[-1].describe(self, columns)
+
+    @classmethod
+    def from_dict(
+        cls, record: Mapping[str, Any], class_names: Sequence[str] | None = None, device: str = "unknown"
+    ) -> Self:
+        """The reverse of `to_dict`. Without `class_names`, a class that has no row is named by its label."""
+        from trtbuild.tasks.records import fields_of
+
+        return cls(device=device, **fields_of(record, class_names))
+
+    def to_coco(
+        self, image_id: int | str, category_ids: Sequence[int] | Mapping[int, int] | None = None
+    ) -> list[dict[str, Any]]:
+        """Entries of a COCO results file. `category_ids` are by label, and default to the labels."""
+        from trtbuild.tasks.exports import coco_annotations
+
+        return coco_annotations(self, image_id, category_ids)
+
+    def to_yolo(self, *, scores: bool = False) -> str:
+        """The text of a YOLO label file. With `scores`, each line ends in its score."""
+        from trtbuild.tasks.exports import yolo_lines
+
+        return yolo_lines(self, bool(scores))
+
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`. That package is installed separately."""
+        from trtbuild.tasks.exports import supervision_detections
+
+        return supervision_detections(self)
+
+    def crops(self, image: "ImageInput") -> "list[Picture]":
+        """An RGB array for each box, cut from `image`. A rotated box comes out level."""
+        from trtbuild.tasks.exports import crops
+        from trtbuild.vision.decode import read_image
+
+        return crops(self, read_image(image))
 
     def draw(self, image: "ImageInput") -> "Picture":
         """A copy of `image`, as an RGB array, with the result and its captions drawn on it."""

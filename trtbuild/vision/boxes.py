@@ -6,10 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def pairwise_overlap(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """[len(a), len(b)]: the area that each pair shares."""
+    across, down = (
+        (np.minimum(a[:, None, axis + 2], b[:, axis + 2]) - np.maximum(a[:, None, axis], b[:, axis])).clip(0)
+        for axis in (0, 1)
+    )
+    return np.asarray(across * down)
+
+
 def pairwise_iou(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     """[len(a), len(b)]. Two boxes with no area have an IoU of 0."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    overlap = sides.clip(0).prod(axis=2)
+    overlap = pairwise_overlap(a, b)
     union = (a[:, 2:] - a[:, :2]).prod(axis=1)[:, None] + (b[:, 2:] - b[:, :2]).prod(axis=1) - overlap
     iou: NDArray[Any] = overlap / np.maximum(union, 1e-12)
     return iou

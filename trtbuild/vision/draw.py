@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from trtbuild.errors import InputError
 from trtbuild.vision.decode import Picture
-from trtbuild.vision.masks import Masks
+from trtbuild.vision.runs import Runs
 
 _GOLDEN_RATIO = 0.618034  # steps of it keep neighbouring labels' hues far apart
-_VISIBLE = 0.5
+VISIBLE = 0.5
 _COCO_KEYPOINTS = 17
 # COCO's skeleton as chains of keypoints: the face, the left side, the right side, and across the trunk.
 _LIMBS: tuple[list[tuple[int, ...]], ...] = (
@@ -31,14 +31,18 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.65, 1))
 
 
-def tint(picture: Picture, masks: Masks, labels: Sequence[int]) -> Picture:
-    """Each masked pixel moves halfway to the mean colour of its masks. It is one pass, however many there are."""
-    height, width = picture.shape[:2]
-    if (height, width) != (masks.at.height, masks.at.width):
+def check_size(picture: Picture, height: int, width: int, whose: str) -> None:
+    if picture.shape[:2] != (height, width):
         raise InputError(
-            f"The image is {width}x{height}, and the masks are {masks.at.width}x{masks.at.height}. "
-            "Draw on the image that was predicted."
+            f"The image is {picture.shape[1]}x{picture.shape[0]}, and {whose} {width}x{height}. "
+            "Give the image that was predicted."
         )
+
+
+def tint(picture: Picture, masks: Runs, labels: Sequence[int]) -> Picture:
+    """Each masked pixel moves halfway to the mean colour of its masks. It is one pass, however many there are."""
+    height, width = masks.height, masks.width
+    check_size(picture, height, width, "the masks are")
     if not labels:
         return picture
     switches = np.concatenate(masks.switches)
@@ -83,7 +87,7 @@ class Sketch:
         shown = {
             index: (x, y)
             for index, (x, y, *visibility) in enumerate(keypoints.tolist())
-            if min(visibility, default=1) >= _VISIBLE
+            if min(visibility, default=1) >= VISIBLE
         }
         for part, chains in enumerate(_LIMBS if len(keypoints) == _COCO_KEYPOINTS else ()):
             for start, end in (bone for chain in chains for bone in itertools.pairwise(chain)):

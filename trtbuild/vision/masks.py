@@ -1,64 +1,37 @@
-"""Instance masks in a picture's own pixels, as the places where they switch on and off.
+"""Instance masks in a picture's own pixels, from a model's prototypes.
 
 A mask is where a bilinear surface over the prototypes' grid is positive. Solving for its crossings costs as
 much as the mask's outline, where testing each pixel would cost as much as its area.
 """
 
-import dataclasses
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.vision.placement import Placement
-
-Switches = NDArray[np.int64]
-"""Ascending indices into the pixels, column by column as COCO counts them. Each pair is a run's start and end."""
+from trtbuild.vision.runs import Runs, Switches
 
 
-@dataclass(frozen=True, eq=False)
-class Masks:
+class Masks(Runs):
     """Nothing is worked out until it is asked for, so the thread that ran the engine never pays."""
 
-    coefficients: NDArray[Any]
-    prototypes: NDArray[Any]
-    boxes: NDArray[np.float32]
-    """In the picture's pixels. A mask is empty outside its box."""
-    at: Placement
+    def __init__(
+        self, coefficients: NDArray[Any], prototypes: NDArray[Any], boxes: NDArray[np.float32], at: Placement
+    ) -> None:
+        """`boxes` are in the picture's pixels. A mask is empty outside its box."""
+        self.coefficients, self.prototypes, self.boxes, self.at = coefficients, prototypes, boxes, at
+        self.height, self.width = at.height, at.width
 
-    def __getitem__(self, kept: NDArray[np.bool_]) -> Self:
-        return dataclasses.replace(self, coefficients=self.coefficients[kept], boxes=self.boxes[kept])
+    def __getitem__(self, rows: NDArray[Any]) -> "Masks":
+        return Masks(self.coefficients[rows], self.prototypes, self.boxes[rows], self.at)
 
     @functools.cached_property
     def switches(self) -> list[Switches]:
         return [self._trace(*item) for item in zip(self.coefficients, self.boxes, strict=True)]
-
-    def dense(self) -> NDArray[np.bool_]:
-        height = self.at.height
-        masks = np.zeros((len(self.boxes), height, self.at.width), bool)
-        for mask, switches in zip(masks, self.switches, strict=True):
-            if len(switches):  # only its own columns are written, so the other pages are never touched
-                left, right = switches[0] // height, -(-switches[-1] // height)
-                lengths = np.diff(switches, prepend=left * height, append=right * height)
-                columns = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(-1, height)
-                rows = np.flatnonzero(columns.any(axis=0))
-                mask[rows[0] : rows[-1] + 1, left:right] = columns[:, rows[0] : rows[-1] + 1].T
-        return masks
-
-    def encoded(self) -> list[dict[str, Any]]:
-        """COCO's compressed RLE."""
-        from faster_coco_eval.core.mask import frPyObjects  # slow to import, and only masks need it
-
-        size, encoded = [self.at.height, self.at.width], []
-        for switches in self.switches:
-            lengths = np.trim_zeros(np.diff(switches, prepend=0, append=math.prod(size)), "b")
-            counts = frPyObjects({"size": size, "counts": lengths.tolist()}, *size)["counts"]
-            encoded.append({"size": size.copy(), "counts": counts.decode()})
-        return encoded
 
     def _trace(self, coefficients: NDArray[Any], box: NDArray[np.float32]) -> Switches:
         at = self.at

@@ -17,6 +17,7 @@ from trtbuild.quality.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
 from trtbuild.quality.evaluation.run import check_comparable
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 from trtbuild_api.cli.thresholds import PANEL, Agnostic, Iou, MaxDet
+from trtbuild_api.cli.tiles import Overlap, Tile
 
 Item = TypeVar("Item")
 _HEADINGS = {"map50_95": "mAP50-95", "map50": "mAP50", "top1": "top-1", "top5": "top-5"}
@@ -51,6 +52,11 @@ def evaluate(
     iou: Iou = None,
     max_det: MaxDet = None,
     agnostic: Agnostic = None,
+    multi_label: Annotated[
+        bool | None, typer.Option(help="Let one box have several classes.", rich_help_panel=PANEL)
+    ] = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
     min_map: Annotated[
         float | None,
         typer.Option(
@@ -84,7 +90,13 @@ def evaluate(
     about: dict[str, Any] = {}
     strict = strict or against is not None
     drops = {"max_drop": max_drop, "max_class_drop": max_class_drop}
-    thresholds = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
+    thresholds = {
+        "conf": conf,
+        "iou": iou,
+        "max_det": max_det,
+        "agnostic": agnostic,
+        "multi_label": multi_label,
+    }
     if against:
         check_comparable(bundle, against, conf)
     elif max_drop is not None or max_class_drop is not None:
@@ -112,6 +124,8 @@ def evaluate(
         data=data,
         start=start,
         thresholds=thresholds,
+        tile=tile,
+        overlap=overlap,
         split=split,
         images=images,
         strict=strict,

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +10,35 @@ import typer
 import trtbuild
 from trtbuild import facade
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
+from trtbuild_api.cli.saving import CocoFile, Jpegs, YoloLabels
 from trtbuild_api.cli.thresholds import PANEL, Agnostic, Iou, MaxDet
+from trtbuild_api.cli.tiles import Overlap, Tile
+
+_FILES = "Files to write"
 
 
 def predict(
     bundle: BundlePath,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Pictures, or folders of them.")],
+    images: Annotated[
+        list[str],
+        typer.Argument(metavar="SOURCE...", help="Images, folders of them, videos, stream URLs or cameras."),
+    ],
     as_json: AsJson = False,
-    save: Annotated[Path | None, typer.Option(help="A folder for the drawn pictures.")] = None,
+    track: Annotated[bool, typer.Option("--track", help="Give each object in a video an id.")] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Drawn images and videos.", rich_help_panel=_FILES)
+    ] = None,
+    save_crops: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A JPEG of each box, by class.", rich_help_panel=_FILES)
+    ] = None,
+    save_yolo: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A YOLO label file for each image.", rich_help_panel=_FILES),
+    ] = None,
+    save_coco: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="COCO JSON for all the images.", rich_help_panel=_FILES),
+    ] = None,
     size: Annotated[str | None, typer.Option(help="Another input size, for a dynamic engine.")] = None,
     device: Device = "auto",
     conf: Annotated[
@@ -33,27 +53,42 @@ def predict(
         ),
     ] = None,
     agnostic: Agnostic = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
 ) -> None:
-    """Run a bundle on pictures. One that cannot be read is reported, and the others still run."""
-    paths = [file for path in images for file in (facade.image_files(path) if path.is_dir() else [path])]
-    if not paths:
-        raise trtbuild.InputError(f"There are no pictures in {', '.join(map(str, images))}.")
-    taken = {Path(os.path.realpath(path)) for path in paths}  # `resolve` raises on a loop of links
-    records: list[dict[str, Any]] = []
-    failed = False
+    """Run a bundle on images or videos. One that cannot be read is reported, and the others still run."""
+    from trtbuild_api.cli.video import is_video, predict_videos
+
+    videos = [source for source in images if is_video(source)]
+    paths = _image_files([Path(source) for source in images if source not in videos])
+    wants_boxes = save_crops or save_yolo or save_coco
+    if videos and wants_boxes:
+        raise trtbuild.InputError(
+            "--save-crops, --save-yolo and --save-coco are for images. For a video, use --json or --save."
+        )
+    if track and not videos:
+        raise trtbuild.InputError("--track is for videos, URLs and cameras. Leave it out for images.")
     with trtbuild.load(bundle, device) as model:
-        manifest = model.manifest
+        manifest, succeeded = model.manifest, True
+        if wants_boxes and not facade.task_for(manifest).has_boxes:
+            raise trtbuild.InputError(
+                f"--save-crops, --save-yolo and --save-coco need boxes, and this model is for {manifest.task}."
+            )
         wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
-        wanted["classes"] = _classes(classes, manifest.names) if classes else None
+        wanted |= {"size": size, "classes": _classes(classes, manifest.names) if classes else None}
+        wanted |= {} if tile is None and overlap is None else {"tile": tile, "overlap": overlap}
+        labels = YoloLabels(save_yolo, dict(paths), manifest.names) if save_yolo else None
+        coco = CocoFile(save_coco, dict(paths), manifest.names) if save_coco else None
+        jpegs, records = Jpegs([path for path, _ in paths]), []
         tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
-        for path in paths:
+        for path, _ in paths:
             try:
                 picture = facade.read_image(path)
             except trtbuild.InputError as error:
                 tell(f"error: {one_line(error)}")
-                failed = True
+                succeeded = False
                 continue
-            (result,) = model.predict([picture], size=size, **wanted)
+            (result,) = model.predict([picture], **wanted)
             for note in result.notes:
                 tell(f"Note: {one_line(path)}: {note}")
             if as_json:
@@ -61,13 +96,33 @@ def predict(
             else:
                 _print(path, result, facade.task_for(manifest))
             if save:
-                facade.write_file(
-                    _unused_path(save, path.stem, taken), facade.encode_jpeg(result.draw(picture))
-                )
-    if as_json:
-        print(json.dumps({"device": model.device, "results": records}))
-    if failed:
+                jpegs.save(save, path.stem, result.draw(picture))
+            if save_crops:
+                jpegs.save_crops(save_crops, path.stem, result, picture)
+            if labels:
+                labels.save(path, result)
+            if coco:
+                coco.add(path, result)
+        if coco:
+            coco.save()
+        if as_json and paths:
+            print(json.dumps({"device": model.device, "results": records}))
+        if videos:
+            succeeded &= predict_videos(model, videos, track=track, as_json=as_json, save=save, **wanted)
+    if not succeeded:
         raise typer.Exit(1)
+
+
+def _image_files(given: list[Path]) -> list[tuple[Path, Path]]:
+    """Each with its path below the folder that was given, or its name."""
+    found = [
+        (file, file.relative_to(path) if file != path else Path(file.name or "image"))
+        for path in given
+        for file in (facade.image_files(path) if path.is_dir() else [path])
+    ]
+    if given and not found:
+        raise trtbuild.InputError(f"There are no pictures in {', '.join(map(str, given))}.")
+    return found
 
 
 def _classes(given: list[str], names: tuple[str, ...]) -> list[str]:
@@ -85,13 +140,3 @@ def _print(path: Path, result: "trtbuild.Result", task: "facade.Task") -> None:
     for index, row in enumerate(rows):
         turn = "" if result.angles is None else f"  turned {math.degrees(result.angles[index]):.1f} degrees"
         say(f"{one_line(row)}  {' '.join(f'{side:7.1f}' for side in result.boxes[index])}{turn}")
-
-
-def _unused_path(folder: Path, stem: str, taken: set[Path]) -> Path:
-    """A drawing never replaces an input, or another drawing from this run."""
-    path, count = folder / f"{stem}.jpg", 1
-    while path.resolve() in taken:
-        count += 1
-        path = folder / f"{stem}-{count}.jpg"
-    taken.add(path.resolve())
-    return path

@@ -12,10 +12,10 @@ from trtbuild import Result
 from trtbuild.quality.evaluation.coco import box_map
 from trtbuild.quality.evaluation.dataset import Subject
 from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.polygons import convex_overlap
 from trtbuild.quality.evaluation.scoring import score
 from trtbuild.vision.masks import Masks
 from trtbuild.vision.placement import Placement
+from trtbuild.vision.polygons import convex_overlap
 
 HEIGHT, WIDTH = 200, 400
 BLANK = shapes.encode(np.zeros((HEIGHT, WIDTH, 3), np.uint8))

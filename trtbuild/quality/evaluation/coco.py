@@ -10,7 +10,7 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from numpy.typing import ArrayLike, NDArray
 
-from trtbuild.quality.evaluation.polygons import convex_overlap
+from trtbuild.vision.polygons import convex_overlap
 
 Overlap = str
 """`bbox`, `segm`, `keypoints` or `rotated`."""

@@ -14,6 +14,7 @@ from trtbuild.errors import InputError
 from trtbuild.quality.evaluation.dataset import Example, Subject
 from trtbuild.quality.evaluation.formats import read_dataset
 from trtbuild.quality.evaluation.scoring import Report, score
+from trtbuild.runtime.tiled import tiling_for
 from trtbuild.tasks import task_for
 from trtbuild.tasks.pose import Pose
 from trtbuild.tasks.results import Result
@@ -32,12 +33,14 @@ def evaluate(
     strict: bool = False,
     plots: bool = False,
     thresholds: Mapping[str, Any] | None = None,
+    tile: Any = None,
+    overlap: float | None = None,
     warn: Callable[[str], None] = lambda _: None,
     track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
 ) -> Report:
     """`start` loads the bundle, once every label has been checked. It is told the folder of the images.
 
-    It gives a function that takes images and thresholds as `Model.predict` does.
+    It gives a function that takes images, thresholds and tiles as `Model.predict` does.
     """
     bundle = Bundle.open(path)
     subject, options = _subject(bundle.manifest, path), bundle.manifest.options
@@ -49,6 +52,8 @@ def evaluate(
     if bundle.manifest.head_outputs:
         given.setdefault("conf", _lowest_conf(bundle.manifest))
     Thresholds.of(bundle.manifest, **given)  # before the labels are read
+    if tiling_for(bundle.manifest, tile, overlap, None):
+        given |= {"tile": tile, "overlap": overlap}
     dataset = read_dataset(data, subject, split=split, images=images, strict=strict)
     if subject.detector and "conf" not in given and options.conf > _EVALUATION_CONF:
         warn(
@@ -57,9 +62,8 @@ def evaluate(
         )
     folder = os.path.commonpath([example.picture.absolute().parent for example in dataset.examples])
     with start(bundle, folder) as predict:
-        return score(
-            functools.partial(predict, **given), dataset, subject, batch=options.max_batch, track=track
-        )
+        batch = options.max_batch if tile is None else 1  # one large image's tiles fill the batches
+        return score(functools.partial(predict, **given), dataset, subject, batch=batch, track=track)
 
 
 def check_comparable(path: Path, other: Path, conf: float | None) -> None:

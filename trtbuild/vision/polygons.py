@@ -8,14 +8,17 @@ Polygon = Sequence[Point]
 
 def convex_overlap(found: Polygon, truth: Polygon, *, crowd: bool = False) -> float:
     """Intersection over union, or over `found` alone where `truth` is a crowd."""
-    found_area, signed_area = abs(_signed_area(found)), _signed_area(truth)
-    if not found_area or not signed_area:
+    found_area, truth_area = abs(_signed_area(found)), abs(_signed_area(truth))
+    if not found_area or not truth_area:
         return 0
-    inside = found
-    for start, end in _edges(truth if signed_area > 0 else truth[::-1]):
-        inside = list(_left_of(start, end, inside))
-    shared = abs(_signed_area(inside))
-    return shared / (found_area if crowd else found_area + abs(signed_area) - shared)
+    shared = abs(_signed_area(clipped(found, truth)))
+    return shared / (found_area if crowd else found_area + truth_area - shared)
+
+
+def clipped(polygon: Polygon, to: Polygon) -> Polygon:
+    for start, end in _edges(to if _signed_area(to) > 0 else to[::-1]):
+        polygon = list(_left_of(start, end, polygon))
+    return polygon
 
 
 def _edges(polygon: Polygon) -> Iterator[tuple[Point, Point]]:
