@@ -34,7 +34,7 @@ test-gpu: $(VENV)/.test
 test-image: $(VENV)/.test
 	$(BIN)/python -m pytest --image tests/image $(PYTEST_ARGS)
 
-gpu-report: $(VENV)/.test $(VENV)/.oracle $(VENV)/.bench
+gpu-report: $(VENV)/.test $(VENV)/.oracle
 	$(BIN)/python -m benchmarks.gpu_report $(REPORT_ARGS)
 
 lint: install
@@ -46,7 +46,7 @@ lint: install
 # Installs Ultralytics (AGPL), which turns on the tests that compare with it.
 oracle: $(VENV)/.oracle
 
-bench: $(VENV)/.test $(VENV)/.oracle $(VENV)/.bench
+bench: $(VENV)/.test $(VENV)/.oracle
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 schema: $(VENV)/.test
@@ -56,7 +56,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("trtbuild needs Python 3.11 or later: set PYTHON=" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.bench $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --quiet --editable '.[$*$(GPU_EXTRA)]'
 	@touch $@
 

@@ -44,6 +44,8 @@ def server(tmp_path_factory):
 
 def test_every_operation_keeps_to_the_document(server):
     build = server.build(name=NAME)
+    dataset = {"dataset": zipped({"a.txt": b""})}
+    evaluation = server.http.post(f"/v1/engines/{NAME}/evaluations?wait=true", files=dataset).json()
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     real = {"id": [build["id"]], "ref": [NAME, *build["engine_ids"]], "name": [NAME]}
     tensor = server.http.get(f"/v2/models/{NAME}").json()["inputs"][0]
@@ -54,6 +56,8 @@ def test_every_operation_keeps_to_the_document(server):
         "POST /v1/engines/{ref}/predict": ("application/octet-stream", PHOTO),
         "POST /v1/images/decode": ("application/octet-stream", PHOTO),
         "PUT /v1/names/{name}": ("application/json", {"build_id": build["id"]}),
+        "POST /v1/prune": ("application/json", {"older_than_days": 1}),
+        "POST /v1/engines/{ref}/evaluations": ("multipart/form-data", dataset),
         "POST /v1/builds": ("multipart/form-data", form),
     }
     # Sent once each: they start a job, or could remove what the other cases need.
@@ -75,9 +79,12 @@ def test_every_operation_keeps_to_the_document(server):
         label, keys = operation.label, [parameter.name for parameter in operation.path_parameters]
         media_type, body = bodies.get(label, (None, None))
         first = bodies.get(label) or first_bodies.get(label)
+        real["id"] = [(evaluation if "/evaluations/" in label else build)["id"]]
         usable = {"media_type": first[0], "body": first[1]} if first else {}
         if "/v1/evaluations/" in label:
             real["id"] = [server.http.get("/v1/evaluations").json()["items"][0]["id"]]
+        if label.endswith("/rollback"):
+            server.build(name=NAME)  # a move to undo
         send(operation.Case(path_parameters={key: real[key][0] for key in keys}, **usable))
         if not (keys or operation.query or operation.body):
             return

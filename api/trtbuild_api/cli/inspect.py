@@ -10,7 +10,7 @@ import typer
 from trtbuild import facade
 from trtbuild.facade import Manifest, stored_files, task_for
 from trtbuild_api.cli.layers import patch_rows, table, total_rows
-from trtbuild_api.cli.output import AsJson, say
+from trtbuild_api.cli.output import AsJson, one_line, say
 
 _DETECTION_OPTIONS = {"nms", "conf", "iou", "max_det", "max_candidates"}
 _TRY = "Options to try"
@@ -52,7 +52,7 @@ def inspect(
 
 def _show(rows: Iterable[tuple[str, str]]) -> None:
     for heading, text in rows:
-        say(f"{heading:<13} {text}")
+        say(f"{heading:<13} {one_line(text)}")
 
 
 def quantization_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:

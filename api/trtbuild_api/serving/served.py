@@ -26,12 +26,17 @@ class Served:
     def __init__(self, replicas: Sequence[Replica], workshop: Workshop, max_pixels: int) -> None:
         self._replicas, self._workshop, self._max_pixels = replicas, workshop, max_pixels
         first = replicas[0].pipeline
-        self.memory_bytes, self.recipe = first.memory_bytes, functools.lru_cache(64)(first.recipe)
+        self.recipe = functools.lru_cache(64)(first.recipe)
         self.users = 0
         self._batchers = [LoopBatcher(replica.batcher) for replica in replicas]
         self._load = [0] * len(replicas)
         to_feed_every_lane = max((first.lanes + 1) * first.most_rows, 16) * len(replicas)
         self._ordinary = Turns(min(to_feed_every_lane, workshop.most_pixels // ORDINARY_PIXELS))
+
+    @property
+    def memory_bytes(self) -> int:
+        """It grows when `infer` first loads the second plan."""
+        return self._replicas[0].pipeline.memory_bytes
 
     @property
     def waiting(self) -> int:
