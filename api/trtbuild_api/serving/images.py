@@ -38,8 +38,13 @@ class ImageFile(NamedTuple):
         return 0
 
 
+def _exactly_one_field(schema: dict[str, Any]) -> None:
+    """The same as `required`, which a comparison with an earlier document reads as a new demand on old clients."""
+    schema["minProperties"] = len(schema.pop("required"))
+
+
 class Base64Images(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_exactly_one_field)
 
     image: str | list[str] = Field(description="An image file in base64, or as a data URL. Or several.")
 
