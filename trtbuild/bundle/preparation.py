@@ -22,11 +22,11 @@ class Letterbox(BaseModel):
     fit: Literal["pad", "crop", "stretch"] = "pad"
     """`pad` shows the whole image. `stretch` gives it the input's proportions. `crop` keeps its own and cuts
     the longer side if the input is square, and otherwise stretches."""
-    fill: int = 114
+    fill: int = Field(default=114, ge=0, le=255)
     interpolation: Interpolation = "bilinear"
     layout: Literal["NCHW", "NHWC"]
     channels: Literal["RGB", "BGR"]
-    divide_by: int
+    divide_by: int = Field(ge=1)
     # The rest are written only where they are set: a Triton model's versions must have equal recipes, as text.
     zoom: tuple[_Zoom, _Zoom] = Field(default=(1, 1), exclude_if=lambda zoom: zoom == (1, 1))
     """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""

@@ -131,6 +131,7 @@ def test_yolov5s_metadata_needs_no_options(build):
     [
         ({"task": "depth", "names": {0: "a"}}, "Its task is 'depth'"),
         ({"task": "detect", "names": "__import__('os')"}, "names in its metadata cannot be read"),
+        ({"task": "detect", "names": {0: "a"}, "kpt_shape": [-1]}, "Its metadata is damaged"),
         ({"task": "detect", "names": {0: "a"}}, "for 1 class names"),
     ],
 )

@@ -9,7 +9,7 @@ from PIL import Image
 
 import trtbuild
 from tests.frontends.pytorch.support import read_back, zipped
-from tests.support.detections import assert_same, rows
+from tests.support.detections import rows
 from trtbuild import InputError
 from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import synthetic_images
@@ -43,17 +43,18 @@ LIGHT = {
     "d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32, "num_queries": 8, "group_detr": 1,
     "decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2,
 }  # fmt: skip
+TIED = {"decoder_layers": 2}  # they share their heads between layers, so they need two
 DETECTORS = {
     "rt_detr": RT_DETR,
     "detr": DETR,
     "table-transformer": DETR,
     "conditional_detr": DETR,
     "dab-detr": DETR | {"hidden_size": 32},
-    "deformable_detr": DETR,
-    "rt_detr_v2": RT_DETR,
-    "d_fine": RT_DETR,
-    "deimv2": RT_DETR,
-    "yolos": VIT | {"image_size": [64, 64], "num_detection_tokens": 8},
+    "deformable_detr": DETR | TIED,
+    "rt_detr_v2": RT_DETR | TIED,
+    "d_fine": RT_DETR | TIED,
+    "deimv2": RT_DETR | TIED,
+    "yolos": VIT | {"image_size": [64, 64], "num_detection_tokens": 8, "num_hidden_layers": 2},
     "lw_detr": LIGHT | {"projector_scale_factors": [1.0], "backbone_config": {
         "model_type": "lw_detr_vit", **WINDOWED, "num_windows": 4, "window_block_indices": [0], "out_indices": [1, 2]}},
     "rf_detr": LIGHT | {"backbone_config": {
@@ -193,6 +194,8 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
     config = transformers.AutoConfig.for_model(family, **DETECTORS[family], id2label=NAMES)
     module = varied(transformers.AutoModelForObjectDetection.from_config(config))
     module.save_pretrained(tmp_path)
+    if family == "dab-detr":  # it has no processor of its own
+        transformers.ConditionalDetrImageProcessor().save_pretrained(tmp_path)
     queries = DETECTORS[family].get("num_queries", 8)
     bundle = trtbuild.build(tmp_path, size=64, fit="stretch", conf=0.1, max_det=queries, verify=False)
     images = letterbox([IMAGE], bundle.manifest.letterbox)[0]
@@ -205,7 +208,10 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
     boxes = theirs["boxes"].numpy().clip(0, IMAGE.shape[1::-1] * 2)
     with trtbuild.load(bundle, "cpu") as loaded:
         found = rows(loaded.predict(IMAGE)[0])
-    assert_same(found, np.column_stack([boxes, theirs["scores"], theirs["labels"]]), conf=0.1)
+    # Random weights give rows that are nearly alike, or have no area, so they are not paired by overlap.
+    expected = np.column_stack([boxes, theirs["scores"], theirs["labels"]])
+    gaps = (np.abs(found[:, None] - expected) / [0.1, 0.1, 0.1, 0.1, 2e-4, 0.5]).max(axis=2)
+    assert len(found) == len(expected) > 0 and max(gaps.min(axis=0).max(), gaps.min(axis=1).max()) < 1
 
     network = read_back(bundle)
     kinds = {(layer.kind, layer.outputs[0].dtype) for layer in network.layers if layer.outputs}

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from trtbuild.bundle.adapter import Kind
 
@@ -26,10 +26,10 @@ class Description(BaseModel):
     preparation: dict[str, Any] | None = None
     """Fields of `Letterbox`, if they are known."""
     names: tuple[str, ...] | None = None
-    size: tuple[int, int] | None = None
-    stride: int = 1
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    stride: PositiveInt = 1
     extra: Literal["mask_coefficients", "keypoints", "angles"] | None = None
-    points: tuple[int, ...] = ()
+    points: tuple[PositiveInt, ...] = ()
     """The shape of a box's keypoints."""
     corners: bool = False
     """A YOLO head's boxes, which are otherwise centres and sizes."""

@@ -110,7 +110,7 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
     names = tuple(str(name).encode(errors="replace").decode() for name in description.names or range(classes))
     recipe = _letterbox(image, sizes.size, description, options)
     decided = {"names": names, "family": description.family, **sizes._asdict(), **selection}
-    changes = {
+    changes: dict[str, Any] = {
         "options": source.options.resolved(**decided),
         "batched_inputs": (image.name,),
         "letterbox": recipe,
@@ -153,15 +153,9 @@ def _selection(head: Head, description: Description, options: BuildOptions) -> d
         raise InputError(
             f"{name}: an ONNX model's NMS runs after its plan, in the selection kernel. Leave it out."
         )
-    stored = {
-        name: x
-        for name, x in description.thresholds.items()
-        if name in ("conf", "iou", "max_det", "agnostic")
-    }
-    BuildOptions.parse(stored)
-    chosen = {name: x for name, x in stored.items() if name not in options.model_fields_set} | {
-        "nms": options.nms
-    }
+    stored = BuildOptions.parse(description.thresholds)
+    defaults = {"conf", "iou", "max_det", "agnostic"} - options.model_fields_set
+    chosen = stored.model_dump(include=defaults) | {"nms": options.nms}
     if head.end_to_end:  # a softmax gives each query one class, and sigmoids may give it several
         several = description.kind != "detr" and not options.agnostic
         chosen |= {"iou": 1.0, "multi_label": options.multi_label or several}

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from trtbuild.errors import InputError
 from trtbuild.files import open_archive, read_bytes, read_entry
-from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 Tensors = dict[str, NDArray[Any]]
@@ -70,6 +69,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_tensors(folder: Path) -> Tensors:
+    from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint  # imports the architectures
+
     if not (files := _weight_files(file.name for file in folder.iterdir())):
         raise InputError(
             f"There is a {CONFIG}, and no model.safetensors or pytorch_model.bin beside it. "

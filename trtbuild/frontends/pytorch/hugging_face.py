@@ -49,7 +49,7 @@ def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, 
     settings = _cleaned(stored)
     kind, architecture = DETECTORS.get(family, "classifier"), _architecture(family, stored)
     with _offline_and_quiet():
-        config = transformers.CONFIG_MAPPING[family].from_dict(settings)
+        config: Any = transformers.CONFIG_MAPPING[family].from_dict(settings)
         model, report = architecture.from_pretrained(
             None,
             config=config,
@@ -136,7 +136,7 @@ def _offline_and_quiet() -> Iterator[None]:
         lambda bar, arguments, keywords: bar(*arguments, **keywords | {"disable": True})
     )
     hub.HF_HUB_OFFLINE = True
-    logs.set_verbosity_error()
+    logs.set_verbosity(logs.ERROR)
     try:
         yield
     finally:

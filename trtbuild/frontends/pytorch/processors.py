@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from transformers.models.auto.image_processing_auto import (
-    IMAGE_PROCESSOR_MAPPING_NAMES,
-    get_image_processor_class_from_name,
-)
+from transformers.models.auto import image_processing_auto
 
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import InputError
@@ -18,6 +15,7 @@ from trtbuild.passes.sizes import Size
 from trtbuild.vision.letterbox import letterbox
 from trtbuild.vision.samples import synthetic_images
 
+_KNOWN: Any = image_processing_auto
 _CONVNEXT_STRETCHES_FROM = 384
 _MOST_LEVELS = 2  # of 255: the mean difference between two libraries' resizing is well under this
 
@@ -37,7 +35,7 @@ def read_processor(
     if fields["fit"] == "pad":
         assumptions.append(
             "transformers gives each image an input of its own proportions. An engine's input has a set size, "
-            "so images are scaled to fit it, and padded. Set size to the proportions of your images."
+            "so by default images are scaled to fit it, and padded. Set size to the proportions of your images."
         )
         fields["fill"] = round(255 * float(np.mean(fields["mean"])))
     elif (levels := _difference(processor, fields, size)) > _MOST_LEVELS:
@@ -50,14 +48,18 @@ def read_processor(
 
 def _processor(family: str, stored: Mapping[str, Any]) -> Any:
     name = stored.get("image_processor_type") or stored.get("feature_extractor_type")
-    name = name or next(iter(IMAGE_PROCESSOR_MAPPING_NAMES.get(family, {}).values()), None)
+    name = name or next(iter(_KNOWN.IMAGE_PROCESSOR_MAPPING_NAMES.get(family, {}).values()), None)
+    if not name:
+        raise InputError(
+            f"Nothing says how a {family} model takes images. Add its {PROCESSOR} to the folder."
+        )
     name = plain_name(name, f"The image_processor_type in {PROCESSOR}")
     name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
     if "ImageProcessor" not in name or "Auto" in name or "Timm" in name or stored.get("auto_map"):
         raise InputError(
             f"{PROCESSOR} names {name}, or code of its own. Only transformers' processors are read."
         )
-    if (known := get_image_processor_class_from_name(name)) is None:
+    if (known := _KNOWN.get_image_processor_class_from_name(name)) is None:
         raise InputError(f"{PROCESSOR} names {name}, which transformers does not have. Upgrade it.")
     return known.from_dict(dict(stored))
 

@@ -6,7 +6,7 @@ from typing import Any
 from trtbuild.errors import InputError
 
 _PLAIN = re.compile(r"(\w[\w.-]*)?", re.ASCII)
-_FETCHES = re.compile(r"pretrained|checkpoint_|path|_dir|file|url|hub|weights$")
+_FETCHES = re.compile(r"pretrained(?!_window)|checkpoint_|(?<!drop_)path|_dir|file|url|hub|weights$")
 
 
 def plain_name(name: Any, where: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import timm
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
 from trtbuild.architectures.module import unwrappings
 from trtbuild.errors import InputError
@@ -33,8 +33,6 @@ def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None) 
     names = config.get("label_names") or settings.get("label_names") or settings.get("labels")
     if id2label := config.get("id2label"):  # saved by transformers' wrapper
         names = [id2label[str(index)] for index in range(len(id2label))]
-    if config.get("global_pool"):
-        arguments |= plain_arguments({"global_pool": config["global_pool"]}, "config.json")
     unwrapped = {key.removeprefix("timm_model."): x for key, x in tensors.items()}
     return _loaded(name, arguments, settings, unwrapped, size, names)
 
@@ -55,7 +53,7 @@ def _loaded(
         raise InputError(
             f"timm {timm.__version__} has no architecture {name!r}. Check the name, or upgrade timm."
         )
-    usual = timm.get_pretrained_cfg(name)
+    usual: Any = timm.get_pretrained_cfg(name)
     settings = {**(usual.to_dict() if usual else {}), **own}
     trained_size = tuple(settings.get("input_size", (3, 224, 224))[1:])
     if (classes := _classes(settings.get("classifier"), tensors)) is None:
@@ -63,13 +61,11 @@ def _loaded(
             f"The weights have no {settings.get('classifier')!r:.80} layer, so they are not those of timm's "
             f"{name} as a classifier. To build a backbone, give the module in Python."
         )
-    if settings.get("fixed_input_size") and (built := size or trained_size) != (
-        usual and usual.input_size[1:]
-    ):
-        arguments = {"img_size": built} | arguments
-    module = timm.create_model(
-        name, pretrained=False, exportable=True, **arguments | {"num_classes": classes}
-    )
+    built = size or trained_size
+    if settings.get("fixed_input_size") and not (usual and built == usual.input_size[1:]):
+        arguments = {"img_size": built, **arguments}
+    arguments = {**arguments, "num_classes": classes, "pretrained": False, "exportable": True}
+    module = timm.create_model(name, **arguments)
     load_weights(module, tensors, f"timm's {name}")
     assumptions = []
     if not own:
@@ -85,7 +81,7 @@ def _loaded(
         )
     description = Description(
         kind="classifier",
-        preparation=_preparation(settings, size or trained_size),
+        preparation=_preparation(settings, built),
         names=names,
         size=trained_size,
         assumptions=tuple(assumptions),

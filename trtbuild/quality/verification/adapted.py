@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 
@@ -63,7 +64,7 @@ class AdaptedExaminer:
     def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
         height, width = (min(side, _PROBE_SIDE) for side in self.recipe.size)
         for picture in synthetic_images():
-            image = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
+            image: Any = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
             inputs = {self._input: image_input(image, self.recipe)}
             expected = self._selected(inputs, self.reference(inputs))
             yield dense_probe(image, {name: expected[name] for name in self._steady(expected)})
