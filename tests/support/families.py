@@ -16,7 +16,7 @@ from trtbuild.reference.executor import ReferenceExecutor
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import read_network
 
-SIZE, CLASSES = (128, 192), 3
+SIZE, CLASSES, LEAST_SPREAD = (128, 192), 3, 0.005
 LIMITS = {"bboxes": 0.1, "keypoints": 0.1, "other": 2e-3}
 """In pixels; and as a probability, radians, or a share of the largest value."""
 _KINDS = {
@@ -79,18 +79,21 @@ def _varied(model, batch):
     for name, module in model.eval().named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.train().momentum = 1.0
+            module.bias += 0.7  # further from the activations' bends, a deep stack amplifies rounding less
         elif isinstance(module, torch.nn.Conv2d | torch.nn.Linear) and module.bias is not None:
-            hooks += [module.register_forward_hook(_to_unit_spread)] * ("out_proj" not in name)
+            small = re.search(
+                r"output_proj|linear2|offsets|bbox_head.*\.2$", name
+            )  # refinements, once trained
+            hooks.append(module.register_forward_hook(functools.partial(_rescale, 0.1 if small else 1)))
     model(batch)
     for hook in hooks:
         hook.remove()
     return model.eval()
 
 
-def _to_unit_spread(layer, _, y):
-    gain = 1 / (y - layer.bias.reshape(-1, *[1] * 2 * (layer.weight.ndim == 4))).std()
-    layer.weight *= gain
-    return layer.forward(*_)
+def _rescale(spread, layer, inputs, y):
+    layer.weight *= spread / (y - layer.bias.reshape(-1, *[1] * 2 * (layer.weight.ndim == 4))).std()
+    return layer.forward(*inputs)
 
 
 @torch.no_grad()
@@ -159,7 +162,10 @@ def spread(expected):
     return float(expected.get("scores", expected.get("probabilities")).std(axis=1).min())
 
 
+def are_small(worst):
+    return all(error <= LIMITS.get(name, LIMITS["other"]) for name, error in worst.items())
+
+
 def assert_close(found, expected):
-    worst = errors(found, expected)
-    assert spread(expected) > 0.005
-    assert all(error <= LIMITS.get(name, LIMITS["other"]) for name, error in worst.items()), worst
+    assert spread(expected) > LEAST_SPREAD
+    assert are_small(worst := errors(found, expected)), worst

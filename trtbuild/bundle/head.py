@@ -34,6 +34,8 @@ class Head(BaseModel):
         """`None` for a graph that finds no boxes."""
         if (decode := next((node for node in source.nodes if node.op == "decode"), None)) is None:
             return None
+        if decode.attrs.get("decoded"):
+            return cls(end_to_end=decode.attrs.get("end_to_end", False))
         boxes, _, _, *extras = decode.inputs
         shape = extras[0].shape[2:] if extras else ()
         return cls(

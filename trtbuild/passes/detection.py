@@ -15,6 +15,7 @@ from trtbuild.passes.overlaps import both_ways, overlaps, turned_overlaps
 DETECTION_OUTPUTS = ("num_dets", "bboxes", "scores", "labels")
 # Padding sits below any threshold, and both fit in FP16.
 _LOWEST_THRESHOLD, _PADDING_LOGIT = -30000.0, -60000.0
+_TINY = 1e-30  # keeps the logit of 0 or 1 finite
 
 # With one column, TensorRT-RTX 1.6 can turn the rounds into reductions that lose boxes. Equal columns keep
 # each round a matrix product, and are faster too: 8 is a width that it need not pad.
@@ -84,6 +85,8 @@ def after_head(graph: Graph) -> Graph:
 
 def lower_detection(graph: Graph, *, efficient: bool) -> Graph:
     def lower(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
+        if node.op == "decode" and node.attrs.get("decoded"):
+            return inputs
         if node.op == "decode":
             box_logits, class_logits, anchors, *extra_logits = inputs
             extras = [decode_extra(g, x, anchors, node.attrs) for x in extra_logits]
@@ -114,12 +117,12 @@ class Candidates(NamedTuple):
 
 def _candidates(g: Graph, head: list[Value], attrs: Mapping[str, Any]) -> Candidates:
     """Rank anchors by logit, and decode only the best."""
-    (box_logits, class_logits, anchors, *extra_logits), limit = head, attrs["max_candidates"]
+    (box_logits, class_logits), limit = head[:2], attrs["max_candidates"]
     classes = class_logits.shape[2]
     count = min(limit, class_logits.profile.max[1])
     shortfall = count - class_logits.profile.min[1]  # TopK needs `count` entries at the smallest input too
     class_logits = g.pad_end(class_logits, 1, shortfall, _PADDING_LOGIT)
-    box_logits, anchors = g.pad_end(box_logits, 1, shortfall), g.pad_end(anchors, 0, shortfall)
+    box_logits = g.pad_end(box_logits, 1, shortfall)
 
     logits, chosen = g.node("top_k", [g.op("reduce_max", class_logits, axis=2)], k=count, axis=1)
     rows = g.take(class_logits, chosen)
@@ -129,7 +132,16 @@ def _candidates(g: Graph, head: list[Value], attrs: Mapping[str, Any]) -> Candid
         labels, chosen = g.sub(pairs, g.mul(row, classes)), g.take(chosen, row)
     else:
         labels = g.reshape(g.node("top_k", [rows], k=1, axis=2)[1], 0, -1)
-    anchors = g.op("gather", anchors, chosen, axis=0)
+    if attrs.get("decoded"):  # probabilities rank as their logits do
+        scores = g.binary("maximum", logits, 0)
+        logits = g.op("log", g.binary("div", g.add(scores, _TINY), g.add(g.sub(1, scores), _TINY)))
+        return Candidates(
+            g.take(box_logits, chosen),
+            g.where(g.binary("greater", scores, 0), logits, _PADDING_LOGIT),
+            labels,
+            [],
+        )
+    anchors, extra_logits = g.op("gather", g.pad_end(head[2], 0, shortfall), chosen, axis=0), head[3:]
     extras = [
         decode_extra(g, g.take(g.pad_end(x, 1, shortfall), chosen), anchors, attrs) for x in extra_logits
     ]

@@ -28,8 +28,7 @@ def detect(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head:
     places, growth = g.split(g.mul(g.slice(shares, 2, 0, 4), 2), parts=2, axis=2)
     boxes = grids.corners(g, g.add(origins, g.mul(places, steps)), g.mul(g.mul(growth, growth), sides))
     scores = g.mul(g.slice(shares, 2, 5, width - 5), g.slice(shares, 2, 4, 1))
-    g.taps = {"box_logits": g.slice(logits, 2, 0, 4), "class_logits": grids.logit(g, scores, _LEAST_SCORE)}
-    return dict(zip(("bboxes", "scores"), g.node("decode", [boxes, scores], decoded=True), strict=True))
+    return grids.decoded(g, boxes, scores, grids.logit(g, scores, _LEAST_SCORE))
 
 
 def _anchors(g: Assembly, level: Value, stride: float, sizes: Sequence[Sequence[float]]) -> Value:

@@ -63,15 +63,14 @@ def decoder(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head
         x = g.checked(layer, functools.partial(_decoder_layer, g, x, places, boxes, maps, layer)) or x
         moves = apply(g, x, head["dec_bbox_head"][index])
         boxes = g.op("sigmoid", g.add(moves, grids.logit(g, boxes, _LEAST_SHARE)))
-    logits = g.taps["class_logits"] = g.linear(x, head["dec_score_head"][last])
+    logits = g.linear(x, head["dec_score_head"][last])
     g.skip(head, "denoising_class_embed", "dec_score_head", "dec_bbox_head")  # the rest serve only training
     for layer in layers[last + 1 :]:
         g.skip(layer)
     g.scope = head.path
     image = g.mul(_extents(g, maps[0]), strides[0])
     boxes = grids.corners(g, *(g.mul(half, image) for half in g.split(boxes, parts=2, axis=2)))
-    decoded = g.node("decode", [boxes, g.op("sigmoid", logits)], decoded=True, end_to_end=True)
-    return dict(zip(("bboxes", "scores"), decoded, strict=True))
+    return grids.decoded(g, boxes, g.op("sigmoid", logits), logits, end_to_end=True)
 
 
 def _queries(g: Assembly, maps: Sequence[Value], head: Module) -> tuple[Value, Value]:
@@ -83,8 +82,7 @@ def _queries(g: Assembly, maps: Sequence[Value], head: Module) -> tuple[Value, V
     cells = apply(g, g.where(usable, grids.rows(g, maps), 0), head["enc_output"])
     best = g.op("reduce_max", g.linear(cells, head["enc_score_head"]), axis=2)
     count = head.attrs["num_queries"]
-    best, chosen = g.node("top_k", [best], k=count, axis=1)
-    g.taps = {"query_logits": best, "query_cells": chosen}
+    _, chosen = g.node("top_k", [best], k=count, axis=1)
     x = g.take(cells, chosen)
     boxes = g.add(apply(g, x, head["enc_bbox_head"]), g.op("gather", anchors, chosen, axis=0))
     if "tgt_embed" in head:  # the same for every image

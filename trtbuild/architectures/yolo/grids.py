@@ -30,6 +30,14 @@ def corners(g: Graph, centres: Value, sides: Value) -> Value:
     return g.concat([g.sub(centres, halves), g.add(centres, halves)], axis=centres.rank - 1)
 
 
+def decoded(g: Graph, boxes: Value, scores: Value, logits: Value, **attrs: bool) -> dict[str, Value]:
+    """End a head that has made its own corners, in pixels, and its own probabilities."""
+    g.taps = {"box_logits": boxes, "class_logits": logits, "class_scores": scores}
+    return dict(
+        zip(("bboxes", "scores"), g.node("decode", [boxes, scores], decoded=True, **attrs), strict=True)
+    )
+
+
 def logit(g: Graph, shares: Value, least: float) -> Value:
     """The inverse of the sigmoid. Neither a share nor its complement counts as less than `least`."""
     shares = g.binary("maximum", shares, least)  # a constant that FP16 lacks keeps the rest in FP32

@@ -16,6 +16,7 @@ from trtbuild.passes.detection import head_tensors, is_detector, logit
 from trtbuild.passes.pipeline import as_truth, folded
 from trtbuild.passes.qdq import quantize
 from trtbuild.quality.verification.compare import Comparison, Outputs, Run, row_of, with_limits, worst_of
+from trtbuild.quality.verification.decoded import comparable
 from trtbuild.quality.verification.heads import anchor_check
 from trtbuild.quality.verification.lures import probe_images
 from trtbuild.quality.verification.probes import Probe, image_input, image_probe, sure_candidates
@@ -69,6 +70,8 @@ class PictureExaminer:
 
     def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
         options = self.manifest.options
+        if options.nms == "none" and self._has_queries:  # the rows have no firm order
+            return
         before_nms = ReferenceExecutor(self._as_built(self.graph).with_taps()).infer
         for image in probe_images(self.graph, self.recipe, options):
             expected = before_nms({"images": image_input(image, self.recipe.plain())})
@@ -76,6 +79,14 @@ class PictureExaminer:
             # With no detection to find, an engine that returns none would pass.
             if options.nms == "none" or sure_candidates(probe, options, TOLERANCES[arithmetic]).scores.size:
                 yield probe
+
+    @property
+    def _is_decoded(self) -> bool:
+        return self.manifest.head is not None and self.manifest.head.boxes == "corners"
+
+    @property
+    def _has_queries(self) -> bool:
+        return self._is_decoded and self.manifest.head is not None and self.manifest.head.end_to_end
 
     def _as_built(self, truth: Graph) -> Graph:
         """An 8-bit build is compared with a graph that rounds where it does."""
@@ -97,14 +108,18 @@ class PictureExaminer:
     def _answers(self, graph: Graph) -> _Answer:
         """A reference takes each image alone, once."""
         tapped = graph.with_taps()
-        if is_detector(self.graph):
+        if is_detector(self.graph) and not self._is_decoded:
             tapped.outputs["anchors"] = head_tensors(tapped)["anchors"]
         infer, plain = ReferenceExecutor(tapped).infer, self.recipe.plain()
         return functools.cache(lambda index, size: infer(self._inputs([index], plain, size)))
 
     def _add(self, comparison: Comparison, actual: Outputs, expected: Outputs) -> None:
         selects = self.manifest.options.nms != "none"
-        for name in self.graph.taps if selects else [name for name in expected if name != "anchors"]:
+        names = self.graph.taps if selects else [name for name in expected if name != "anchors"]
+        if self._is_decoded:
+            for compared in comparable(actual, expected, ranked=self._has_queries):
+                comparison.add_tensor(*compared)
+        for name in () if self._is_decoded else names:
             comparison.add_tensor(name, actual[name], expected[name])
         if selects:
             comparison.add_detections(actual, expected)

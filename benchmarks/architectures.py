@@ -1,0 +1,52 @@
+"""`python -m benchmarks.architectures` builds each of Ultralytics' configs, and rewrites docs/architectures.md's table."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.support import families
+from trtbuild import InputError
+
+PAGE = Path(__file__).parents[1] / "docs/architectures.md"
+HEADING = "| Config | Result | Reference: pixels | Others | Network read back: pixels | Others | Spread |"
+_IN_PIXELS = ("bboxes", "keypoints")
+
+
+def row(name: str, path: Path) -> list[str]:
+    model, batch = families.create(name), families.images()[:1]
+    torch.save({"model": model}, path)
+    try:
+        source = families.read(path, model.task)
+    except InputError as error:
+        return [f"Refused: {str(error).splitlines()[1].removeprefix('  - ')}", *[""] * 5]
+    expected, figures, matches = families.expected_outputs(model, batch), [], True
+    for found in families.run_both(source, batch, build=True):
+        errors = families.errors(found, expected)
+        matches &= families.are_small(errors)
+        for in_pixels in (True, False):
+            own = [error for output, error in errors.items() if (output in _IN_PIXELS) == in_pixels]
+            figures.append(f"{max(own):.0e}" if own else "")
+    spread = families.spread(expected)
+    result = "DIFFERS" if not matches else "Matches" if spread > families.LEAST_SPREAD else "FLAT"
+    return [result, *figures, f"{spread:.2f}"]
+
+
+def main() -> None:
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+    lines = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in families.configs():
+            lines.append(f"| `{name}` | {' | '.join(row(name, Path(folder) / 'model.pt'))} |")
+            print(lines[-1], flush=True)
+    matched, refused = (sum(f"| {word}" in line for line in lines) for word in ("Matches", "Refused"))
+    total = f"Of {len(lines)} configs, {matched} build and match, and {refused} are refused."
+    before = PAGE.read_text().partition(HEADING)[0]
+    PAGE.write_text(before + "\n".join([HEADING, "| --- " * 7 + "|", *lines, "", total, ""]))
+    sys.exit(matched + refused < len(lines))
+
+
+if __name__ == "__main__":
+    main()
