@@ -1,6 +1,7 @@
 """Every error as `application/problem+json` (RFC 9457)."""
 
 import errno
+import tempfile
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -35,6 +36,14 @@ class UnavailableError(TrtbuildError):
     """Something that the service rests on is down, and the same request may pass later."""
 
 
+class DamagedError(UnavailableError):
+    """The database is lost or corrupt, and stays so until somebody mends it."""
+
+
+class DiskFullError(TrtbuildError):
+    pass
+
+
 class StoreError(TrtbuildError):
     """The server's own files are damaged."""
 
@@ -54,6 +63,8 @@ _STATUSES: dict[type[Exception], int] = {
     InputError: 422,
     BuildError: 422,
     DeviceError: 503,
+    DamagedError: 503,
+    DiskFullError: 507,
     TrtbuildError: 500,
 }
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
@@ -83,25 +94,20 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return JSONResponse(body.model_dump(), status, headers, MEDIA_TYPE)
 
 
-def _is_full_disk(error: Exception) -> bool:
-    from_database = getattr(getattr(error, "orig", None), "sqlite_errorname", None) == "SQLITE_FULL"
-    return from_database or (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT))
-
-
 def problem_for(error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         detail = "There is no such route. See /docs." if error.status_code == 404 else error.detail
         return problem(error.status_code, detail, error.headers)
     if isinstance(error, OverloadError):
         return problem(429, f"{error} Try again shortly.", {"Retry-After": "1"})
-    if isinstance(error, UnavailableError):
+    if isinstance(error, UnavailableError) and not isinstance(error, DamagedError):
         return problem(503, f"{error} Try again shortly.", {"Retry-After": "2"})
     if isinstance(error, RequestValidationError):
         return problem(422, "; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors()))
     if isinstance(error, ClientDisconnect):
         return problem(408, "The client left before it was answered.")
-    if _is_full_disk(error):
-        return problem(507, "The server's disk is full. Free some space in its data folder, and try again.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return problem(507, f"The disk that holds {error.filename or tempfile.gettempdir()} is full.")
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return problem(status, str(error))

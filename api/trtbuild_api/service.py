@@ -9,6 +9,7 @@ from trtbuild.facade import Gpu, select_gpus
 from trtbuild_api.exchange import exchange_of
 from trtbuild_api.jobs.intake import Intake
 from trtbuild_api.jobs.queue import BuildQueue
+from trtbuild_api.jobs.watch import Watches
 from trtbuild_api.problems import NotFoundError
 from trtbuild_api.processes.followers import Followers
 from trtbuild_api.schemas import Engine
@@ -40,11 +41,13 @@ class Service(FrontEnd):
         super().__init__(settings, gpus, StoreCatalog(self.store))
         self.intake = Intake(self.store, settings, self.gpus[0].target if self.gpus else None)
         self.builds = BuildQueue(self.store, settings)
+        self.watches = Watches(self.store.journal)
         self.followers = Followers(settings, self.catalog)
 
     def drain(self) -> None:
         """The server has stopped taking requests, and is about to wait for those that it has."""
         self.followers.drain()
+        self.watches.drain()
 
     async def stop(self) -> None:
         await self.followers.stop()

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sqlalchemy.exc import OperationalError
 from starlette.requests import ClientDisconnect, Request
 
 import trtbuild
@@ -16,9 +15,9 @@ from tests.support.kills import kills
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 from tests.support.soak import soak
-from trtbuild_api.problems import problem_for
+from trtbuild_api.problems import DiskFullError, problem_for
 from trtbuild_api.serving.clients import WhileConnected
-from trtbuild_api.store.database import open_database
+from trtbuild_api.store.database import Database
 
 IMAGE = shapes.encode(shapes.scene(0)[0])
 
@@ -35,9 +34,12 @@ def test_a_few_kills():
 
 
 def test_a_full_database_is_a_507(tmp_path):
-    with open_database(tmp_path / "db").connect() as connection, pytest.raises(OperationalError) as caught:
-        connection.exec_driver_sql("PRAGMA max_page_count = 1")
-        connection.exec_driver_sql("CREATE TABLE large AS SELECT zeroblob(1000000)")
+    with (
+        pytest.raises(DiskFullError, match=str(tmp_path)) as caught,
+        Database(tmp_path / "db").writing() as session,
+    ):
+        session.connection().exec_driver_sql("PRAGMA max_page_count = 1")
+        session.connection().exec_driver_sql("CREATE TABLE large AS SELECT zeroblob(1000000)")
     assert problem_for(caught.value).status_code == 507
 
 

@@ -10,8 +10,7 @@ from tests.support.server import Server, assert_problem
 from trtbuild.facade import Offer
 from trtbuild_api.jobs.offers import choose_offer
 from trtbuild_api.problems import UnavailableError
-from trtbuild_api.serving.pool import EnginePool, best_for
-from trtbuild_api.settings import Settings
+from trtbuild_api.serving.resolver import Resolver, best_for
 
 OFFERS = [
     Offer(flavor=flavor, version=version, target=target)
@@ -86,21 +85,20 @@ def test_one_server_builds_several_targets(tmp_path):
 
 
 def test_an_outage_does_not_roll_a_name_back():
-    def all_of(ref):
+    async def engines_of(ref):
         if not names:
             raise UnavailableError("down")
         return [SimpleNamespace(id=names.get(ref, ref), manifest=SimpleNamespace(targets=()))]
 
     async def main():
-        pool = EnginePool(store, Settings(), [])
-        pool._loaded = {"old": None, "new": None}
-        assert (await pool.resolve("live")).id == "old"
-        names["live"], store.database.revision = "new", 1
-        await pool.follow_changes()
+        resolver = Resolver(catalog, [], lambda _: True, print)
+        assert (await resolver.resolve("live")).id == "old"
+        names["live"], catalog.revision = "new", 1
+        await resolver.refresh()
         names.clear()
-        store.database.revision = 2
-        return (await pool.resolve("live")).id
+        catalog.revision = 2
+        return (await resolver.resolve("live")).id
 
     names = {"live": "old"}
-    store = SimpleNamespace(database=SimpleNamespace(revision=0), engines=SimpleNamespace(all_of=all_of))
+    catalog = SimpleNamespace(revision=0, engines_of=engines_of)
     assert asyncio.run(main()) == "new"

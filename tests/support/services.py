@@ -55,6 +55,23 @@ def kill_family(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextmanager
+def frozen(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Stop a process and all that it started. Their connections stay open, and nothing answers on them."""
+    first = psutil.Process(process.pid)
+    first.suspend()
+    family = first.children(recursive=True)
+    try:
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.suspend()
+        yield
+    finally:
+        for member in (*family, first):
+            with suppress(psutil.NoSuchProcess):
+                member.resume()
+
+
+@contextmanager
 def tethered(command: Sequence[str], log: IO[Any], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """A process that ends with the block, or with this process, however that ends."""
     process = subprocess.Popen(

@@ -21,6 +21,7 @@ _COMMANDS = {
     "serve": "serve.serve",
     "worker": "cluster.worker",
     "migrate": "cluster.migrate",
+    "recover": "cluster.recover",
     "upgrade": "maintenance.upgrade",
     "prune": "maintenance.prune",
     "inspect": "inspect.inspect",

@@ -1,4 +1,4 @@
-"""`trtbuild worker` and `trtbuild migrate`."""
+"""`trtbuild worker`, `migrate` and `recover`, which open the store themselves."""
 
 from contextlib import closing
 from pathlib import Path
@@ -67,3 +67,22 @@ def migrate(
     with closing(Store(embedded)) as source, closing(Store(settings)) as target:
         counts = copy_store(source, target, tell)
     say(f"Copied {', '.join(f'{count} {kind}' for kind, count in counts.items())}.")
+
+
+def recover(
+    data_dir: Annotated[Path | None, typer.Option(help="The embedded store.", show_default=_DATA_DIR)] = None,
+) -> None:
+    """List again the stored engines that the database has lost. Stop an embedded store's server first."""
+    from trtbuild_api.settings import Settings
+    from trtbuild_api.store import Store
+    from trtbuild_api.store.recovery import recover_engines
+
+    settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir)
+    if not (
+        settings.storage_url or any((settings.data_dir / x).exists() for x in ("engines", "trtbuild.db"))
+    ):
+        raise InputError(f"{settings.data_dir} holds no store. Name one with --data-dir.")
+    with closing(Store(settings)) as store:
+        count = recover_engines(store, tell)
+    advice = " Their names are not in the bundles: set each again with PUT /v1/names/NAME." * bool(count)
+    say(f"Recovered {count} engine(s).{advice}")

@@ -56,6 +56,7 @@ def make_app(settings: Settings, **transport: Any) -> Celery:
         broker_transport_options={
             "visibility_timeout": settings.visibility_seconds,
             "socket_connect_timeout": 3,
+            "socket_timeout": 3,
             "socket_keepalive": True,
             **transport,
         },
@@ -81,7 +82,7 @@ class Dispatcher:
     def __init__(self, store: Store, settings: Settings) -> None:
         check_broker(settings)
         self._store = store
-        self._app = make_app(settings, socket_timeout=3, max_retries=0)
+        self._app = make_app(settings, max_retries=0)
 
     def send(self) -> None:
         """A message that cannot be sent, or is lost, goes again a lease later."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 import socket
 import threading
+import time
 from contextlib import closing, suppress
 from typing import Any
 
@@ -19,6 +21,7 @@ from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.ids import new_id
 
+_EXIT_SECONDS = 8
 _log = logging.getLogger("trtbuild_api.worker")
 
 
@@ -28,19 +31,25 @@ class Worker:
         self._id, self._stopping = new_id("wrk"), threading.Event()
         self._evaluates = evaluation_queues(settings, offers)
         self._heart = threading.Thread(target=self._announce, daemon=True)
+        self._busy: set[int] = set()
 
     def run(self) -> None:
         """Until SIGTERM, after which the running builds finish."""
         app = make_app(self._settings)
 
         def build(serial: int) -> None:  # Celery takes neither a method nor a lambda
-            self._build(serial)
+            self._busy.add(threading.get_ident())
+            try:
+                self._build(serial)
+            finally:
+                self._busy.discard(threading.get_ident())
 
         app.task(name=TASK)(build)
         # A receiver keeps Celery's own set-up off.
         signals.setup_logging.connect(lambda **_: None, weak=False)
         signals.worker_ready.connect(self._on_ready)
         signals.worker_shutting_down.connect(self._on_shutdown)
+        threading.Thread(target=self._exit_in_time, daemon=True).start()
         # Threads are enough: each build is a child process anyway.
         app.Worker(
             hostname=self._id,
@@ -69,6 +78,17 @@ class Worker:
 
     def _on_shutdown(self, **_: Any) -> None:
         self._stopping.set()
+
+    def _exit_in_time(self) -> None:
+        """Celery's shutdown talks to the broker, and goes on trying if that is frozen."""
+        self._stopping.wait()
+        idle_since = time.monotonic()
+        while time.monotonic() - idle_since < _EXIT_SECONDS:
+            time.sleep(0.2)
+            if self._busy:
+                idle_since = time.monotonic()
+        _log.warning("The broker or the database does not answer. No build is running, so the worker exits.")
+        os._exit(0)
 
     def _announce(self) -> None:
         workers, settings = self._store.workers, self._settings

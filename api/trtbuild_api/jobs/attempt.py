@@ -1,6 +1,7 @@
 """One attempt at one part, the same in the server and in a worker."""
 
 import asyncio
+import functools
 import json
 import logging
 import math
@@ -31,21 +32,24 @@ _log = logging.getLogger("trtbuild_api.builds")
 
 async def run_attempt(store: Store, settings: Settings, claim: Claim) -> None:
     """Cancelling this kills the child, and leaves the part's record as it is."""
+    # In a shared store the lease runs out, and another attempt follows.
+    seconds = settings.max_build_seconds if settings.is_shared else math.inf
     try:
         if claim.evaluated_id:
             score = await _while_leased(_evaluate, store, settings, claim)
-            await _patiently(store.parts.finish_evaluation, claim, score)
+            await _patiently(store.parts.finish_evaluation, claim, score, seconds=seconds)
         else:
             with observe.BUILD_SECONDS.time():
                 manifest = await _while_leased(_build, store, settings, claim)
-            await _patiently(store.parts.finish, claim, manifest)
+            await _patiently(store.parts.finish, claim, manifest, seconds=seconds)
         return
     except TrtbuildError as error:
         reason = str(error)
     except Exception as error:
         _log.exception("Job %s failed outside its child process", claim.build_id)
         reason = f"The server could not run or store the {'evaluation' if claim.evaluated_id else 'build'}: {error}"
-    await _patiently(store.parts.fail, claim, reason, despite=Exception)  # a full disk, too
+    fail = functools.partial(store.parts.fail, claim, reason)
+    await _patiently(store.freeing, fail, seconds=seconds, despite=Exception)
 
 
 async def _while_leased(
@@ -101,7 +105,7 @@ async def _evaluate(store: Store, settings: Settings, claim: Claim, job: JobFold
 async def _patiently(
     call: Callable[..., Answer],
     *arguments: Any,
-    seconds: float = math.inf,
+    seconds: float,
     despite: type[Exception] = UnavailableError,
 ) -> Answer:
     """Wait out a fault of the database or the storage."""

@@ -56,8 +56,8 @@ class JobFolder:
 
     def add_upload(self, field: str, filename: str | None, content: IO[bytes]) -> str:
         """Store an upload, and return its hash."""
-        folder = self.inputs / "work" / field / f"{len(self.uploads(field)):05}"
-        folder.mkdir(parents=True)
+        (parent := self.inputs / "work" / field).mkdir(parents=True, exist_ok=True)
+        (folder := parent / f"{len(os.listdir(parent)):05}").mkdir()  # noqa: PTH208 - a Path for each is slow
         digest = hashlib.sha256()
         with (folder / safe_filename(filename)).open("wb") as file:
             while chunk := content.read(1 << 20):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from trtbuild_api.jobs.folder import JobFolder, safe_filename
 from trtbuild_api.jobs.offers import choose_offer
 from trtbuild_api.jobs.placement import evaluation_queues, place
 from trtbuild_api.jobs.process import run_child
-from trtbuild_api.problems import ConflictError, OverloadError
+from trtbuild_api.problems import ConflictError, DiskFullError, OverloadError, UnavailableError
 from trtbuild_api.schemas import Build, Engine, Evaluation, EvaluationOptions
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
@@ -32,6 +33,7 @@ from trtbuild_api.store.builds import NOTHING_KNOWN, About, NewPart, Record
 from trtbuild_api.store.bundles import has_whole_engine
 from trtbuild_api.store.files import uploads_key
 from trtbuild_api.store.ids import new_id
+from trtbuild_api.store.space import Answer, writing_to
 
 Uploads = Mapping[str, Sequence[UploadFile]]
 
@@ -41,6 +43,7 @@ class Intake:
         self._store, self._settings, self._own_target = store, settings, own_target
         self._checks = asyncio.Semaphore(2)
         self._arriving = 0
+        self._storage = ThreadPoolExecutor(16, "storage")
 
     @asynccontextmanager
     async def place(self) -> AsyncIterator[None]:
@@ -52,7 +55,8 @@ class Intake:
             )
         self._arriving += 1
         try:
-            yield
+            with writing_to(self._store.files.folder):
+                yield
         finally:
             self._arriving -= 1
 
@@ -72,7 +76,7 @@ class Intake:
         try:
             request = await asyncio.to_thread(_stage, job, uploads, variants[0])
             parts = {offer: part_for(request, offer) for offer in offers}
-            missing = [x for x in parts if not await asyncio.to_thread(has_whole_engine, store, parts[x].key)]
+            missing = [x for x in parts if not await self.on_storage(has_whole_engine, store, parts[x].key)]
             for offer in missing:
                 if not await self._check(job, options | parts[offer].options, offer):
                     parts[offer].options[UNCHECKED] = True
@@ -85,7 +89,7 @@ class Intake:
             )
             if not missing:
                 with suppress(ConflictError):  # an engine was deleted just now
-                    return await asyncio.to_thread(record, has_uploads=False)
+                    return await self.on_storage(functools.partial(record, has_uploads=False))
             return await self._record(build_id, job, record)
         finally:
             await asyncio.to_thread(job.remove)
@@ -120,12 +124,19 @@ class Intake:
             return self._store.workers.evaluation_queues(live=True)
         return set(evaluation_queues(self._settings, local_offers()))
 
+    async def on_storage(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
+        """On threads of its own, so that a storage that hangs holds up no lease and no poll."""
+        return await asyncio.wrap_future(self._storage.submit(call, *arguments))
+
     async def _record(self, job_id: str, job: JobFolder, record: Callable[[], Record]) -> Record:
+        store, key = self._store, uploads_key(job_id)
+        await asyncio.to_thread(store.leftovers.expect, key)
+        await self.on_storage(store.files.put, key, job.inputs)
         try:
-            await asyncio.to_thread(self._store.files.put, uploads_key(job_id), job.inputs)
-            return await asyncio.to_thread(record)
+            return await self.on_storage(record)  # which deletes the uploads of a build that ends at once
         except Exception:
-            await asyncio.to_thread(self._store.files.delete, uploads_key(job_id))
+            with suppress(UnavailableError, DiskFullError):
+                await self.on_storage(store.leftovers.discard, key)
             raise
 
     def _offers(self, variants: Sequence[BuildOptions]) -> list[Offer]:

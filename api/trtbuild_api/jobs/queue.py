@@ -4,8 +4,10 @@ import asyncio
 import functools
 import logging
 import math
+import random
 import socket
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from trtbuild.facade import local_offers
@@ -13,16 +15,14 @@ from trtbuild_api import observe
 from trtbuild_api.jobs.attempt import run_attempt
 from trtbuild_api.jobs.offers import queues_of
 from trtbuild_api.jobs.placement import evaluation_queues
-from trtbuild_api.problems import UnavailableError
-from trtbuild_api.schemas import UNFINISHED
+from trtbuild_api.problems import DiskFullError, UnavailableError
 from trtbuild_api.settings import Settings
 from trtbuild_api.store import Store
 from trtbuild_api.store.builds import Jobs, Record
-from trtbuild_api.store.files import uploads_key
 from trtbuild_api.store.ids import new_id
 
 POLL_SECONDS = 1.0
-_SWEEP_SECONDS, _WAIT_SECONDS = 2.0, 0.1
+_SWEEP_SECONDS, _CLEAR_SECONDS, _THREADS = 2.0, 600, 32
 _log = logging.getLogger("trtbuild_api.builds")
 
 
@@ -42,15 +42,25 @@ class BuildQueue:
         observe.QUEUE_DEPTH.labels("builds").set_function(self._depth)
 
     def start(self, after_poll: Callable[[], Awaitable[None]]) -> None:
+        if fault := self._store.database.fault:
+            _log.error("%s", fault)
+            return
+        # The default has as few as five threads, which a database that hangs would take at once.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         steps: list[Callable[[], Awaitable[None]]] = [self._send]
         if not self._dispatcher:
-            self._announce()
             steps = [self._heartbeat, *[self._build] * self._settings.parallel_builds]
         if self._settings.is_shared:
             steps.append(functools.partial(self._watch, after_poll))
+            if not self._dispatcher:
+                self._announce()
         else:
-            self._recover()
-        self._loops = [asyncio.create_task(_repeat(step)) for step in steps]
+            try:
+                self._store.reserve.draw_on(self._recover)
+            except DiskFullError as error:
+                _log.error("%s Engines are served, but builds wait for a restart.", error)
+                return
+        self._loops = [asyncio.create_task(_repeat(step)) for step in (*steps, self._clear)]
 
     async def stop(self) -> None:
         tasks = [*self._loops, *self._running]
@@ -58,7 +68,7 @@ class BuildQueue:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         if not self._dispatcher:
-            with suppress(UnavailableError):
+            with suppress(UnavailableError, DiskFullError):
                 self._store.parts.give_back(self._id)
                 self._store.workers.leave(self._id)
 
@@ -67,19 +77,12 @@ class BuildQueue:
 
     async def cancel(self, jobs: Jobs[Record], job_id: str) -> Record:
         """Another machine's attempt stops when it next renews its lease."""
-        job = await asyncio.to_thread(jobs.cancel, job_id)
+        job = await asyncio.to_thread(self._store.freeing, lambda: jobs.cancel(job_id))
         for task in [task for task, own in self._running.items() if own == job_id]:
             task.cancel()
             await asyncio.wait([task])
         self.wake()
         return job
-
-    async def wait(self, jobs: Jobs[Record], job_id: str) -> Record:
-        while True:
-            with suppress(UnavailableError):  # a 503 now would hide that the job was accepted
-                if (job := await asyncio.to_thread(jobs.get, job_id)).status not in UNFINISHED:
-                    return job
-            await asyncio.sleep(_WAIT_SECONDS)
 
     def _depth(self) -> float:
         with suppress(UnavailableError):
@@ -91,10 +94,14 @@ class BuildQueue:
         store = self._store
         store.parts.expire(everything=True)
         store.workers.forget_all_but(self._id)
-        unfinished = store.builds.unfinished()
-        for path in store.files.folder.glob(uploads_key("*_*")):
-            if path.name not in unfinished:
-                store.files.delete(uploads_key(path.name))
+        store.leftovers.clear_all()
+        self._announce()
+
+    async def _clear(self) -> None:
+        await asyncio.sleep(_CLEAR_SECONDS * random.uniform(0.5, 1.5))  # replicas start together
+        await asyncio.to_thread(self._store.leftovers.clear)
+        if not self._settings.database_url:
+            await asyncio.to_thread(self._store.reserve.refill)
 
     async def _build(self) -> None:
         self._has_work.clear()
@@ -153,7 +160,6 @@ async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
         try:
             await step()
         except Exception as error:
-            _log.warning(
-                "The build queue will try again: %s", error, exc_info=not isinstance(error, UnavailableError)
-            )
+            is_explained = isinstance(error, UnavailableError | DiskFullError)
+            _log.warning("The build queue will try again: %s", error, exc_info=not is_explained)
             await asyncio.sleep(POLL_SECONDS)

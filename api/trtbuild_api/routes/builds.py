@@ -12,10 +12,9 @@ from trtbuild_api.problems import ConflictError
 from trtbuild_api.routes.common import Cursor, Limit, header
 from trtbuild_api.routes.filters import ByHash, ByName, ByStatus, ByTags
 from trtbuild_api.routes.forms import FILE_FIELDS, Order, read_order, request_body
-from trtbuild_api.routes.progress import EVENTS, Wait, events_of, log_of
+from trtbuild_api.routes.progress import EVENTS, Wait, events_of, log_of, waited
 from trtbuild_api.schemas import Build, Engine, Page
 from trtbuild_api.service import Running, Service
-from trtbuild_api.serving.clients import WhileConnected
 from trtbuild_api.store.bundles import zipped_source
 from trtbuild_api.store.ids import check_tags
 
@@ -53,7 +52,7 @@ async def submit_rebuild(service: Service, engine: Engine, order: Order) -> Buil
     if engine.build_ids:
         first = await asyncio.to_thread(service.store.builds.get, engine.build_ids[0])
         about = about._replace(source_sha256=first.source_sha256, weights_sha256=first.weights_sha256)
-    weights = await asyncio.to_thread(zipped_source, service.store, engine.id)
+    weights = await service.intake.on_storage(zipped_source, service.store, engine.id)
     model = UploadFile(io.BytesIO(weights), filename=f"{engine.id}.zip")
     return await service.intake.submit(order.uploads | {"model": [model]}, order.variants, order.name, about)
 
@@ -62,9 +61,7 @@ async def answer(build: Build, request: Request, response: Response, service: Se
     service.builds.wake()
     response.headers["Location"] = f"/v1/builds/{build.id}"
     if wait:
-        response.status_code = 200
-        with WhileConnected(request):  # the build itself goes on
-            build = await service.builds.wait(service.store.builds, build.id)
+        build = await waited(request, response, service, service.store.builds, build)
     if build.move and build.move.refused:
         raise ConflictError(build.error)
     return build

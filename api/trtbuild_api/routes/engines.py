@@ -45,7 +45,8 @@ def get_engine(ref: str, service: Running, target: Target = None) -> Engine:
 @router.delete("/{ref}", status_code=204)
 async def delete_engine(ref: str, service: Running) -> None:
     """Refused with 409 while a name points at the engine. Its evaluations go with it."""
-    service.engines.drop(await asyncio.to_thread(service.store.engines.delete, ref))
+    store = service.store
+    service.engines.drop(await asyncio.to_thread(store.freeing, lambda: store.engines.delete(ref)))
 
 
 @router.get("/{ref}/plan", response_class=Response, responses=returns("application/octet-stream"))

@@ -9,10 +9,9 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from trtbuild_api.routes.common import Cursor, Limit, header
 from trtbuild_api.routes.filters import ByHash, ByStatus
 from trtbuild_api.routes.forms import DATASET_BODY, read_dataset
-from trtbuild_api.routes.progress import EVENTS, Wait, events_of, log_of
+from trtbuild_api.routes.progress import EVENTS, Wait, events_of, log_of, waited
 from trtbuild_api.schemas import Evaluation, Page
 from trtbuild_api.service import Running
-from trtbuild_api.serving.clients import WhileConnected
 
 router = APIRouter(prefix="/v1", tags=["evaluations"])
 _LOCATION = header("Location", "The evaluation's path.")
@@ -34,9 +33,7 @@ async def create_evaluation(
     response.headers["Location"] = f"/v1/evaluations/{evaluation.id}"
     if not wait:
         return evaluation
-    response.status_code = 200
-    with WhileConnected(request):  # the evaluation itself goes on
-        return await service.builds.wait(service.store.evaluations, evaluation.id)
+    return await waited(request, response, service, service.store.evaluations, evaluation)
 
 
 @router.get("/engines/{ref}/evaluations")

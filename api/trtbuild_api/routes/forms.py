@@ -11,6 +11,7 @@ from starlette.datastructures import UploadFile
 
 from trtbuild import BuildOptions, InputError
 from trtbuild_api.routes.common import FILE
+from trtbuild_api.routes.spool import spooled_form
 from trtbuild_api.schemas import EvaluationOptions
 from trtbuild_api.store.builds import About
 from trtbuild_api.store.ids import check_name, check_tags
@@ -80,7 +81,7 @@ def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
 async def read_order(request: Request, file_fields: Sequence[str]) -> AsyncIterator[Order]:
     _refuse_stray_query(request)
     if "model" in file_fields or request.headers.get("content-type", "").lower().startswith(_FORMS):
-        async with request.form() as form:
+        async with spooled_form(request) as form:
             yield _order(form.multi_items(), file_fields)
     else:
         yield _order((await _json_object(request)).items(), file_fields)
@@ -89,7 +90,7 @@ async def read_order(request: Request, file_fields: Sequence[str]) -> AsyncItera
 @asynccontextmanager
 async def read_dataset(request: Request) -> AsyncIterator[tuple[UploadFile, EvaluationOptions]]:
     _refuse_stray_query(request)
-    async with request.form() as form:
+    async with spooled_form(request) as form:
         uploads, fields = _sorted(form.multi_items(), ["dataset"])
         if len(uploads["dataset"]) != 1:
             raise InputError(

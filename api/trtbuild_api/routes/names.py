@@ -51,4 +51,4 @@ def roll_back_name(name: str, service: Running, force: Force = False, dry_run: D
 @router.delete("/{name}", status_code=204)
 def delete_name(name: str, service: Running, force: Force = False) -> None:
     """Its history goes with it. The engine stays."""
-    service.store.names.delete(name, force=force)
+    service.store.reserve.draw_on(lambda: service.store.names.delete(name, force=force))

@@ -1,17 +1,15 @@
 """A job's log and events, the same for a build and for an evaluation."""
 
-import asyncio
-from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import Query
+from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from trtbuild_api.problems import NotFoundError, UnavailableError
 from trtbuild_api.routes.common import returns
 from trtbuild_api.schemas import UNFINISHED
 from trtbuild_api.service import Service
-from trtbuild_api.store.builds import Jobs
+from trtbuild_api.serving.clients import WhileConnected
+from trtbuild_api.store.builds import Jobs, Record
 
 _EVENT = {
     "type": "object",
@@ -26,8 +24,18 @@ _EVENT = {
     },
 }
 EVENTS = returns("text/event-stream", _EVENT)
-Wait = Annotated[bool, Query(description="Answer when it ends.")]
-_EVENT_POLL_SECONDS = 0.1
+Wait = Annotated[bool, Query(description="Answer when it ends, or with 202 if the server stops first.")]
+
+
+async def waited(
+    request: Request, response: Response, service: Service, jobs: Jobs[Record], job: Record
+) -> Record:
+    """200 once the job has ended. The answer stays a 202 if the server stops first."""
+    with WhileConnected(request):  # the job itself goes on
+        job = await service.watches.wait(jobs, job)
+    if job.status not in UNFINISHED:
+        response.status_code = 200
+    return job
 
 
 def log_of(service: Service, jobs: Jobs[Any], job_id: str) -> str:
@@ -35,26 +43,6 @@ def log_of(service: Service, jobs: Jobs[Any], job_id: str) -> str:
 
 
 def events_of(service: Service, jobs: Jobs[Any], job_id: str) -> StreamingResponse:
-    events = _events(service, jobs, jobs.get(job_id).id)
+    events = service.watches.events(jobs, jobs.get(job_id).id)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events, media_type="text/event-stream", headers=headers)
-
-
-async def _events(service: Service, jobs: Jobs[Any], job_id: str) -> AsyncIterator[str]:
-    sent, status = set[int](), None
-    while status is None or status in UNFINISHED:
-        try:
-            job = await asyncio.to_thread(jobs.get, job_id)
-            written = await asyncio.to_thread(service.store.journal.read, job_id, "events", sent)
-        except UnavailableError:  # the stream has begun, so all that it can do is wait
-            await asyncio.sleep(1)
-            continue
-        except NotFoundError:  # it was pruned, or its engine was deleted
-            return
-        for line in "".join(written.values()).split("\n")[:-1]:
-            yield f"event: progress\ndata: {line}\n\n"
-        sent.update(written)
-        if job.status != status:
-            status = job.status
-            yield f"event: status\ndata: {job.model_dump_json()}\n\n"
-        await asyncio.sleep(_EVENT_POLL_SECONDS if status in UNFINISHED else 0)

@@ -20,6 +20,7 @@ from trtbuild_api.store.tables import (
     BuildRow,
     EngineRow,
     JournalRow,
+    LeftoverRow,
     MoveRow,
     NameRow,
     PartRow,
@@ -225,12 +226,16 @@ def leave_over(session: Session, key: str) -> None:
 
 
 @contextmanager
-def changing(database: Database, files: Files) -> Iterator[Session]:
+def changing(database: Database, files: Files, *, bulk: bool = False) -> Iterator[Session]:
     """A write, after whose commit the files that it left over are deleted."""
-    with database.writing() as session:
+    with database.writing(bulk=bulk) as session:
         yield session
-    for key in session.info.get("leftovers", ()):
-        files.delete(key)
+        if keys := session.info.get("leftovers", ()):
+            moment = now(session)
+            session.add_all(LeftoverRow(key=key, noted_at=moment) for key in keys)
+    for key in keys:
+        if not files.delete(key):
+            break  # the storage is down, so the rest wait to be cleared
 
 
 def describe(row: BuildRow) -> Build:

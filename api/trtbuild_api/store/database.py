@@ -1,9 +1,10 @@
 """SQLite or PostgreSQL behind the same sessions."""
 
 import itertools
+import shlex
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -15,20 +16,34 @@ from alembic.util import CommandError
 from sqlalchemy.orm import Session
 
 from trtbuild import InputError
-from trtbuild_api.problems import UnavailableError
+from trtbuild_api.problems import DamagedError, UnavailableError
+from trtbuild_api.store.fuse import Fuse
+from trtbuild_api.store.space import writing_to
 from trtbuild_api.store.tables import StateRow
 
 _WRITE_LOCK = sa.select(sa.func.pg_advisory_xact_lock(0x74727462))
-# A server that is gone, not only one that refuses, must become a 503 within seconds. A process that is frozen
-# must not keep the lock that all writers share.
-_TIMEOUTS = {"connect_timeout": 3, "tcp_user_timeout": 5000, "keepalives_idle": 5, "keepalives_interval": 1}
-_IDLE_TRANSACTION = sa.text("SET LOCAL idle_in_transaction_session_timeout = '20s'")
+_STATEMENT_SECONDS, _IDLE_SECONDS, _BULK_SECONDS, _MIGRATION_SECONDS = 5, 4, 60, 600
+_UNREACHABLE = "The database cannot be reached."
+_OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+_RECOVER = (
+    "Stop the server. Then restore the file from a backup, or run `trtbuild recover --data-dir {}` "
+    "to list the stored engines again."
+)
 
 
 class Database:
-    def __init__(self, location: Path | str) -> None:
-        self._is_server = isinstance(location, str)
-        self.engine = open_database(location)
+    def __init__(self, location: Path | str, lease_seconds: float = 30) -> None:
+        self._file = location if isinstance(location, Path) else None
+        self._is_server = self._file is None
+        # A frozen holder of a lease must lose its locks well before the lease runs out.
+        self._idle_seconds = min(_IDLE_SECONDS, lease_seconds / 2)
+        self._fuse = Fuse(_UNREACHABLE, *_OUTAGES)
+        self.fault: str | None = None
+        """Why the SQLite file is not to be trusted. Nothing is read or written then."""
+        try:
+            self.engine = open_database(location)
+        except DamagedError as error:
+            self.engine, self.fault = _sqlite(Path(location)), str(error)
         self.revision = 0
         """Rises when a name or an engine has changed, so that readers know that what they remember is stale."""
         self._revisions = itertools.count(1)  # `+= 1` from several threads could bring back an old number
@@ -38,34 +53,61 @@ class Database:
     def close(self) -> None:
         self.engine.dispose()
 
-    @contextmanager
-    def reading(self) -> Iterator[Session]:
-        try:
-            with Session(self.engine) as session:
-                yield session
-        except (
-            sa.exc.OperationalError,
-            sa.exc.InterfaceError,
-            sa.exc.InternalError,
-            sa.exc.TimeoutError,
-        ) as error:
-            if not self._is_server:
-                raise
-            # Answers from memory may stand in now, and must not outlast the fault.
-            self._shared_revision = None
-            raise UnavailableError("The database cannot be reached.") from error
+    def distrust(self, reason: str) -> None:
+        if self._file:
+            self.fault = _fault(self._file, reason)
+
+    def start_afresh(self) -> Path:
+        """Put an empty SQLite file in this one's place. Returns where this one went."""
+        assert self._file is not None
+        self.close()
+        kept = Path(f"{self._file}.{datetime.now(UTC):%Y%m%dT%H%M%S}")
+        for suffix in ("-shm", "-wal", ""):
+            with suppress(FileNotFoundError):
+                Path(f"{self._file}{suffix}").rename(f"{kept}{suffix}")
+        self.engine, self.fault = open_database(self._file), None
+        return kept
+
+    def reading(self, *, bulk: bool = False) -> AbstractContextManager[Session]:
+        """`bulk` work, such as pruning, has longer time limits."""
+        return self._on_file(self._file) if self._file else self._on_server(bulk)
 
     @contextmanager
-    def writing(self, *, alone: bool = True) -> Iterator[Session]:
+    def writing(self, *, alone: bool = True, bulk: bool = False) -> Iterator[Session]:
         """One writer at a time, across all machines. A change that needs no earlier read need not be `alone`."""
-        with nullcontext() if self._is_server else self._write_lock, self.reading() as session:
-            with session.begin():
-                if alone and self._is_server:
-                    session.execute(_IDLE_TRANSACTION)
-                    session.execute(_WRITE_LOCK)
-                yield session
+        with nullcontext() if self._is_server else self._write_lock, self.reading(bulk=bulk) as session:
+            if alone and self._is_server:
+                session.execute(_WRITE_LOCK)
+            yield session
+            session.commit()
             if session.info.get("revised"):
                 self.revision = next(self._revisions)
+
+    @contextmanager
+    def _on_file(self, file: Path) -> Iterator[Session]:
+        if self.fault:
+            raise DamagedError(self.fault)
+        try:
+            with _using(file), Session(self.engine) as session:
+                yield session
+        except DamagedError as error:
+            self.fault = str(error)
+            raise
+
+    @contextmanager
+    def _on_server(self, bulk: bool) -> Iterator[Session]:
+        from trtbuild_api.store.postgres import limit
+
+        seconds = (_BULK_SECONDS, _BULK_SECONDS) if bulk else (_STATEMENT_SECONDS, self._idle_seconds)
+        try:
+            with Session(self.engine) as session:
+                with self._fuse.guard():
+                    limit(session.connection(), *seconds)
+                yield session
+        except (*_OUTAGES, UnavailableError) as error:
+            # Answers from memory may stand in now, and must not outlast the fault.
+            self._shared_revision = None
+            raise UnavailableError(_UNREACHABLE) from error
 
     def poll(self, sweep_seconds: float, grace_seconds: float) -> bool:
         """Learn of other machines' changes. True for about one caller in each `sweep_seconds`, who should sweep."""
@@ -123,9 +165,11 @@ def open_database(location: Path | str) -> sa.Engine:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     try:
-        with engine.begin() as config.attributes["connection"]:
-            if not isinstance(location, Path):  # replicas start together
-                config.attributes["connection"].execute(_WRITE_LOCK)
+        with (
+            _using(location) if isinstance(location, Path) else nullcontext(),
+            engine.begin() as config.attributes["connection"],
+        ):
+            _prepare(config.attributes["connection"], location)
             command.upgrade(config, "head")
     except CommandError as error:
         raise InputError(f"{shown} was written by a newer trtbuild ({error}). Upgrade this one.") from error
@@ -135,19 +179,38 @@ def open_database(location: Path | str) -> sa.Engine:
     return engine
 
 
+def _prepare(connection: sa.Connection, location: Path | str) -> None:
+    if isinstance(location, str):
+        from trtbuild_api.store.postgres import limit
+
+        limit(connection, _MIGRATION_SECONDS, _BULK_SECONDS)
+        connection.execute(_WRITE_LOCK)  # replicas start together
+    elif connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
+        raise DamagedError(_fault(location, "is damaged"))
+
+
+def _fault(file: Path, reason: str) -> str:
+    return f"The database {file} {reason}. {_RECOVER.format(shlex.quote(str(file.parent)))}"
+
+
+@contextmanager
+def _using(file: Path) -> Iterator[None]:
+    try:
+        with writing_to(file.parent):
+            yield
+    except sa.exc.DBAPIError as error:
+        if getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            raise DamagedError(_fault(file, "is damaged")) from error
+        raise
+
+
 def _postgresql(url: str) -> sa.Engine:
     # The rest of such a password would be taken for the host: looked up, and shown in errors.
     if url.partition("://")[2].partition(":")[2].count("@") > 1:
         raise InputError("TRTBUILD_DATABASE_URL has more than one @. In a password, write it as %40.")
-    try:
-        parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
-    except (sa.exc.ArgumentError, ValueError):
-        raise InputError("TRTBUILD_DATABASE_URL is not like postgresql://user:password@host/name.") from None
-    settings: dict[str, Any] = {name: value for name, value in _TIMEOUTS.items() if name not in parsed.query}
-    settings["prepare_threshold"] = None  # prepared statements do not survive a transaction pooler
-    return sa.create_engine(
-        parsed, connect_args=settings, pool_size=2, max_overflow=8, pool_timeout=10, pool_pre_ping=True
-    )
+    from trtbuild_api.store.postgres import create_engine
+
+    return create_engine(url)
 
 
 def _sqlite(path: Path) -> sa.Engine:

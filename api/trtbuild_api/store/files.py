@@ -22,11 +22,11 @@ class Files:
         self._scratch = folder / "scratch" / secrets.token_hex(8)
         self._in_use = FileLock(f"{self._scratch}.lock", thread_local=False)
         self._in_use.acquire()
-        self._scratch.mkdir(parents=True)
         for lock in self._scratch.parent.glob("*.lock"):
             with suppress(Timeout, OSError), FileLock(lock, timeout=0):  # its process has died
                 shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
                 lock.unlink()
+        self._scratch.mkdir(parents=True)
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -55,6 +55,11 @@ class Files:
         """Drop this machine's copy of a folder. False if that is no copy, but the folder itself."""
         return False
 
-    def delete(self, key: str) -> None:
-        """Never fails: its record is gone already, and a leftover costs only space."""
+    def ids(self, parent: str) -> list[str]:
+        """The names of the folders under a key that ends with a slash."""
+        return [path.name for path in self.folder.glob(f"{parent}*")]
+
+    def delete(self, key: str) -> bool:
+        """Whether it is gone. Never raises: its record is gone already, and a leftover costs only space."""
         shutil.rmtree(self.folder / key, ignore_errors=True)
+        return not (self.folder / key).exists()

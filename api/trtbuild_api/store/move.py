@@ -33,11 +33,12 @@ def copy_store(source: Store, target: Store, report: Callable[[str], None]) -> d
     """Files first, then every record in one transaction. What `target` has already is left as it is."""
     source.parts.expire(everything=True)
     with source.database.reading() as old:
-        with target.database.reading() as session:
+        with target.database.reading(bulk=True) as session:
             engines, builds, _ = _missing(old, session)
         waiting = old.scalars(sa.select(BuildRow.id).where(BuildRow.status.in_(UNFINISHED)))
         for key in [*map(engine_key, sorted(engines)), *map(uploads_key, builds.intersection(waiting))]:
             report(key)
+            target.leftovers.expect(key)
             scratch = target.files.scratch()
             try:
                 target.files.put(key, shutil.copytree(source.files.folder / key, scratch / "copy"))
@@ -45,7 +46,7 @@ def copy_store(source: Store, target: Store, report: Callable[[str], None]) -> d
                 report(f"{key} has no files, so only its record is copied")
             finally:
                 shutil.rmtree(scratch)
-        with target.database.writing() as session:
+        with target.database.writing(bulk=True) as session:
             engines, builds, names = _missing(old, session)
             taken, new = set(session.scalars(sa.select(EngineRow.key))), engines | builds | names
             for table, owner in _OWNERS.items():

@@ -147,7 +147,9 @@ def _disown(session: Session, engine_id: str) -> None:
 
 
 def _requeue(session: Session, which: sa.ColumnElement[bool], *, blameless: bool) -> None:
-    while part := session.scalar(sa.select(PartRow).where(PartRow.status == "running", which).limit(1)):
+    # A locked part is being renewed. If that process is frozen, waiting for it would hold up every writer.
+    query = sa.select(PartRow).where(PartRow.status == "running", which).with_for_update(skip_locked=True)
+    while part := session.scalar(query.limit(1)):
         if part.engine_id:
             _disown(session, part.engine_id)
         part.status, part.attempts, part.sent_at = "queued", part.attempts - blameless, None

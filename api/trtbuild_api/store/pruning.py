@@ -20,7 +20,8 @@ _log = logging.getLogger("trtbuild_api.storage")
 
 
 def prune(store: Store, rule: PruneRule, *, dry_run: bool = False) -> Pruned:
-    with store.database.reading() if dry_run else changing(store.database, store.files) as session:
+    database = store.database
+    with database.reading(bulk=True) if dry_run else changing(database, store.files, bulk=True) as session:
         before = now(session) - timedelta(days=rule.older_than_days or 0)
         busy = _busy_engines(session)
         links = session.execute(sa.select(build_engines.c.build_id, build_engines.c.engine_id)).all()

@@ -1,5 +1,7 @@
 """`Store`: the records and the files, opened together."""
 
+import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,9 +16,13 @@ from trtbuild_api.store.engines import Engines
 from trtbuild_api.store.evaluations import Evaluations
 from trtbuild_api.store.files import Files
 from trtbuild_api.store.journal import Journal
+from trtbuild_api.store.leftovers import Leftovers
 from trtbuild_api.store.names import Names
 from trtbuild_api.store.parts import Parts
+from trtbuild_api.store.space import Answer, Reserve, writing_to
 from trtbuild_api.store.workers import Workers
+
+_log = logging.getLogger("trtbuild_api.storage")
 
 
 class Store:
@@ -27,17 +33,32 @@ class Store:
         if settings.database_url or settings.storage_url:
             require_extra()
             _refuse_half_a_move(folder, settings)
+        self.reserve = Reserve(folder)
+        self.reserve.draw_on(lambda: self._open(folder, settings))
+        if not settings.database_url:
+            self.reserve.refill()
+
+    def freeing(self, action: Callable[[], Answer]) -> Answer:
+        """Run something that deletes, which must work on a full disk too."""
+        answer = self.reserve.draw_on(action)
+        if self.database.engine.dialect.name == "sqlite":
+            self.reserve.refill()
+        return answer
+
+    def _open(self, folder: Path, settings: Settings) -> None:
         with ExitStack() as stack:
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                if not settings.is_shared:
-                    stack.callback(_own(folder).release)
-                self.files = _open_files(folder, settings)
+                with writing_to(folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    if not settings.is_shared:
+                        stack.callback(_own(folder).release)
+                    self.files = _open_files(folder, settings)
             except OSError as error:
                 raise InputError(f"Cannot use {folder} for data: {error.strerror}.") from error
             stack.callback(self.files.close)
-            self.database = Database(settings.database_url or folder / "trtbuild.db")
+            self.database = Database(settings.database_url or folder / "trtbuild.db", settings.lease_seconds)
             stack.callback(self.database.close)
+            self.leftovers = Leftovers(self.database, self.files)
             self.builds = Builds(self.database, self.files)
             self.evaluations = Evaluations(self.database, self.files)
             self.parts = Parts(self.database, self.files, settings.lease_seconds)
@@ -45,9 +66,20 @@ class Store:
             self.names = Names(self.database)
             self.journal = Journal(self.database)
             self.workers = Workers(self.database, settings.lease_seconds)
-            if not settings.is_shared:
+            if not settings.is_shared and not self.database.fault:
                 self.journal.take_in_files(folder / "builds")
+                self._look_for_lost_engines()
             self.close = stack.pop_all().close
+
+    def _look_for_lost_engines(self) -> None:
+        if not (count := len(self.leftovers.unknown_engines())):
+            return
+        if self.builds.page(None, 1).items or self.engines.page(None, 1).items:
+            _log.warning(
+                "The database does not list %d stored bundle(s). `trtbuild recover` adds them.", count
+            )
+        else:
+            self.database.distrust(f"is empty, but {count} bundle(s) are stored")
 
 
 def _refuse_half_a_move(folder: Path, settings: Settings) -> None:

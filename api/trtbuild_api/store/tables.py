@@ -145,6 +145,16 @@ class WorkerRow(Base):
     seen_at: Mapped[datetime]
 
 
+class LeftoverRow(Base):
+    """Files that a crash could leave unlisted. Only what has such a row is ever cleared."""
+
+    __tablename__ = "leftovers"
+
+    serial: Mapped[int] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(index=True)
+    noted_at: Mapped[datetime]
+
+
 class StateRow(Base):
     """One row, which every replica polls."""
 

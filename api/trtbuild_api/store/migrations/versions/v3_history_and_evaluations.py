@@ -19,6 +19,12 @@ def upgrade() -> None:
     for table, column in (("builds", "force"), ("names", "protected")):
         op.add_column(table, sa.Column(column, sa.Boolean, nullable=False, server_default=sa.false()))
     op.create_table(
+        "leftovers",
+        sa.Column("serial", sa.Integer, primary_key=True),
+        sa.Column("key", sa.String, nullable=False, index=True),
+        sa.Column("noted_at", sa.DateTime(timezone=True), nullable=False),
+    )
+    op.create_table(
         "tags",
         sa.Column("build_id", sa.String, sa.ForeignKey("builds.id"), primary_key=True),
         sa.Column("tag", sa.String, primary_key=True, index=True),
