@@ -9,9 +9,10 @@ import time
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocket
 
 from trtbuild import TrtbuildError
-from trtbuild_api import observe
+from trtbuild_api import observe, sockets
 from trtbuild_api.access import Access
 from trtbuild_api.exchange import Exchange, Room
 from trtbuild_api.problems import OverloadError, problem_for
@@ -35,12 +36,14 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["front"] = self._front
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         started, headers = time.perf_counter(), dict(scope["headers"])
         given = headers.get(b"x-request-id")
         own_id = given if given and _USABLE_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
         observe.request_id.set(own_id.decode())
+        if scope["type"] == "websocket":
+            return await self._socket(WebSocket(scope, receive, send), receive, send)
         method, path = scope["method"], scope["path"]
         rule, parameters = self._rules.find(method, path)
         exchange = scope["exchange"] = Exchange(self._room, rule, headers, own_id, receive, send)
@@ -63,6 +66,18 @@ class Gate:
             exchange.close()
             del scope["exchange"]  # a cycle, which only the garbage collector would free
             self._record(method, path, rule, exchange, time.perf_counter() - started)
+
+    async def _socket(self, socket: WebSocket, receive: Receive, send: Send) -> None:
+        """Browsers let any site open a WebSocket to any other, so the checks are a request's."""
+        scope, started = socket.scope, time.perf_counter()
+        try:
+            self._access.check("GET", scope["path"], sockets.headers_with_key(scope))
+        except HTTPException as error:
+            await sockets.end_with(socket, error)
+        else:
+            await self._app(scope, receive, send)
+        if self._settings.access_log:
+            observe.log_request("GET", scope["path"], scope.get("status", 101), time.perf_counter() - started)
 
     async def _infer(self, rule: Rule, scope: Scope, exchange: Exchange) -> None:
         room = self._room

@@ -35,6 +35,10 @@ class Limits(BaseSettings):
     max_image_mb: PositiveInt = 256
     max_pixels: int = Field(80_000_000, ge=1, le=170_000_000)  # Pillow refuses more
     max_images: PositiveInt = 64
+    max_video_mb: PositiveInt = 1024
+    max_video_frames: PositiveInt = 108_000
+    max_frame_mb: int = Field(16, ge=1, le=16)  # uvicorn refuses more
+    max_streams: PositiveInt = 32
     max_tensor_mb: PositiveInt = 1024
     max_graph_nodes: PositiveInt = 20_000
     max_batch_pixels: PositiveInt = 128_000_000

@@ -12,8 +12,8 @@ from trtbuild.tasks.results import Result
 from trtbuild.vision.video import require_extra
 
 _STARTS_A_TRACK = 0.25
-_LEAST_IOU = 0.1
-_KALMAN_GAIN = 0.75  # the default, 0.25, is slow to follow a turn
+_LEAST_IOU = 0.2
+_KALMAN_GAIN = 0.35  # less is slow to follow a turn, and more swaps objects that cross
 _FRAMES_REMEMBERED = 30
 
 
@@ -40,7 +40,7 @@ class Tracker:
         tracks = self._tracks.update(boxes[rows], result.scores[rows], labels, self._clock)
         ids = np.full(len(result), -1, np.int64)
         for row, track in zip(rows, tracks, strict=True):
-            if track is not None and (track.count > 1 or not self._clock):
+            if track is not None and (track.created < self._clock or not self._clock):
                 if (key := track.uuid) not in self._ids:
                     self._ids[key] = next(self._unused_ids)
                 ids[row] = self._ids[key]

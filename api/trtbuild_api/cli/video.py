@@ -30,7 +30,7 @@ def predict_videos(
     save: Path | None,
     **predict_keywords: Any,
 ) -> bool:
-    """Runs them together, and returns whether all were read whole. Ctrl-C ends a run and keeps what is saved."""
+    """Runs them together, and returns whether all were read whole."""
     from trtbuild.vision.video.sources import sources_of
 
     addresses, succeeded = {}, True
@@ -50,7 +50,7 @@ def predict_videos(
         tasks = {index: bar.add_task(one_line(label), total=None) for index, label in labels.items()}
         try:
             for result, picture in stack.enter_context(closing(stream)):
-                assert isinstance(index := result.source, int)
+                index = result.source
                 if as_json:
                     line = {"video": labels[index], "device": result.device, **result.to_dict()}
                     print(json.dumps(line), flush=True)

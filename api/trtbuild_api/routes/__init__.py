@@ -3,6 +3,7 @@
 MODULES = (
     "inference",
     "predict",
+    "video",
     "builds",
     "schema",
     "engines",

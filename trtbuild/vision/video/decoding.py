@@ -44,6 +44,7 @@ class Video:
         """As the file states or its length suggests."""
         if not self.frame_count and container.duration:
             self.frame_count = round(container.duration / av.time_base / self._step)
+        self._is_avi = container.format.name == "avi"  # which stores no presentation times
         self._to_rgb = VideoReformatter()
         self._matrix: list[int] | None = None
 
@@ -82,9 +83,8 @@ class Video:
     def timed_frames(self) -> Iterator[tuple[av.VideoFrame, float]]:
         """Every good frame of a file, and its seconds from the first. Damage is raised after the last."""
         origin, previous = None, -self._step
-        is_avi = self._container.format.name == "avi"  # which stores no presentation times
         for frame in self._good_frames():
-            stamp = frame.dts if is_avi else frame.pts
+            stamp = frame.dts if self._is_avi else frame.pts
             seconds = previous + self._step
             if stamp is not None:
                 stated = float(stamp * self._stream.time_base)
@@ -105,9 +105,10 @@ class Video:
                     reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
                 if packet.stream is not self._stream:
                     continue
-                frames = None if packet.is_corrupt else self._decoded(packet)
+                is_partial = self._is_partial(packet)
+                frames = None if is_partial else self._decoded(packet)
                 if frames is None:
-                    damaged += bool(count or packet.is_corrupt)
+                    damaged += bool(count or is_partial)
                     undecodable_start += not count
                     continue
                 last_dts = packet.dts
@@ -136,10 +137,15 @@ class Video:
         if undecodable_start:
             _log.warning("%s starts before a key frame: %d frames were left out.", label, undecodable_start)
 
+    def _is_partial(self, packet: Any) -> bool:
+        """AVI's reader shortens a packet that is cut, and does not flag it. A whole file ends in its index."""
+        is_early = self._is_avi and packet.dts is not None and packet.dts + 1 < self._stream.frames
+        return bool(packet.is_corrupt or (is_early and packet.pos + packet.size == self._container.size))
+
     def _follows(self, frame: av.VideoFrame, last: av.VideoFrame | None, last_dts: int | None) -> bool:
         """Frames are stored out of order, so a cut can remove one that is shown before this."""
-        if last is None or last.pts is None or frame.pts is None:
-            return True
+        if self._is_avi or last is None or last.pts is None or frame.pts is None:
+            return frame.dts is not None  # the decoder let it go in its turn, and not for lack of data
         return (last_dts is not None and frame.pts <= last_dts) or frame.time - last.time < 1.5 * self._step
 
     def _ends_early(self, seconds: float) -> bool:
@@ -200,7 +206,7 @@ class Video:
 
 def _open(address: Address) -> Any:
     is_upload = not isinstance(address.target, str)
-    is_remote = address.is_live is not False
+    is_remote, deadline = address.is_live is not False, time.monotonic() + WAIT_SECONDS
     try:
         with av.logging.Capture():
             return av.open(
@@ -216,6 +222,8 @@ def _open(address: Address) -> Any:
     if is_unknown and not is_remote:
         kinds = "an MP4, MOV, MKV, WebM, AVI or MPEG-TS file" if is_upload else "a video"
         raise InputError(f"{address.label} is not {kinds}, or is truncated and has lost its index.")
+    if time.monotonic() >= deadline:  # RTSP calls this invalid data
+        reason = f"no answer in {WAIT_SECONDS:g} seconds"
     raise InputError(f"Cannot open {address.label}: {reason}.")
 
 

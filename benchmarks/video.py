@@ -1,0 +1,127 @@
+"""A 720p H.264 file to detections, against Ultralytics' `predict` and `track`. Each runs in a process of its own."""
+
+import functools
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+import trtbuild
+from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
+from trtbuild.vision.decode import read_image
+from trtbuild.vision.video.writing import VideoWriter
+
+Streamer = Callable[[Path, bool], Iterable[object]]
+_CASES = (
+    ("with the network", True, False),
+    ("without the network", False, False),
+    ("tracked, without the network", False, True),
+)
+
+
+def write_clip(path: Path, frames: int) -> Path:
+    """A slow pan over one photograph."""
+    photo = cv2.resize(read_image(photos()[2]), (1280 + 2 * frames, 720))
+    with closing(VideoWriter(path)) as writer:
+        for number in range(frames):
+            writer.write(np.ascontiguousarray(photo[:, 2 * number : 2 * number + 1280]), number / 30)
+    return path
+
+
+def answering_once(network: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs once, and then repeats that answer."""
+    answers: list[Any] = []
+
+    def answer(*inputs: Any, **keywords: Any) -> Any:
+        if not answers:
+            answers.append(network(*inputs, **keywords))
+        return answers[0]
+
+    return answer
+
+
+def ours(device: str, has_network: bool, clip: Path) -> Streamer:
+    on_cpu = device == "cpu"
+    options: dict[str, Any] = {"target": "portable"} if on_cpu else {"max_batch": 8}
+    model = trtbuild.load(trtbuild.build(weights(), verify=False, **options), device)
+    if not has_network:
+        network: Any = vars(model._executor)["_head"]
+        network.infer = answering_once(network.infer)
+        model.predict([cv2.VideoCapture(str(clip)).read()[1][..., ::-1]])
+    return lambda path, track: model.stream(path, track=track)
+
+
+def peer(device: str, has_network: bool, clip: Path) -> Streamer:
+    from ultralytics import YOLO
+
+    model = YOLO(weights())
+    settings: dict[str, Any] = {"rect": False, "verbose": False, "device": device, "conf": 0.25}
+    settings |= {} if device == "cpu" else {"half": True, "batch": 8}
+    if not has_network:
+        first = cv2.VideoCapture(str(clip)).read()[1]
+        model.predict(first, **settings)
+        once = answering_once(model.predictor.inference)
+        # Its NMS changes the tensor in place.
+        model.predictor.inference = lambda *x, **keywords: once(*x, **keywords)[0].clone()
+        model.predict(first, **settings)
+
+    def stream(path: Path, track: bool) -> Any:
+        run = functools.partial(model.track, tracker="bytetrack.yaml") if track else model.predict
+        return run(str(path), stream=True, **settings)
+
+    return stream
+
+
+@functools.cache
+def streamer(side: str, device: str, has_network: bool, track: bool, clip: Path) -> Streamer:
+    """One for each case, because Ultralytics' model keeps tracking once it has."""
+    return (ours if side == "ours" else peer)(device, has_network, clip)
+
+
+def milliseconds_a_frame(
+    side: str, device: str, has_network: bool, track: bool, clip: Path, threads: int
+) -> float:
+    stream, counts = streamer(side, device, has_network, track, clip), list[int]()
+    torch.set_num_threads(threads)
+    cv2.setNumThreads(threads)
+    elapsed = seconds(lambda: counts.extend(len(x) for x in stream(clip, track)))  # type: ignore[arg-type]
+    if not counts[0]:
+        raise RuntimeError(f"{side} found nothing in the first frame")
+    return 1e3 * elapsed / len(counts)
+
+
+def compare(
+    device: str, cases: Iterable[tuple[str, bool, bool, int]], rounds: int, threads: int
+) -> Iterator[Ratio]:
+    """Each case is its name, whether the network runs, whether to track, and how many frames."""
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn) as our_process,
+        ProcessPoolExecutor(1, spawn) as their_process,
+    ):
+        clip_of = functools.cache(lambda frames: write_clip(Path(folder, f"{frames}.mp4"), frames))
+
+        def turn(side: str, *case: Any) -> float:
+            process = our_process if side == "ours" else their_process
+            return process.submit(milliseconds_a_frame, side, device, *case).result()
+
+        for name, has_network, track, frames in cases:
+            case = has_network, track, clip_of(frames), threads
+            turns = [functools.partial(turn, side, *case) for side in ("ours", "peer")]
+            own, theirs = medians_in_turn(*turns, rounds=rounds)
+            yield Ratio(f"a frame, {name}", "ms", own, theirs, at_most=1.0)
+
+
+def measure(rounds: int = 3, threads: int = 2) -> Iterator[Ratio]:
+    print(f"  Both: YOLOv8n in FP32 at 640x640, one frame at a time, {threads} threads for torch and OpenCV.")
+    print(f"  Without the network, each side repeats its first raw output. Medians of {rounds} turns.")
+    cases = [(name, has_network, track, 16 if has_network else 60) for name, has_network, track in _CASES]
+    return compare("cpu", cases, rounds, threads)

@@ -1,0 +1,113 @@
+"""Live sources, against a real RTSP server."""
+
+import itertools
+import logging
+import socket
+import time
+import traceback
+from contextlib import ExitStack, closing
+
+import av.logging
+import pytest
+
+from tests.support.rtsp import Camera, rtsp_server
+from tests.support.server import wait_for
+from tests.support.services import PASSWORD, program
+from trtbuild import InputError
+from trtbuild.vision.video import decoding
+from trtbuild.vision.video.sources import sources_of
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    try:
+        program("mediamtx")
+    except FileNotFoundError:
+        pytest.skip("needs conda-forge's mediamtx, on PATH or in TRTBUILD_TEST_SERVICES")
+    with rtsp_server(tmp_path_factory.mktemp("rtsp")) as address:
+        yield address
+
+
+@pytest.fixture
+def camera(url, request):
+    with ExitStack() as stack:
+
+        def start(shapes):
+            started = Camera(f"{url}/{request.node.name}-{''.join(map(str, shapes))}", shapes)
+            started.start()
+            stack.callback(started.stop)
+            return started
+
+        yield start
+
+
+def test_eight_streams_keep_their_own_results_and_ids_while_one_is_cut(model, camera, caplog):
+    cameras = [camera(shapes) for shapes in itertools.product((0, 1), repeat=3)]
+    seen, cut, others = [[] for _ in cameras], 3, [0, 1, 2, 4, 5, 6, 7]
+
+    def read_until(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            seen[(result := next(stream)).source].append(result)
+
+    def read_more(sources):
+        before = list(map(len, seen))
+        read_until(lambda: all(len(seen[x]) >= before[x] + 3 for x in sources))
+
+    with closing(model.stream([x.url for x in cameras], track=True)) as stream:
+        read_more(range(8))
+        cameras[cut].stop()
+        read_until(lambda: "Source 3" in caplog.text)
+        before_the_cut = len(seen[cut])
+        read_more(others)
+        assert len(seen[cut]) <= before_the_cut + 2  # one that was running, and the newest
+        cameras[cut].start()
+        read_more(range(8))
+        read_until(lambda: "is back" in caplog.text)
+        read_more([cut])
+
+    for own, source in zip(seen, cameras, strict=True):
+        assert {tuple(x.labels[x.boxes[:, 0].argsort()]) for x in own} == {source.shapes}
+        (ids,) = {tuple(x.track_ids[x.boxes[:, 0].argsort()]) for x in own}
+        assert sorted(ids) == [1, 2, 3]
+        assert [x.frame - x.dropped for x in own] == list(range(len(own)))
+        assert all(a.time < b.time for a, b in itertools.pairwise(own))
+    assert PASSWORD not in caplog.text
+
+
+def test_a_slow_reader_gets_the_newest_frame_and_a_count_of_the_rest(camera):
+    (source,) = sources_of(camera((0,)).url).values()
+    with closing(source.frames()) as frames:
+        first = next(frames)
+        wait_for(lambda: source._newest and source._newest[2] > first.number + 5)
+        later = next(frames)
+    assert later.number > first.number + 5 and later.dropped == later.number - 1
+
+
+def test_a_source_that_stays_away_ends_in_an_error(model, camera):
+    only = camera((1,))
+    with pytest.raises(InputError, match=r"rtsp://127\.0\.0\.1:\d+.* not back in 0.3 seconds"):
+        for _ in model.stream(only.url, reconnect=0.3):
+            only.stop()
+
+
+def test_a_wrong_password_is_in_no_error_or_log(model, url, caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    wrong = url.replace(PASSWORD, "hunter2") + "/a?token=hunter2"
+    av.logging.set_level(av.logging.TRACE)
+    try:
+        with pytest.raises(InputError, match="401 Unauthorized") as raised:
+            next(model.stream(wrong))
+    finally:
+        av.logging.set_level(None)
+    told = "".join([*traceback.format_exception(raised.value), caplog.text, *capfd.readouterr()])
+    assert "hunter2" not in told and raised.value.__context__ is None
+
+
+def test_a_server_that_says_nothing_is_given_up(model, monkeypatch):
+    monkeypatch.setattr(decoding, "WAIT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for scheme in ("rtsp", "http"):
+            with pytest.raises(InputError, match=r"no answer in 0\.2 seconds"):
+                next(model.stream(f"{scheme}://127.0.0.1:{silent.getsockname()[1]}/a"))
