@@ -22,6 +22,7 @@ from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.runtime.plans import Plans
 from trtbuild.runtime.streaming import Streams
 from trtbuild.runtime.tensors import Executor, TensorLike, cuda_interface
+from trtbuild.runtime.tiled import predict_tiled, tiling_for
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.decode import ImageInput
@@ -50,16 +51,28 @@ class Model:
         max_det: int | None = None,
         classes: Iterable[int | str] | int | str | None = None,
         agnostic: bool | None = None,
+        multi_label: bool | None = None,
+        tile: Any = None,
+        overlap: float | None = None,
     ) -> list[Result]:
         """One result for each image: a path, a file's bytes, or an RGB array on the host or the GPU.
 
         `size` is for dynamic engines. The thresholds default to the built ones. `classes` are names or labels.
+        `tile` also runs each image as tiles of that size, which repeat the share `overlap` (0.2) of each other.
         """
         thresholds = None
-        if not (conf is iou is max_det is classes is agnostic is None):
+        if not (conf is iou is max_det is classes is agnostic is multi_label is None):
             thresholds = Thresholds.of(
-                self.manifest, conf=conf, iou=iou, max_det=max_det, classes=classes, agnostic=agnostic
+                self.manifest,
+                conf=conf,
+                iou=iou,
+                max_det=max_det,
+                classes=classes,
+                agnostic=agnostic,
+                multi_label=multi_label,
             )
+        if tiling := tiling_for(self.manifest, tile, overlap, max_det):
+            return predict_tiled(self._open_pipeline(), _each(images), size, thresholds, tiling)
         return self._open_pipeline().predict(_each(images), size, thresholds)
 
     def stream(

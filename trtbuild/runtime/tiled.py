@@ -8,7 +8,7 @@ from trtbuild.bundle.manifest import Manifest
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.errors import InputError
 from trtbuild.runtime.pictures import DevicePicture
-from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.pipeline import Pipeline, Work
 from trtbuild.tasks import FIRST_FRAME, task_for
 from trtbuild.tasks.merging import merged, without_prototypes
 from trtbuild.tasks.results import Result
@@ -30,7 +30,7 @@ class TiledImage:
     ) -> None:
         self.windows = tiling.windows(*picture.shape[:2])
         self._picture = pipeline.shared(picture, recipe) if len(self.windows) > 1 else picture
-        self._tiling, self._thresholds = tiling, thresholds
+        self._pipeline, self._recipe, self._tiling, self._thresholds = pipeline, recipe, tiling, thresholds
         self._notes = (FIRST_FRAME,) * isinstance(picture, FirstFrame)
         self._parts: list[Result] = []
 
@@ -39,6 +39,10 @@ class TiledImage:
         if isinstance(self._picture, DevicePicture):
             return self._picture.window(window.top, window.left, window.height, window.width)
         return self._picture[window.top : window.bottom, window.left : window.right]
+
+    def work(self, window: Window) -> Work:
+        """For the pipeline's batcher."""
+        return self._pipeline.prepare_picture(self.cut(window), self._recipe, self._thresholds)
 
     def add(self, parts: Iterable[Result]) -> None:
         """The windows' results, in order."""

@@ -20,6 +20,7 @@ from trtbuild.vision.tiles import Tiling, Window
 MOST_MERGED = 30_000
 _TOO_MANY = f"The tiles gave over {MOST_MERGED:,} detections, and only that many were merged. Raise conf."
 _DOUBT = 0.5  # for the score of what ends at a border, where the next tile saw nothing
+_SLACK = 0.1  # tiles disagree by up to this share of an object about where it ends
 _INSIDE = 0.7  # the share of a cut object that a larger one must cover to stand for it
 _BLOCK = 128
 
@@ -41,12 +42,14 @@ def merged(parts: Sequence[Result], windows: Sequence[Window], tiling: Tiling, w
     pieces = Pieces(windows, owners, every.boxes, every.corners, kinds)
     is_cut, members = pieces.cut_sides.any(axis=1), pieces.objects()
     scores = every.scores.tolist()
-    # The best piece that no border cut gives the shape. Failing one, all pieces give it together.
-    members = [sorted(rows, key=lambda row: (is_cut[row], -scores[row])) for rows in members]
+    # An uncut piece gives the shape, from a tile if it can, which is finer. Failing one, all give it together.
+    members = [
+        sorted(rows, key=lambda row: (is_cut[row], owners[row] == 0, -scores[row])) for rows in members
+    ]
     leads = np.array([rows[0] for rows in members])
     best = [max(rows, key=scores.__getitem__) for rows in members]
     found = replace(every[leads], scores=every.scores[best], labels=every.labels[best])
-    for index in np.flatnonzero(is_cut[leads]):
+    for index in np.flatnonzero(is_cut[leads]).tolist():
         _join(
             found,
             index,
@@ -62,9 +65,9 @@ def merged(parts: Sequence[Result], windows: Sequence[Window], tiling: Tiling, w
         return found[order]
 
     def mask(row: int) -> Array:
-        masks = parts[owners[row]]._masks
+        masks = parts[int(owners[row])]._masks
         assert masks is not None
-        return masks.moved(places[row], windows[owners[row]], every.height)
+        return masks.moved(int(places[row]), windows[int(owners[row])], every.height)
 
     chosen = (members[index] if is_cut[leads[index]] else [leads[index]] for index in order)
     switches = [joined([mask(row) for row in rows]) for rows in chosen]
@@ -95,7 +98,8 @@ def _in_one_result(parts: Sequence[Result], windows: Sequence[Window]) -> tuple[
 def _join(found: Result, row: int, pieces: Result, boxes: Array, cut_sides: Array) -> None:
     """Make one row of `found` span its pieces, whose upright boxes these are."""
     around = np.append(boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0))
-    if not ((boxes == around) & ~cut_sides).any(axis=0).all():
+    is_outermost = np.abs(boxes - around) <= _SLACK * np.tile(around[2:] - around[:2], 2)
+    if not (is_outermost & ~cut_sides).any(axis=0).all():
         found.scores[row] *= _DOUBT
     if len(pieces) == 1:
         return

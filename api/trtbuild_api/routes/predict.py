@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import time
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, Self
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Request, Response
@@ -14,6 +14,7 @@ from pydantic_core import to_json
 
 from trtbuild import InputError, Result
 from trtbuild.facade import Manifest, decode_image, encode_jpeg, task_for
+from trtbuild.runtime.tiled import tiling_for
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild_api import observe
 from trtbuild_api.exchange import exchange_of
@@ -23,6 +24,7 @@ from trtbuild_api.schemas import Prediction
 from trtbuild_api.service import engine_for, front_of
 from trtbuild_api.serving.clients import WhileConnected
 from trtbuild_api.serving.images import Base64Images, ImageFile, images_in, is_bare, naming_the_limit
+from trtbuild_api.serving.tiles import TileAllowance
 from trtbuild_api.serving.turns import Asker
 
 router = APIRouter(prefix="/v1", tags=["predict"])
@@ -58,8 +60,10 @@ class PredictQuery(BaseModel, frozen=True):
 
     @classmethod
     @functools.lru_cache(256)
-    def read(cls, query: bytes) -> "PredictQuery":
+    def read(cls, query: bytes) -> Self:
         pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
+        if "tile" not in cls.model_fields and any(name == "tile" for name, _ in pairs):
+            raise InputError("This route runs no tiles. Send each frame to /predict, or use Model.stream.")
         classes = [value for name, value in pairs if name == "classes"]
         try:
             return cls.model_validate({**dict(pairs), "classes": classes or None})
@@ -85,23 +89,33 @@ class PredictQuery(BaseModel, frozen=True):
         )
 
 
+class ImageQuery(PredictQuery, frozen=True):
+    tile: str | None = Field(
+        None, description="For a large image: also run on tiles of this size, such as 640."
+    )
+    overlap: float | None = Field(
+        None, description="The share of a tile that the next one repeats. Default: 0.2."
+    )
+
+
 @router.post(
     "/engines/{ref}/predict",
     response_model=Prediction,
     responses=returns("image/jpeg"),
-    openapi_extra={"parameters": [REF, *query_parameters(PredictQuery)], "requestBody": _BODY},
+    openapi_extra={"parameters": [REF, *query_parameters(ImageQuery)], "requestBody": _BODY},
 )
 @inference
 @body_limit("max_image_mb")
 async def predict(request: Request) -> Response:
     """Run the engine on multipart `image` files, on an image sent as the body, or on base64 in JSON."""
-    front, query = front_of(request), PredictQuery.read(request.scope["query_string"])
+    front, query = front_of(request), ImageQuery.read(request.scope["query_string"])
     engine, asker = await engine_for(request), Asker()
     task = task_for(engine.manifest)
     if not task.gives_results(engine.manifest):
         ref = request.path_params["ref"]
         raise InputError(f"This engine returns raw tensors, not detections. Use /v2/models/{ref}/infer.")
     thresholds = query.thresholds(engine.manifest)
+    tiling = tiling_for(engine.manifest, query.tile, query.overlap, query.max_det)
     images = await _read_images(request)
     if query.render and len(images) > 1:
         raise InputError(f"render=true returns one picture, and the request has {len(images)}.")
@@ -110,7 +124,10 @@ async def predict(request: Request) -> Response:
         served = await front.engines.acquire(engine.id)
         try:
             recipe = served.recipe(query.size)
-            results = await _all([served.predict(image, recipe, thresholds, asker) for image in images])
+            run: Callable[..., Coroutine[Any, Any, Result]] = served.predict
+            if tiling:
+                run = functools.partial(served.predict_tiled, tiles=TileAllowance(tiling, front.settings))
+            results = await _all([run(image, recipe, thresholds, asker) for image in images])
         finally:
             front.engines.release(served)
 

@@ -8,11 +8,14 @@ from typing import Any
 
 from trtbuild import Result
 from trtbuild.facade import LimitError, Replica
+from trtbuild.runtime.tiled import TiledImage
 from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.vision.tiles import Window
 from trtbuild_api import observe
 from trtbuild_api.serving.batcher import LoopBatcher, Work
 from trtbuild_api.serving.images import ImageFile, naming_the_limit
 from trtbuild_api.serving.oip import Tensors
+from trtbuild_api.serving.tiles import TileAllowance
 from trtbuild_api.serving.turns import Asker, Turns
 from trtbuild_api.serving.workshop import Workshop
 
@@ -31,7 +34,9 @@ class Served:
         self._batchers = [LoopBatcher(replica.batcher) for replica in replicas]
         self._load = [0] * len(replicas)
         to_feed_every_lane = max((first.lanes + 1) * first.most_rows, 16) * len(replicas)
-        self._ordinary = Turns(min(to_feed_every_lane, workshop.most_pixels // ORDINARY_PIXELS))
+        turns = min(to_feed_every_lane, workshop.most_pixels // ORDINARY_PIXELS)
+        self._ordinary = Turns(turns)
+        self._tiles_at_once = max(min(first.lanes * first.most_rows, turns), 1)
 
     @property
     def memory_bytes(self) -> int:
@@ -61,6 +66,40 @@ class Served:
         async with self._workshop.room_for_file(image, asker):
             with naming_the_limit():
                 return await self.run(functools.partial(prepare, self._max_pixels), is_long=True)
+
+    async def predict_tiled(
+        self, image: ImageFile, recipe: Any, thresholds: Thresholds, asker: Asker, tiles: TileAllowance
+    ) -> Result:
+        """The image counts among the decoded pixels throughout, and each tile takes a turn as an image does."""
+        async with self._workshop.room_for_file(image, asker):
+            index = self._least_busy()
+            pipeline = self._replicas[index].pipeline
+            try:
+                with naming_the_limit(), observe.DECODE.time():
+                    picture = await self._workshop.run(
+                        lambda: pipeline.decode(*image, recipe, self._max_pixels)
+                    )
+                tiles.take(*picture.shape[:2])
+                tiled = await self._workshop.run(
+                    lambda: TiledImage(pipeline, picture, recipe, tiles.tiling, thresholds)
+                )
+                step = self._tiles_at_once
+                for start in range(0, len(tiled.windows), step):
+                    await self._run_tiles(index, tiled, tiled.windows[start : start + step], asker)
+                return await self._workshop.run(tiled.result)
+            finally:
+                self._load[index] -= 1
+
+    async def _run_tiles(
+        self, index: int, tiled: TiledImage, windows: Sequence[Window], asker: Asker
+    ) -> None:
+        await self._ordinary.take(len(windows), asker)
+        try:
+            jobs = await self._workshop.run(lambda: [tiled.work(window) for window in windows], is_long=False)
+            parts = await asyncio.gather(*(self._batchers[index].submit(*job) for job in jobs))
+        finally:
+            self._ordinary.give_back(len(windows))
+        await self._workshop.run(lambda: tiled.add(parts))
 
     async def run(self, prepare: Callable[[Replica], Work], *, is_long: bool = False) -> Result:
         """`prepare` makes an image's job, on another thread."""

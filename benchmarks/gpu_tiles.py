@@ -1,0 +1,29 @@
+"""Tiles on a GPU, against SAHI's. Both take batches of 8. Our engine is FP16, and SAHI's model FP32 in torch."""
+
+from collections.abc import Iterator
+
+from benchmarks.common import Ratio
+from benchmarks.gpu_report.machine import is_simulated
+from benchmarks.mosaics import HEIGHT, WIDTH
+from benchmarks.tiles import OVERLAP, TILE, Sahi, accuracy, loaded, timings
+from trtbuild.runtime.plans import Plans
+from trtbuild.vision.tiles import Tiling
+
+BATCH = 8
+
+
+def measure() -> Iterator[Ratio]:
+    rehearses = is_simulated()  # torch cannot use that device
+    with loaded("cuda", BATCH) as model:
+        sahi, plans = Sahi("cpu" if rehearses else "cuda:0", BATCH), model._executor
+        assert isinstance(plans, Plans)
+        count = Tiling((TILE, TILE), OVERLAP).count(HEIGHT, WIDTH)
+        batches = [min(BATCH, count - start) for start in range(0, count, BATCH)]
+
+        def in_the_engine() -> float:
+            """Lanes overlap, so this is the bare engine's time for the same batches."""
+            return sum(plans.for_images.time_engine([(rows, 3, TILE, TILE)], 1) for rows in batches)
+
+        yield from timings(model, sahi, in_the_engine, rounds=1 if rehearses else 9)
+        if not rehearses:
+            yield from (accuracy(model, sahi, across) for across in (4, 8))

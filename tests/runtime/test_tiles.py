@@ -1,0 +1,42 @@
+"""Tiles on a GPU: windows of one upload."""
+
+import numpy as np
+import pytest
+
+import trtbuild
+from tests.runtime.test_whole_call import OnDevice, assert_equal, small
+from tests.support import shapes
+from trtbuild_plugins.letterbox import TRANSFER
+
+pytestmark = pytest.mark.gpu
+PICTURE = shapes.scene(3, 200, 300)[0]
+TILES = {"tile": 128, "overlap": 0.25}  # six, and the whole image
+
+
+@pytest.fixture(scope="module")
+def built():
+    return small(max_batch=4)
+
+
+def test_tiles_find_on_the_gpu_what_they_find_on_the_cpu(built):
+    expected = trtbuild.load(built, "cpu").predict(PICTURE, **TILES)
+    assert len(expected[0]) > 1
+    with trtbuild.load(built, "cuda") as model:
+        assert_equal(model.predict([PICTURE, OnDevice(PICTURE)], **TILES), expected * 2)
+        (from_jpeg,) = model.predict(shapes.encode(PICTURE, "JPEG", quality=98), **TILES)
+    np.testing.assert_allclose(from_jpeg.scores[0], expected[0].scores[0], atol=0.05)
+
+
+def test_the_image_is_uploaded_once_and_its_tiles_share_batches(simulated, built):
+    with trtbuild.load(built, "cuda") as model:
+        before = simulated.counts()
+        model.predict(PICTURE, **TILES)
+        work = simulated.counts() - before
+        plans = model._executor
+        staged = plans.for_images.on_a_lane(lambda lane: TRANSFER.unpack_from(plans.call_of(lane)._table)[2])
+    assert (work["cuMemcpyHtoD"], work["bytes host to device"], work["cuGraphLaunch"]) == (
+        1,
+        PICTURE.nbytes,
+        2,
+    )
+    assert staged == 0  # the graph's own upload, which the counts do not see
