@@ -1,6 +1,5 @@
-"""Masks, poses, turned boxes and classes over HTTP, on the command line and on the web page."""
+"""Masks, poses, turned boxes and classes over HTTP and on the command line."""
 
-import base64
 import json
 
 import jsonschema
@@ -8,11 +7,9 @@ import numpy as np
 import pytest
 from faster_coco_eval import mask as coco_mask
 from PIL import Image
-from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 import trtbuild
-from tests.api.test_page import CHROMIUM, browser, screenshot, visit  # noqa: F401
 from tests.support import shapes
 from tests.support.invented import invent
 from tests.support.outputs import PICTURE, model_for
@@ -22,7 +19,6 @@ from trtbuild_api.cli import app
 
 SCENE = shapes.scene(0)[0]
 CONFIGS = {"segment": "yolov8n-seg.yaml", "classify": "yolov8n-cls.yaml"}
-needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")
@@ -117,33 +113,3 @@ def test_the_predict_command(task, phrase, bundle, tmp_path, monkeypatch):
     assert read_image(tmp_path / "drawn/a.jpg").max() > 200
     printed = json.loads(CliRunner().invoke(app, ["predict", ".", "a.png", "--json"]).stdout)
     assert printed["results"] == [{"image": "a.png", **model_for(task, bundle).predict(PICTURE)[0].to_dict()}]
-
-
-@needs_chromium
-def test_the_page_shows_every_task(browser, server, bundle):  # noqa: F811
-    def show(task):
-        """Which of the picture's pixels the canvas covers, for outputs whose shapes are known."""
-        answer = {"device": task, "results": [model_for(task, bundle).predict(PICTURE)[0].to_dict()]}
-        page.route("**/predict", lambda route: route.fulfill(json=answer), times=1)
-        page.set_input_files("#photo", photo | {"name": f"{task}.png"})
-        expect(page.locator("#predict-status")).to_contain_text(f"on {task}")
-        screenshot(page, f"{task}.png")
-        encoded = page.evaluate("document.getElementById('shapes').toDataURL()").partition(",")[2]
-        return read_image(base64.b64decode(encoded))[2::4, 2::4].any(axis=2)
-
-    photo = {"name": "a.png", "mimeType": "image/png", "buffer": shapes.encode(PICTURE)}
-    with visit(browser, server) as page:
-        expect(page.locator("#engine-facts")).to_contain_text("classify")
-        page.set_input_files("#photo", photo)
-        expect(page.locator("#classes li")).to_have_count(3)
-
-        masks = model_for("segment", bundle).predict(PICTURE)[0].masks
-        np.testing.assert_array_equal(show("segment"), masks.any(axis=0))
-        expect(page.locator("#classes li")).to_have_count(0)
-        pose = show("pose")
-        assert pose[50, 55:95].all() and not pose[60:].any()  # an upper arm, and no hidden point
-        turned = show("obb")
-        assert turned[70, 60] and not turned[74, 26]
-        expect(page.locator("#boxes span")).to_have_text(["dog 0.50", "cat 0.90"])
-        assert not show("classify").any()
-        expect(page.locator("#classes span").nth(2)).to_have_text("<b>owl")

@@ -1,38 +1,72 @@
 // Requests to the service. The key lives only in this tab's memory.
 
+const PAGE_SIZE = 100;
+const UNREACHABLE = "The server cannot be reached. Check that it is running, then try again.";
+
 export const session = { key: "", onUnauthorized() {} };
 
-export async function request(path, options = {}) {
-  const headers = session.key ? { Authorization: `Bearer ${session.key}` } : {};
-  const response = await fetch(path, { ...options, headers });
+// A browser reports a file that it can no longer read just as it reports a dead server.
+async function explained(error, body) {
+  if (error.name === "AbortError") return error;
+  const files = (body instanceof FormData ? [...body.values()] : [body]).filter((part) => part instanceof File);
+  for (const file of files) {
+    const isReadable = await file.slice(0, 1).arrayBuffer().catch(() => false);
+    if (!isReadable) return new Error(`${file.name} is a folder, or has changed since you chose it. Choose the file again.`);
+  }
+  return new Error(UNREACHABLE);
+}
+
+const lost = async (error) => Promise.reject(await explained(error));
+
+// `optional` is for what the page can do without, if the key lacks the scope.
+export async function request(path, { optional, ...options } = {}) {
+  const headers = { ...options.headers, ...(session.key && { Authorization: `Bearer ${session.key}` }) };
+  const response = await fetch(path, { ...options, headers }).catch(async (error) => {
+    throw await explained(error, options.body);
+  });
   if (response.ok) return response;
   // A key that lacks a scope can be swapped for another.
-  if (response.status === 401 || (response.status === 403 && session.key)) session.onUnauthorized();
+  if (response.status === 401 || (response.status === 403 && session.key && !optional)) session.onUnauthorized();
   const refusal = (message) => Object.assign(new Error(message), { status: response.status });
   if (response.status === 401) throw refusal(session.key ? "That API key is wrong." : "Enter an API key first.");
   const problem = await response.json().catch(() => ({}));
   throw refusal(problem.detail ?? `The server answered ${response.status}.`);
 }
 
-export const json = async (path, options) => (await request(path, options)).json();
+export const json = async (path, options) => (await request(path, options)).json().catch(lost);
+export const blob = async (path, options) => (await request(path, options)).blob().catch(lost);
+
+// The first page, with the `list` of every later page added to its own.
+export async function allPages(path, list = "items") {
+  const whole = await json(`${path}?limit=${PAGE_SIZE}`);
+  for (let page = whole; page.next; ) {
+    page = await json(`${path}?limit=${PAGE_SIZE}&cursor=${encodeURIComponent(page.next)}`);
+    whole[list].push(...page[list]);
+  }
+  return whole;
+}
+
+export async function* pieces(response, separator) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let pending = "";
+  for (let chunk; !(chunk = await reader.read().catch(lost)).done; ) {
+    const whole = (pending + chunk.value).split(separator);
+    pending = whole.pop();
+    yield* whole;
+  }
+}
 
 // EventSource cannot send a key, so the stream is read by hand.
 export async function* events(path) {
-  const reader = (await request(path)).body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const blocks = (pending + chunk.value).split("\n\n");
-    pending = blocks.pop();
-    for (const block of blocks) {
-      const [, kind, data] = block.match(/^event: (\w+)\ndata: (.*)$/s) ?? [];
-      if (kind) yield { kind, data: JSON.parse(data) };
-    }
+  for await (const block of pieces(await request(path), "\n\n")) {
+    const [, kind, data] = block.match(/^event: (\w+)\ndata: (.*)$/s) ?? [];
+    if (kind) yield { kind, data: JSON.parse(data) };
   }
 }
 
 export async function download(path, filename) {
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(await (await request(path)).blob());
+  link.href = URL.createObjectURL(await blob(path));
   link.download = filename;
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);

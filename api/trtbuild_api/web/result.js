@@ -1,17 +1,11 @@
-// One picture's result: boxes and captions as elements, and every other shape on a canvas.
+// One image's result: boxes and captions as elements, and every other shape on a canvas.
+
+import { $, element } from "./dom.js";
 
 const CANVAS_SIDE = 1200;
 const VISIBLE = 0.5;
 // COCO's skeleton as chains of keypoints: the face, the left side, the right side, and across the trunk.
 const LIMBS = [[[5, 3, 1, 0, 2, 4, 6], [1, 2]], [[9, 7, 5, 11, 13, 15]], [[10, 8, 6, 12, 14, 16]], [[5, 6], [11, 12]]];
-
-export const $ = (id) => document.getElementById(id);
-
-export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
 
 const colour = (label) => `hsl(${label * 222.5} 90% 70%)`;
 const percent = (part, whole) => `${(100 * part) / whole}%`;
@@ -21,19 +15,30 @@ function coloured(made, label) {
   return made;
 }
 
-export function clearResult() {
-  $("picture").hidden = true;
+export const whereItRan = (device) => (device === "cpu" ? "on the CPU, and not by the engine itself" : `on ${device}`);
+
+function clearShapes() {
   for (const id of ["boxes", "detections", "classes"]) $(id).replaceChildren();
 }
 
-export function showResult(photo, { width, height, detections, classes = [] }) {
-  const image = $("picture").querySelector("img");
-  URL.revokeObjectURL(image.src);
-  image.src = URL.createObjectURL(photo);
+export function clearResult() {
+  $("picture").hidden = true;
+  clearShapes();
+}
+
+// `medium` is "image" or "video".
+export function showStage(medium, { width, height }) {
+  for (const id of ["image", "video"]) $(id).hidden = id !== medium;
+  $("picture").style.setProperty("--aspect", width / height);
   $("picture").hidden = false;
+}
+
+export function showResult({ width, height, detections, classes = [] }) {
+  clearShapes();
   paint(detections, width, height);
   for (const detection of detections) {
-    const caption = `${detection.name} ${detection.score.toFixed(2)}`;
+    const track = detection.track_id >= 0 ? `#${detection.track_id} ` : "";
+    const caption = `${track}${detection.name} ${detection.score.toFixed(2)}`;
     $("boxes").prepend(frame(detection, caption, width, height));
     $("detections").append(coloured(element("li", {}, caption), detection.label));
   }
@@ -44,14 +49,14 @@ export function showResult(photo, { width, height, detections, classes = [] }) {
   }
 }
 
-// A turned box is on the canvas, so its frame shrinks to its highest corner and only holds the caption.
+// A rotated box is on the canvas, so its frame shrinks to its highest corner and only holds the caption.
 function frame({ box, corners, label }, caption, width, height) {
   const [x, y] = corners?.reduce((a, b) => (a[1] <= b[1] ? a : b)) ?? [];
   const corner = [Math.min(Math.max(x, 0), width), Math.min(Math.max(y, 0), height)];
   const [x1, y1, x2, y2] = corners ? [...corner, ...corner] : box;
   const made = coloured(element("div", {}, element("span", {}, caption)), label);
   Object.assign(made.style, { left: percent(x1, width), top: percent(y1, height), width: percent(x2 - x1, width), height: percent(y2 - y1, height) });
-  // A caption sits above its box, unless the picture's edge would cut it off.
+  // A caption sits above its box, unless the image's edge would cut it off.
   made.classList.toggle("at-top", y1 < 0.06 * height);
   made.classList.toggle("at-right", x1 > 0.7 * width);
   return made;
@@ -94,7 +99,7 @@ function drawPose(pen, points) {
   }
 }
 
-// Runs go down the picture's columns, alternately outside and inside the mask.
+// Runs go down the image's columns, alternately outside and inside the mask.
 function fillMask(pen, { size: [height], counts }, scale, style) {
   Object.assign(pen, { fillStyle: style, globalAlpha: 0.5 });
   let start = 0;

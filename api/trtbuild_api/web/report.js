@@ -1,0 +1,51 @@
+// What is known about an engine: its accuracy first, then how it was built and checked.
+
+import { $, counted, element, fillList } from "./dom.js";
+
+const METRICS = { map50_95: "mAP50-95", map50: "mAP50", top1: "top-1", top5: "top-5" };
+
+const rounded = (figure) => String(Number(figure.toPrecision(2)));
+const figure = (headline, detail) => element("p", {}, element("strong", {}, headline), element("small", {}, detail));
+
+export function scoreText({ metric, value }) {
+  const [subject, measure] = metric.split(".");
+  return `${value.toFixed(3)} ${subject.replaceAll("_", " ")} ${METRICS[measure] ?? measure}`;
+}
+
+function evaluationFigure({ score, filename }) {
+  const runner = score.device === "cpu" ? "on the CPU, and not by the engine itself" : `by the engine on the ${score.ran_on}`;
+  const skipped = score.skipped.length ? ` It skipped ${counted(score.skipped.length, "image")}.` : "";
+  return figure(scoreText(score), `Scored on ${counted(score.images, "image")} of ${filename}, ${runner}.${skipped}`);
+}
+
+function quantizationFigure({ agreement, metric, share, held_out_images: images }) {
+  const amount = `${(100 * share).toFixed(1)}% of the multiply-adds are 8-bit.`;
+  if (agreement == null) return figure("Agreement with FP32 is unknown", `FP32 found nothing in the held-out images. ${amount}`);
+  return figure(`${agreement.toFixed(3)} agreement with FP32`, `Simulated on ${counted(images, "held-out image")} (${metric}). ${amount}`);
+}
+
+export function showReport({ manifest, evaluation, unloadable }) {
+  const { task, options, inputs, verification, flavor, tensorrt_version, targets, quantization, self_check } = manifest;
+  $("unloadable").textContent = unloadable ? `This server cannot load this engine. ${unloadable} Rebuild it with trtbuild upgrade.` : "";
+  const figures = [evaluation && evaluationFigure(evaluation), quantization && quantizationFigure(quantization)];
+  $("accuracy").replaceChildren(...figures.filter(Boolean));
+  const shapes = inputs.map(({ name, max_shape }) => `${name} up to ${max_shape.join("×")}`).join(", ");
+  $("engine-facts").textContent = `${task}, ${options.precision}, ${shapes}. Built with ${flavor} ${tensorrt_version} for ${targets.join(", ")}.`;
+
+  Object.assign($("verdict"), { textContent: verification.status, className: `badge ${verification.status}` });
+  const later = self_check ? "It checks itself when it first loads on each kind of GPU." : "It keeps no answers to check itself against.";
+  $("engine-run").textContent = `The engine itself ${verification.engine_run ? `ran on the ${verification.ran_on}` : "was not run"} when it was built. ${later}`;
+  const row = ({ what, metric, measured, limit }) =>
+    element("tr", {}, ...[`${what}: ${metric}`, rounded(measured), rounded(limit)].map((cell) => element("td", {}, cell)));
+  $("checks").hidden = !verification.checks.length;
+  $("checks").tBodies[0].replaceChildren(...verification.checks.map(row));
+
+  const batches = verification.batches.length ? `, at batch ${verification.batches.join(", ")}` : "";
+  const notes = [
+    verification.samples && `Checked with ${verification.samples} on ${verification.ran_on}${batches}.`,
+    quantization?.sensitive_layers.length && `Left in FP16 for accuracy: ${quantization.sensitive_layers.join(", ")}.`,
+    ...[verification.notes, manifest.assumptions, manifest.notes, evaluation?.score.notes].flat(),
+  ].filter(Boolean);
+  fillList("notes", notes);
+  $("details-title").textContent = `${counted(verification.checks.length, "check")} and ${counted(notes.length, "note")}`;
+}

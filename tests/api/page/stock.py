@@ -1,0 +1,43 @@
+"""Puts engines into a running server's store, far more cheaply than builds would."""
+
+import json
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from trtbuild_api.store.ids import new_id
+from trtbuild_api.store.tables import BuildRow, EngineRow
+
+
+class Stock:
+    def __init__(self, server, bundle):
+        self._server, self._files = server, bundle.files()
+        self.manifest = json.loads(self._files["manifest.json"])
+        self._database = sa.create_engine(f"sqlite:///{server.data_dir / 'trtbuild.db'}")
+
+    def close(self):
+        self._database.dispose()
+
+    def engine(self, name=None, filename="best.pt", variants=({},), has_files=True, **changes):
+        """A build of the bundle with `changes` to its manifest. Returns its first engine's id."""
+        engines = [self._engine(self.manifest | changes | variant, has_files) for variant in variants]
+        engine_id = engines[0].id
+        build_id = self.job(status="succeeded", filename=filename, engines=engines)
+        if name:
+            self._server.http.put(f"/v1/names/{name}", json={"build_id": build_id}).raise_for_status()
+        return engine_id
+
+    def job(self, **fields):
+        job_id, now = new_id("evl" if "evaluated_id" in fields else "bld"), datetime.now(UTC)
+        with Session(self._database) as session, session.begin():
+            session.add(BuildRow(id=job_id, options={}, created_at=now, finished_at=now, **fields))
+        return job_id
+
+    def _engine(self, manifest, has_files):
+        engine_id = new_id("eng")
+        if has_files:
+            (folder := self._server.data_dir / "engines" / engine_id).mkdir(parents=True)
+            for name, content in (self._files | {"manifest.json": json.dumps(manifest).encode()}).items():
+                (folder / name).write_bytes(content)
+        return EngineRow(id=engine_id, key=engine_id, manifest=manifest, created_at=datetime.now(UTC))
