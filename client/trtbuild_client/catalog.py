@@ -1,0 +1,188 @@
+"""What the server keeps: lists, names, downloads and pruning."""
+
+import hashlib
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import AsyncGenerator, Callable, Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from trtbuild_client import errors
+from trtbuild_client.records import (
+    Build,
+    Engine,
+    Evaluation,
+    History,
+    MovedName,
+    Name,
+    Page,
+    PastMove,
+    Pruned,
+)
+from trtbuild_client.session import AnyRecord, Calls, given, segment
+from trtbuild_client.uploads import one_or_many
+
+AnyPage = TypeVar("AnyPage", bound=Page[Any] | History)
+_PAGE_SIZE = 100
+
+
+class Catalog(Calls):
+    def builds(
+        self,
+        *,
+        name: str | None = None,
+        tags: str | Iterable[str] = (),
+        status: str | None = None,
+        source_sha256: str | None = None,
+    ) -> AsyncGenerator[Build]:
+        """Newest first. As with every list, pages are fetched as they are needed."""
+        query = {"name": name, "tag": one_or_many(tags), "status": status, "source_sha256": source_sha256}
+        return self._items(Page[Build], "/v1/builds", query)
+
+    def engines(self, *, name: str | None = None, tags: str | Iterable[str] = ()) -> AsyncGenerator[Engine]:
+        return self._items(Page[Engine], "/v1/engines", {"name": name, "tag": one_or_many(tags)})
+
+    def evaluations(
+        self, ref: str | None = None, *, status: str | None = None, dataset_sha256: str | None = None
+    ) -> AsyncGenerator[Evaluation]:
+        path = "/v1/evaluations" if ref is None else f"/v1/engines/{segment(ref)}/evaluations"
+        return self._items(Page[Evaluation], path, {"status": status, "dataset_sha256": dataset_sha256})
+
+    def names(self) -> AsyncGenerator[Name]:
+        return self._items(Page[Name], "/v1/names", {})
+
+    async def history(self, name: str) -> AsyncGenerator[PastMove]:
+        """A name's moves, newest first."""
+        async for page in self._pages(History, f"/v1/names/{segment(name)}", {}):
+            for move in page.history:
+                yield move
+
+    async def get_engine(self, ref: str, *, target: str | None = None) -> Engine:
+        return await self._session.record(
+            Engine, "GET", f"/v1/engines/{segment(ref)}", query={"target": target}
+        )
+
+    async def delete_engine(self, ref: str) -> None:
+        await self._session.fetch("DELETE", f"/v1/engines/{segment(ref)}")
+
+    async def get_name(self, name: str) -> Name:
+        found = await self._session.record(Name, "GET", f"/v1/names/{segment(name)}", query={"limit": 1})
+        return Name.model_validate(found.model_dump(exclude=set(History.model_fields)))
+
+    async def move(
+        self,
+        name: str,
+        build: Build | str,
+        *,
+        protected: bool | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> MovedName:
+        """Point a name, new or old, at a build."""
+        target = given({"build_id": build.id if isinstance(build, Build) else build, "protected": protected})
+        path, query = f"/v1/names/{segment(name)}", {"force": force, "dry_run": dry_run}
+        return await self._session.record(MovedName, "PUT", path, query=query, json=target)
+
+    async def protect(self, name: str, protected: bool = True) -> Name:
+        """Make a name refuse moves that change the task, classes or tensors, unless they are forced."""
+        path = f"/v1/names/{segment(name)}"
+        return await self._session.record(MovedName, "PUT", path, json={"protected": protected})
+
+    async def rollback(self, name: str, *, force: bool = False, dry_run: bool = False) -> MovedName:
+        """Undo a name's last move. Each call goes one further back."""
+        path, query = f"/v1/names/{segment(name)}/rollback", {"force": force, "dry_run": dry_run}
+        return await self._session.record(MovedName, "POST", path, query=query, repeatable=dry_run)
+
+    async def delete_name(self, name: str, *, force: bool = False) -> None:
+        await self._session.fetch("DELETE", f"/v1/names/{segment(name)}", query={"force": force})
+
+    async def prune(
+        self,
+        *,
+        older_than_days: float | None = None,
+        keep: int | None = None,
+        keep_history: int | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Remove old builds and their engines, except what names need."""
+        rule = given({"older_than_days": older_than_days, "keep": keep, "keep_history": keep_history})
+        return await self._session.record(
+            Pruned, "POST", "/v1/prune", query={"dry_run": dry_run}, json=rule, repeatable=dry_run
+        )
+
+    async def download_plan(
+        self, ref: str, path: str | os.PathLike[str], *, target: str | None = None, file: str = "model.engine"
+    ) -> Path:
+        """Save a bare plan, checked against the manifest's hash."""
+        engine = await self.get_engine(ref, target=target)  # by id from here on, since a name may move
+        stored = engine.manifest.files.get(file) or engine.manifest.head_plan
+
+        def is_whole(saved: Path) -> bool:
+            with saved.open("rb") as content:
+                return (
+                    stored is not None and hashlib.file_digest(content, "sha256").hexdigest() == stored.sha256
+                )
+
+        return await self._download(f"/v1/engines/{segment(engine.id)}/plan", {"file": file}, path, is_whole)
+
+    async def download_bundle(
+        self, ref: str, path: str | os.PathLike[str], *, target: str | None = None
+    ) -> Path:
+        """Save the bundle as a zip, which `trtbuild.load` takes as it is."""
+        return await self._download(
+            f"/v1/engines/{segment(ref)}/bundle", {"target": target}, path, _is_whole_zip
+        )
+
+    async def _download(
+        self, route: str, query: dict[str, Any], to: str | os.PathLike[str], is_whole: Callable[[Path], bool]
+    ) -> Path:
+        path, session = Path(to).expanduser(), self._session
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Give the path of the file to write.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+
+        async def attempt() -> None:
+            with partial.open("wb") as file:
+                async with session.open("GET", route, query) as response:
+                    async for chunk in session.wire.chunks(response):
+                        file.write(chunk)
+                await session.wire.run(lambda: _sync(file))
+            if not await session.wire.run(lambda: is_whole(partial)):
+                raise errors.TransportError(f"The download arrived damaged, so {path} was not written.")
+
+        try:
+            await session.retrying(attempt, repeatable=True)
+            return partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    async def _items(
+        self, kind: type[Page[AnyRecord]], path: str, query: dict[str, Any]
+    ) -> AsyncGenerator[AnyRecord]:
+        async for page in self._pages(kind, path, query):
+            for item in page.items:
+                yield item
+
+    async def _pages(self, kind: type[AnyPage], path: str, query: dict[str, Any]) -> AsyncGenerator[AnyPage]:
+        query = query | {"limit": _PAGE_SIZE}
+        while True:
+            yield (page := await self._session.record(kind, "GET", path, query=query))
+            if page.next is None:
+                return
+            query["cursor"] = page.next
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _is_whole_zip(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error):
+        return False

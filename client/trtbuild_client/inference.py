@@ -1,0 +1,111 @@
+"""Run an engine on images, tensors, a video or a stream of frames."""
+
+import json
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from typing import Any, TypedDict, Unpack
+
+from numpy.typing import ArrayLike, NDArray
+
+from trtbuild_client import errors, tensors
+from trtbuild_client.frames import AsyncStream
+from trtbuild_client.results import Result
+from trtbuild_client.session import Calls, segment, understanding
+from trtbuild_client.uploads import File, Image, file_part, image_file, one_or_many
+
+Size = int | str | tuple[int, int]
+
+
+class Thresholds(TypedDict, total=False):
+    """What is left out is as the engine was built."""
+
+    conf: float | None
+    iou: float | None
+    max_det: int | None
+    classes: Iterable[int | str] | int | str | None
+    agnostic: bool | None
+    size: Size | None
+
+
+class Inference(Calls):
+    async def predict(
+        self,
+        ref: str,
+        images: Image | Iterable[Image],
+        *,
+        tile: Size | None = None,
+        overlap: float | None = None,
+        **thresholds: Unpack[Thresholds],
+    ) -> list[Result]:
+        """A result for each image: a path, a file's bytes, an RGB array or a Pillow image."""
+        path, listed = f"/v1/engines/{segment(ref)}/predict", one_or_many(images)
+        query = _query({**thresholds, "tile": tile, "overlap": overlap})
+        if not listed:
+            return []
+        parts = await self._session.wire.run(lambda: [("image", image_file(image)) for image in listed])
+        body, _ = await self._session.fetch("POST", path, query=query, files=parts, repeatable=True)
+        with understanding():
+            answer = json.loads(body)
+            return [Result.from_dict(x, answer["engine_id"], answer["device"]) for x in answer["results"]]
+
+    async def infer(
+        self, ref: str, inputs: Mapping[str, ArrayLike], *, outputs: str | Iterable[str] = ()
+    ) -> dict[str, NDArray[Any]]:
+        """Every output by name, or only `outputs`. No input is converted to another type."""
+        content, headers = tensors.encode(inputs, one_or_many(outputs))
+        path = f"/v2/models/{segment(ref)}/infer"
+        answer = await self._session.fetch("POST", path, content=content, headers=headers, repeatable=True)
+        with understanding():
+            return tensors.decode(*answer)
+
+    async def video(
+        self, ref: str, file: File, *, track: bool = False, **thresholds: Unpack[Thresholds]
+    ) -> AsyncGenerator[Result]:
+        """Upload a video, and yield each frame's result as it arrives."""
+        session, path = self._session, f"/v1/engines/{segment(ref)}/video"
+        query = _query({**thresholds, "track": track})
+        async with AsyncExitStack() as stack:
+            parts = [file_part("video", file, stack.enter_context(ExitStack()))]
+            response = await session.retrying(
+                lambda: stack.enter_async_context(session.open("POST", path, query, files=parts)),
+                repeatable=True,
+            )
+            async for line in session.lines(response):
+                with understanding():
+                    message = json.loads(line)
+                    if message.get("done"):
+                        return
+                    if "error" in message:
+                        request_id = response.headers.get("x-request-id")
+                        raise errors.error_for(message["status"], message["error"], request_id)
+                    about = response.headers["x-engine-id"], response.headers["x-device"]
+                    result = Result.from_dict(message, *about, tracked=track)
+                yield result
+        raise session.cut("the results ended before the video did.")
+
+    @asynccontextmanager
+    async def stream(
+        self, ref: str, *, track: bool = True, **thresholds: Unpack[Thresholds]
+    ) -> AsyncGenerator[AsyncStream]:
+        """A WebSocket for one camera's frames, with a tracker of its own."""
+        path, query = f"/v1/engines/{segment(ref)}/stream", _query({**thresholds, "track": track})
+
+        async def attempt() -> tuple[AsyncStream, AsyncExitStack]:
+            async with AsyncExitStack() as stack:
+                socket = await stack.enter_async_context(self._session.connect(path, query))
+                return await AsyncStream._greeted(self._session, socket, track), stack.pop_all()
+
+        stream, opened = await self._session.retrying(attempt, repeatable=True)
+        async with opened:
+            yield stream
+
+
+def _query(given: dict[str, Any]) -> dict[str, Any]:
+    for name in ("size", "tile"):
+        if isinstance(sides := given.get(name), tuple | list):
+            given[name] = "x".join(map(str, sides))
+    if isinstance(classes := given.get("classes"), Iterable) and not isinstance(classes, str):
+        given["classes"] = list(map(str, classes))
+        if not given["classes"]:  # a query cannot tell that from None
+            raise ValueError("classes is empty, so nothing would be kept. Give None to keep every class.")
+    return given

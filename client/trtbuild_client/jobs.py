@@ -1,0 +1,197 @@
+"""Builds and evaluations: start one, and follow it to its end."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtbuild_client import errors
+from trtbuild_client.records import Build, Evaluation, Progress
+from trtbuild_client.session import Calls, given, segment, understanding
+from trtbuild_client.uploads import File, Report, file_part, one_or_many
+
+AnyJob = TypeVar("AnyJob", Build, Evaluation)
+_QUIET_SECONDS, _POLL_SECONDS = 5.0, 0.2
+
+
+class Jobs(Calls):
+    async def build(
+        self,
+        /,
+        model: File,
+        *,
+        name: str | None = None,
+        tags: str | Iterable[str] = (),
+        weights: File | None = None,
+        calibration: File | Iterable[File] = (),
+        force: bool = False,
+        wait: bool = True,
+        progress: Report | bool = True,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Build:
+        """Upload a file or a folder, and build it with `options`, which are those of `trtbuild.build`."""
+        files = [("model", model), *(("calibration", file) for file in one_or_many(calibration))]
+        files += [] if weights is None else [("weights", weights)]
+        fields = options | {"name": name, "tags": tags, "force": force or None}
+        return await self._submit(Build, "/v1/builds", files, fields, wait, progress, timeout)
+
+    async def rebuild(
+        self,
+        /,
+        ref: str,
+        *,
+        name: str | None = None,
+        tags: str | Iterable[str] = (),
+        calibration: File | Iterable[File] = (),
+        force: bool = False,
+        wait: bool = True,
+        progress: Report | bool = True,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Build:
+        """Build again from an engine's stored weights, with its options and then these."""
+        files = [("calibration", file) for file in one_or_many(calibration)]
+        fields = options | {"name": name, "tags": tags, "force": force or None}
+        path = f"/v1/engines/{segment(ref)}/rebuild"
+        return await self._submit(Build, path, files, fields, wait, progress, timeout)
+
+    async def upgrade(
+        self, name: str, *, wait: bool = True, progress: Report | bool = True, timeout: float | None = None
+    ) -> Build:
+        """Rebuild a name's engines for the server's TensorRT and GPU."""
+        return await self._submit(
+            Build, f"/v1/names/{segment(name)}/upgrade", [], {}, wait, progress, timeout
+        )
+
+    async def evaluate(
+        self,
+        /,
+        ref: str,
+        dataset: File,
+        *,
+        wait: bool = True,
+        progress: Report | bool = True,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Evaluation:
+        """Score an engine on a zip or a folder. `options` are the route's form fields, such as `split`."""
+        path = f"/v1/engines/{segment(ref)}/evaluations"
+        return await self._submit(Evaluation, path, [("dataset", dataset)], options, wait, progress, timeout)
+
+    async def get_build(self, build_id: str) -> Build:
+        return await self._session.record(Build, "GET", f"/v1/builds/{segment(build_id)}")
+
+    async def get_evaluation(self, evaluation_id: str) -> Evaluation:
+        return await self._session.record(Evaluation, "GET", f"/v1/evaluations/{segment(evaluation_id)}")
+
+    async def wait(
+        self, job: AnyJob, *, progress: Report | bool = True, timeout: float | None = None
+    ) -> AnyJob:
+        """The job once it has succeeded. It goes on if the wait ends first."""
+        with _reporting(progress) as report:
+            return await self._follow(job, report, timeout)
+
+    async def cancel(self, job: AnyJob) -> AnyJob:
+        return await self._session.record(type(job), "DELETE", _path(job))
+
+    async def log(self, job: Build | Evaluation) -> str:
+        """What the job and TensorRT have logged so far."""
+        body, _ = await self._session.fetch("GET", f"{_path(job)}/log")
+        return body.decode(errors="replace")
+
+    async def _submit(
+        self,
+        kind: type[AnyJob],
+        path: str,
+        files: list[tuple[str, File]],
+        fields: Mapping[str, Any],
+        wait: bool,
+        progress: Report | bool,
+        timeout: float | None,
+    ) -> AnyJob:
+        form = {name: _form_text(name, value) for name, value in given(fields).items()}
+        with _reporting(progress) as report:
+            with ExitStack() as stack:
+                parts = await self._session.wire.run(lambda: [file_part(*x, stack, report) for x in files])
+                job = await self._session.record(kind, "POST", path, data=form, files=parts)
+            return await self._follow(job, report, timeout) if wait else job
+
+    async def _follow(self, job: AnyJob, report: Report, timeout: float | None) -> AnyJob:
+        deadline, reported = time.monotonic() + (math.inf if timeout is None else timeout), 0
+
+        async def read_events() -> None:
+            nonlocal reported
+            quiet = min(_QUIET_SECONDS, max(deadline - time.monotonic(), 0.01))
+            async with self._session.open("GET", f"{_path(job)}/events", timeout=quiet) as response:
+                event, seen = b"", 0
+                async for line in self._session.lines(response):
+                    if time.monotonic() > deadline:
+                        return
+                    if line.startswith(b"event:"):
+                        event = line[6:].strip()
+                    # Each connection repeats the progress from its start.
+                    elif line.startswith(b"data:") and event == b"progress" and (seen := seen + 1) > reported:
+                        with understanding():
+                            step, reported = Progress.model_validate_json(line[5:]), seen
+                        report(step)
+
+        while not job.has_ended:
+            if time.monotonic() > deadline:
+                raise errors.TimeLimitError(
+                    f"{job.id} is still {job.status} after {timeout} s. It goes on: wait again, or cancel it."
+                )
+            # Events are only for show. The record decides, and asking for it tells if the server has gone.
+            with suppress(errors.TransportError, errors.TimeLimitError, errors.ServiceError):
+                await read_events()
+            try:
+                job = await self._session.record(type(job), "GET", _path(job))
+            except errors.ClientError as error:
+                error.add_note(f"The server had accepted the job as {job.id}.")
+                raise
+            if not job.has_ended:
+                await self._session.wire.sleep(_POLL_SECONDS)
+        if job.status != "succeeded":
+            raise errors.JobError(job)
+        return job
+
+
+def _path(job: Build | Evaluation) -> str:
+    return f"/v1/{'builds' if isinstance(job, Build) else 'evaluations'}/{segment(job.id)}"
+
+
+def _form_text(name: str, value: Any) -> str:
+    if isinstance(value, os.PathLike):  # the server reads no file that an option names
+        return Path(value).expanduser().read_text("utf-8-sig") if name == "names" else Path(value).as_posix()
+    if isinstance(value, Mapping):
+        return json.dumps(dict(value))
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return str(value)
+    texts = list(map(str, value))
+    if name in ("names", "inputs", "outputs"):
+        return json.dumps(texts)
+    if any("," in text for text in texts):
+        raise ValueError(f"None of {name} may hold a comma, because the server splits them there.")
+    return ",".join(texts)
+
+
+@contextmanager
+def _reporting(progress: Report | bool) -> Generator[Report]:
+    if not isinstance(progress, bool):
+        yield progress
+        return
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
+
+    layout = "{bar:20} {elapsed} {desc}"
+    with tqdm(total=1, desc="Waiting", bar_format=layout, leave=False, disable=not progress or None) as bar:
+
+        def show(step: Progress) -> None:
+            bar.n = step.fraction or 0
+            text = f"{step.target}: {step.message}" if step.target else step.message
+            bar.set_description_str("".join(filter(str.isprintable, text)))
+
+        yield show
