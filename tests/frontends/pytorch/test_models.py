@@ -50,7 +50,7 @@ DETECTORS = {
     "table-transformer": DETR,
     "conditional_detr": DETR,
     "dab-detr": DETR | {"hidden_size": 32},
-    "deformable_detr": DETR | TIED,
+    "deformable_detr": DETR | TIED | {"num_feature_levels": 3},
     "rt_detr_v2": RT_DETR | TIED,
     "d_fine": RT_DETR | TIED,
     "deimv2": RT_DETR | TIED,
@@ -88,6 +88,7 @@ class Pair(torch.nn.Module):
         self.layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Dropout(), torch.nn.LayerNorm(6))
 
     def forward(self, a, b):
+        torch._check_tensor_all(a >= 0)  # as transformers' models assert
         return {"sum": self.layers(a) + b, "mean": a.mean(1)}
 
 
@@ -194,8 +195,8 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
     config = transformers.AutoConfig.for_model(family, **DETECTORS[family], id2label=NAMES)
     module = varied(transformers.AutoModelForObjectDetection.from_config(config))
     module.save_pretrained(tmp_path)
-    if family == "dab-detr":  # it has no processor of its own
-        transformers.ConditionalDetrImageProcessor().save_pretrained(tmp_path)
+    if family in ("dab-detr", "d_fine", "rt_detr_v2"):  # they have no processor of their own
+        transformers.RTDetrImageProcessor().save_pretrained(tmp_path)
     queries = DETECTORS[family].get("num_queries", 8)
     bundle = trtbuild.build(tmp_path, size=64, fit="stretch", conf=0.1, max_det=queries, verify=False)
     images = letterbox([IMAGE], bundle.manifest.letterbox)[0]

@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript import opset18
 
 from trtbuild.bundle.notation import Side
 from trtbuild.errors import InputError, LimitError
@@ -63,6 +64,7 @@ def export_program(
             output_names=outputs or _output_names(program),
             opset_version=_OPSET,
             dynamo=True,
+            custom_translation_table={torch.ops.aten._is_all_true.default: _all_true},
             verbose=False,
         )
     assert exported is not None
@@ -70,6 +72,12 @@ def export_program(
         scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1:-2:2]
         node.name = "/".join([*filter(None, scopes[-1:]), str(node.name)])
     return ClearMetadataAndDocStringPass()(exported.model).model  # the stack traces hold this machine's paths
+
+
+def _all_true(x: Any) -> Any:
+    """transformers asserts with this op. The exporter drops assertions, but only after translating what they read."""
+    ops: Any = opset18
+    return ops.Cast(ops.ReduceMin(ops.Cast(x, to=ir.DataType.INT32), keepdims=0), to=ir.DataType.BOOL)
 
 
 def _output_names(program: Any) -> list[str]:
