@@ -1,5 +1,9 @@
 """Video files as people save them."""
 
+import functools
+import http.server
+import threading
+
 import av
 import numpy as np
 import pytest
@@ -88,6 +92,18 @@ def test_what_is_no_video_is_named(tmp_path):
         frames_of(tmp_path / "missing.mp4")
     with pytest.raises(InputError, match="Cannot open camera 987"):
         list(frames_of(987))
+
+
+def test_a_file_over_http_gives_every_frame(tmp_path):
+    videos.write(tmp_path / "a.mp4", videos.moving(12), options=FAST_START)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            frames = list(frames_of(f"http://127.0.0.1:{server.server_port}/a.mp4"))
+        finally:
+            server.shutdown()
+    assert [(frame.number, frame.dropped) for frame in frames] == [(n, 0) for n in range(12)]
 
 
 def test_a_saved_video_keeps_times_and_takes_any_size(tmp_path):

@@ -17,9 +17,9 @@ from trtbuild.facade import LimitError
 from trtbuild.vision.video.addresses import Address
 from trtbuild.vision.video.sources import Frame, VideoSource
 from trtbuild_api.exchange import exchange_of
+from trtbuild_api.service import front_of
 from trtbuild_api.serving.images import naming_the_limit
 from trtbuild_api.serving.served import ORDINARY_PIXELS
-from trtbuild_api.service import front_of
 
 _HOW_TO_SEND = "With curl, write --data-binary @clip.mp4, or -F video=@clip.mp4. No URL or path is read."
 _MOST_PIXELS_AHEAD = 8 * ORDINARY_PIXELS
