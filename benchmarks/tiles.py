@@ -79,10 +79,10 @@ def loaded(device: str, batch: int) -> Iterator[trtbuild.Model]:
 
 
 def timings(
-    model: trtbuild.Model, sahi: Sahi, our_network: Callable[[], float], rounds: int
+    model: trtbuild.Model, sahi: Sahi, picture: Picture, our_network: Callable[[], float], rounds: int
 ) -> Iterator[Ratio]:
     """`our_network` gives the seconds that the network took in the last call. The two take turns."""
-    (picture, _), theirs = next(mosaics(4)), Stopwatch()
+    theirs = Stopwatch()
     for warm_up in (sahi, lambda x: tiled(model, x)):
         warm_up(picture[: TILE + 1, :TILE] if model.device == "cpu" else picture)
     # Both run in this process, so they have the same threads, whatever Ultralytics has just set them to.
@@ -124,7 +124,7 @@ def measure() -> Iterator[Ratio]:
             spent, network.seconds = network.seconds, 0
             return spent
 
-        yield from timings(model, Sahi("cpu", 1), in_the_network, rounds=3)
+        yield from timings(model, Sahi("cpu", 1), next(mosaics(4))[0], in_the_network, rounds=3)
 
 
 def main() -> None:

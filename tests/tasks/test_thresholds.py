@@ -169,3 +169,20 @@ def test_each_tensorrt_warning_is_logged_once_a_build(monkeypatch, caplog):
         for _ in range(2):
             build(verify=False)
     assert sorted(caplog.messages) == ["Converting scales."] * 2 + ["Something else."] * 2
+
+
+def test_predict_takes_multi_label(model):
+    picture, loose = shapes.scene(0)[0], {"conf": 1e-6, "iou": 1, "max_det": 3840}
+    one, several = (model.predict(picture, multi_label=x, **loose)[0] for x in (False, True))
+    assert len(one) < len(several)
+    np.testing.assert_array_equal(np.unique(one.boxes, axis=0), np.unique(several.boxes, axis=0))
+
+
+def test_requests_to_a_head_plan_are_never_joined():
+    built = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, nms="kernel", max_batch=2, verify=False)
+    pipeline, manifest = trtbuild.load(built, "cpu")._pipeline, built.manifest
+    tensors = {"images": np.zeros(manifest.letterbox.input_shape(1), manifest.inputs[0].dtype)}
+    (kind, payload, _), (other_kind, _, _) = (pipeline.prepare_tensors(tensors) for _ in range(2))
+    assert kind != other_kind
+    (outputs,) = pipeline._run_batch(kind, [payload])
+    np.testing.assert_array_equal(outputs["anchors"], pipeline.infer(tensors)["anchors"])
