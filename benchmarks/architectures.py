@@ -1,4 +1,4 @@
-"""`python -m benchmarks.architectures` builds each of Ultralytics' configs, and rewrites docs/architectures.md's table."""
+"""`python -m benchmarks.architectures` builds each of Ultralytics' configs, and rewrites their table in docs/."""
 
 import os
 import sys

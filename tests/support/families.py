@@ -85,6 +85,8 @@ def _varied(model, batch):
                 r"output_proj|linear2|offsets|bbox_head.*\.2$", name
             )  # refinements, once trained
             hooks.append(module.register_forward_hook(functools.partial(_rescale, 0.1 if small else 1)))
+            if "score_head" in name:
+                hooks.append(module.register_forward_hook(_centre))
     model(batch)
     for hook in hooks:
         hook.remove()
@@ -93,6 +95,12 @@ def _varied(model, batch):
 
 def _rescale(spread, layer, inputs, y):
     layer.weight *= spread / (y - layer.bias.reshape(-1, *[1] * 2 * (layer.weight.ndim == 4))).std()
+    return layer.forward(*inputs)
+
+
+def _centre(layer, inputs, y):
+    """RT-DETR's queries have much in common, which would saturate some classes."""
+    layer.bias -= y.mean((0, 1))
     return layer.forward(*inputs)
 
 
