@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 import venv
+import zipfile
 from pathlib import Path
 
 import av
@@ -33,7 +34,7 @@ SCENE = shapes.scene(1)[0]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("client"), api_keys=KEY, max_frame_mb=1, max_upload_mb=8) as running:
+    with Server(tmp_path_factory.mktemp("client"), api_keys=KEY, max_frame_mb=1, max_upload_mb=64) as running:
         yield running
 
 
@@ -130,7 +131,8 @@ def test_tensors_go_as_they_are_whatever_their_layout(client):
 
 
 def test_a_plan_is_the_bundles(client, files, tmp_path):
-    stored = trtbuild.Bundle.load(files / "best.pt").files()
+    with zipfile.ZipFile(files / "best.pt") as archive:
+        stored = {Path(name).name: archive.read(name) for name in archive.namelist()}
     for name in ("model.engine", "head.engine"):
         assert client.download_plan("first", tmp_path / "new" / name, file=name).read_bytes() == stored[name]
     assert len(list((tmp_path / "new").iterdir())) == 2
@@ -143,7 +145,7 @@ def test_refusals_are_typed(server, client):
     with pytest.raises(tc.InputError, match="did you mean max_batch"):
         client.build(shapes.WEIGHTS, max_batc=2)
     with pytest.raises(tc.LimitError, match="MAX_UPLOAD_MB"):
-        client.build(bytes(30 << 20))
+        client.build(bytes(65 << 20))
     with pytest.raises(tc.ConflictError):
         client.rollback("first")
     with tc.Client(server.url, "wrong", trust_env=False) as stranger, pytest.raises(tc.AccessError):
