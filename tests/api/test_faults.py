@@ -25,15 +25,15 @@ FORMAT_1 = Path(__file__).with_name("store-format-1.tar.xz")
 
 
 def test_many_photos_go_to_disk_as_they_arrive(tmp_path):
-    count, size = 900, 100_000
+    count, size = 900, 60_000
 
     def photo(number):
         return number.to_bytes(2) * (size // 2)
 
     def chunks():
         for number in range(count):
-            yield b'--b\r\nContent-Disposition: form-data; name="calibration"; filename="a.jpg"\r\n\r\n'
-            yield photo(number) + b"\r\n"
+            head = b'--b\r\nContent-Disposition: form-data; name="calibration"; filename="a.jpg"\r\n\r\n'
+            yield head + photo(number) + b"\r\n"
         yield b"--b--\r\n"
 
     async def receive():

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
 from examples.shapes.drawing import NAMES
 from tests.cluster.farm import Farm
+from tests.release.models import _classifier
 from tests.support import shapes
-from tests.support.server import Server, assert_problem
+from tests.support.server import Server, assert_problem, paused, wait_for
 from trtbuild_api.cli import app
 from trtbuild_api.store.bundles import zipped
 
@@ -67,6 +69,22 @@ def test_nothing_outside_the_zip_is_read(server, tmp_path):
     assert "outside its zip" in evaluate(server, dataset(str(tmp_path))).json()["error"]
 
 
+def test_cancelling_an_evaluation_stops_its_child(server):
+    def scorers():
+        with suppress(psutil.Error):
+            return [x for x in psutil.Process(server.process.pid).children() if "evaluate" in x.cmdline()]
+
+    before = server.http.get("/v1/engines/live").json()["evaluation"]
+    path = server.http.post("/v1/engines/live/evaluations", files={"dataset": dataset()}).headers["location"]
+    with paused(wait_for(scorers)[0].pid) as child:
+        cancelled = server.http.delete(path).json()
+        assert not child.is_running()
+    assert (cancelled["status"], cancelled["score"]) == ("cancelled", None)
+    assert server.http.delete(path).json() == cancelled
+    assert server.http.get("/v1/engines/live").json()["evaluation"] == before
+    assert not (server.data_dir / "builds" / cancelled["id"]).exists()
+
+
 def test_an_old_engine_is_marked_rebuilt_and_pruned(server):
     def run(*arguments):
         return CliRunner().invoke(app, [*arguments, "--url", server.url], catch_exceptions=False).stdout
@@ -81,3 +99,16 @@ def test_an_old_engine_is_marked_rebuilt_and_pruned(server):
     assert "Removed 0 build" in run("prune", "--keep", "0")
     assert old["id"] in run("prune", "--keep", "0", "--keep-history", "0")
     assert_problem(server.http.post("/v1/names/live/rollback"), 409, "has been deleted")
+
+
+def test_a_detector_s_name_says_when_it_moves_to_a_classifier(server, tmp_path):
+    detector = server.http.get("/v1/names/live").json()["build_id"]
+    options = {"size": 64, "family": "yolov8-cls", "target": "sm89", "verify": False}
+    build, said = server.build(_classifier(tmp_path), name="live", **options), "from detect to classify"
+    assert said in build["move"]["changes"][0]["message"] and said in server.log.read_text()
+    server.http.put("/v1/names/live", json={"build_id": detector, "protected": True}).raise_for_status()
+    assert_problem(server.http.put("/v1/names/live", json={"build_id": build["id"]}), 409, "protected", said)
+    assert_problem(server.submit(_classifier(tmp_path), name="live", **options), 409, "protected", said)
+    assert server.http.get("/v1/names/live").json()["build_id"] == detector
+    forced = server.http.put("/v1/names/live?force=true", json={"build_id": build["id"]}).json()
+    assert [change["what"] for change in forced["changes"]] == ["task", "classes", "inputs", "outputs"]

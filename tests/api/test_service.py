@@ -67,7 +67,8 @@ def test_filters(server):
         result = server.predict("shapes", IMAGE, classes=classes).json()["results"][0]
         assert_finds(json_rows(result), BOXES[label == LABELS], LABELS[label == LABELS])
     assert server.predict("shapes", IMAGE, conf=1).json()["results"][0]["detections"] == []
-    assert_problem(server.predict("shapes", IMAGE, conf=0.1), 422, "below 0.25")
+    lowered = server.predict("shapes", IMAGE, conf=0).json()["results"][0]["detections"]
+    assert min(found["score"] for found in lowered) < 0.25
     assert_problem(server.predict("shapes", IMAGE, confidence=0.9), 422, "'confidence'")
     assert_problem(server.predict("shapes", IMAGE, classes="dog"), 422, "'dog'")
 

@@ -1,11 +1,14 @@
-"""`kill -9` on each kind of process. Leases are short here, so that the dead are soon missed."""
+"""`kill -9` and SIGSTOP on each kind of process. Leases are short here, so that the dead are soon missed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from tests.cluster.farm import ATTEMPT, Farm, Scaling, engine_ids, infer, listed, log_of, succeeded
+from tests.cluster.freezes import freeze_at_random
 from tests.support.server import assert_problem, wait_for
+from tests.support.services import frozen
 
 pytestmark = pytest.mark.cluster
 LEASE_SECONDS = 10
@@ -118,6 +121,42 @@ def test_storage_killed(cluster, s3):
         s3.start()
     wait_for(lambda: elsewhere.answers(cluster.b, ids[2]))
     assert_one_engine_each(cluster, builds)
+
+
+def test_frozen_storage_holds_up_only_what_needs_it(cluster, s3):
+    old, new = Scaling(), Scaling()
+    builds = [
+        succeeded(cluster.a, x)["id"] for x in (old.start(cluster.a, name="moving"), new.start(cluster.a))
+    ]
+    assert old.answers(cluster.b, "moving")
+    assert new.answers(cluster.b, *succeeded(cluster.b, builds[1])["engine_ids"])
+    with ThreadPoolExecutor(2) as clients, frozen(s3.process):
+        refusals = [clients.submit(Scaling().submit, cluster.b) for _ in range(2)]
+        wait_for(lambda: len(list(cluster.b.data_dir.glob("scratch/*/*/options.json"))) == 2)
+        cluster.a.http.put("/v1/names/moving", json={"build_id": builds[1]}).raise_for_status()
+        wait_for(lambda: new.answers(cluster.b, "moving"), every=0.1)
+        assert not any(refusal.done() for refusal in refusals)
+        for refusal in refusals:
+            assert_problem(refusal.result(), 503, "storage")
+
+
+def test_a_frozen_database_and_broker_give_503_and_let_a_worker_exit(cluster, postgres, valkey):
+    (loaded := Scaling()).build(cluster.b, name="loaded")
+    assert loaded.answers(cluster.b, "loaded")
+    with ThreadPoolExecutor(20) as clients, frozen(postgres.process), frozen(valkey.process):
+        cluster.workers[0].stop()
+        answers = clients.map(cluster.b.http.get, ["/readyz", "/v1/builds"] * 10)
+        assert loaded.answers(cluster.b, "loaded")
+        for answer in answers:
+            assert_problem(answer, 503, "database")
+        assert cluster.workers[0].process.wait(180) == 0
+    wait_for(lambda: cluster.b.http.get("/readyz").is_success)
+
+
+def test_a_few_freezes_at_random(cluster, postgres, valkey, s3):
+    report = freeze_at_random(cluster.b, cluster.workers, (postgres, valkey, s3), count=4, longest_seconds=4)
+    assert (list(report.endings), report.wrong_answers) == (["succeeded"], 0), report
+    assert report.answers and set(report.submissions) <= {202, 503}
 
 
 def test_a_worker_that_is_told_to_stop_finishes_its_build(cluster):
