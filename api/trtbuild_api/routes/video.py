@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import functools
 import itertools
 import time
 from collections import Counter
@@ -103,7 +102,6 @@ class _Lines(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, engine, count = self._request, self._engine, 0
-        write = functools.partial(dict, type="http.response.body", more_body=True)
         try:
             async with AsyncExitStack() as stack:
                 opening = _stream(front_of(request), engine, self._query, bool(self._query.track))
@@ -119,13 +117,13 @@ class _Lines(Response):
                         if not count:
                             await self._begin(send, result.device)
                         count += 1
-                        await send(write(body=line + b"\n"))
+                        await send({"type": "http.response.body", "body": line + b"\n", "more_body": True})
             last = {"done": True, "frames": count}
         except Exception as error:
             if not count:
                 raise
             last = {} if isinstance(error, ClientDisconnect) else sockets.error_message(error)
-        await send(write(body=to_json(last) + b"\n", more_body=False))
+        await send({"type": "http.response.body", "body": to_json(last) + b"\n"})
 
     async def _begin(self, send: Send, device: str) -> None:
         headers = {"content-type": _JSON_LINES, "x-engine-id": self._engine.id, "x-device": device}

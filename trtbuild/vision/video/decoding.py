@@ -105,10 +105,9 @@ class Video:
                     reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
                 if packet.stream is not self._stream:
                     continue
-                is_partial = self._is_partial(packet)
-                frames = None if is_partial else self._decoded(packet)
+                frames = None if packet.is_corrupt else self._decoded(packet)
                 if frames is None:
-                    damaged += bool(count or is_partial)
+                    damaged += bool(count or packet.is_corrupt)
                     undecodable_start += not count
                     continue
                 last_dts = packet.dts
@@ -121,7 +120,7 @@ class Video:
                         yield frame
         except InputError as error:
             fault = f" {error}"
-        is_cut = bool(fault) or self._ends_early(reached + max(widest_gap, self._step))
+        is_cut = bool(fault or damaged) or self._ends_early(reached, max(widest_gap, self._step))
         held_back = self._decoded(None)
         for frame in held_back or ():
             if frame.is_corrupt or (is_cut and not self._follows(frame, last, last_dts)):
@@ -137,26 +136,23 @@ class Video:
         if undecodable_start:
             _log.warning("%s starts before a key frame: %d frames were left out.", label, undecodable_start)
 
-    def _is_partial(self, packet: Any) -> bool:
-        """AVI's reader shortens a packet that is cut, and does not flag it. A whole file ends in its index."""
-        is_early = self._is_avi and packet.dts is not None and packet.dts + 1 < self._stream.frames
-        return bool(packet.is_corrupt or (is_early and packet.pos + packet.size == self._container.size))
-
     def _follows(self, frame: av.VideoFrame, last: av.VideoFrame | None, last_dts: int | None) -> bool:
         """Frames are stored out of order, so a cut can remove one that is shown before this."""
         if self._is_avi or last is None or last.pts is None or frame.pts is None:
             return frame.dts is not None  # the decoder let it go in its turn, and not for lack of data
         return (last_dts is not None and frame.pts <= last_dts) or frame.time - last.time < 1.5 * self._step
 
-    def _ends_early(self, seconds: float) -> bool:
+    def _ends_early(self, seconds: float, longest_frame: float) -> bool:
         """FFmpeg takes a cut for the end. These formats state what they should hold."""
         container, stream = self._container, self._stream
         match container.format.name.partition(",")[0]:
             case "mov" if len(entries := stream.index_entries) and container.size:
                 final = entries[len(entries) - 1]
                 return bool(final.pos + final.size > container.size)
-            case "matroska":
-                return bool(seconds + _SLACK_SECONDS < (container.duration or 0) / av.time_base)
+            case "matroska":  # which may not say how long its last frame lasts
+                return bool(
+                    seconds + longest_frame + _SLACK_SECONDS < (container.duration or 0) / av.time_base
+                )
             case "avi":
                 return bool(seconds + _SLACK_SECONDS < stream.frames * stream.time_base)
         return False
