@@ -1,0 +1,106 @@
+"""The tutorial prints what it shows, and a plan runs from the manual's own code."""
+
+import logging
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import chdir
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.support import shapes
+from tests.support.manual import DOCS, examples
+from tests.support.server import Server
+from trtbuild_api import cli
+
+NUMBER = r"\d+\.\d+"
+VERSION = r"\d+(\.\d+){3}"
+
+
+def steps(heading):
+    """Each command under a heading of the tutorial, with the output shown for it."""
+    for block in examples("tutorial.md", heading, "console"):
+        for step in re.split(r"(?m)^\$ ", block.replace("\\\n", ""))[1:]:
+            yield step.partition("\n")[::2]
+
+
+def assert_shows(printed, shown):
+    """`...` stands for any lines. Another CPU may move a number's last digit, and TensorRT's version may differ."""
+    printed, shown = (re.sub(VERSION, "VERSION", text) for text in (printed, shown))
+    parts = [re.split(NUMBER, part) for part in shown.split("...\n")]
+    pattern = r"(?:.*\n)*".join(f"({NUMBER})".join(map(re.escape, part)) for part in parts)
+    assert (found := re.fullmatch(pattern, printed)), printed
+    for actual, expected in zip(found.groups(), re.findall(NUMBER, shown), strict=True):
+        assert float(actual) == pytest.approx(float(expected), abs=1.5 * 10 ** -len(expected.split(".")[1]))
+
+
+def follow(heading):
+    """In this process, because each new one would import torch again."""
+    for command, shown in steps(heading):
+        program, *arguments = shlex.split(command)
+        with pytest.MonkeyPatch.context() as patch:
+            if program == "python":
+                patch.setattr(sys, "argv", arguments[1:])
+                runpy.run_module(arguments[1], run_name="__main__")
+                continue
+            for name in ("trtbuild", "trtbuild.build", "trtbuild.progress"):  # a command adds to these
+                patch.setattr(logger := logging.getLogger(name), "handlers", [])
+                patch.setattr(logger, "level", logger.level)
+            done = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        assert_shows(done.stderr + done.stdout, shown)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tutorial")
+    (folder / "examples").symlink_to(DOCS.parent / "examples")
+    with chdir(folder):
+        follow("Build an engine")
+    return folder
+
+
+@pytest.mark.models
+def test_the_tutorial_detects_and_scores(folder, capsys):
+    with chdir(folder):
+        follow("Detect")
+        follow("Measure accuracy")
+        exec(*examples("tutorial.md", "Detect"), {})
+    assert_shows(capsys.readouterr().out, *examples("tutorial.md", "Detect", "text"))
+    assert (folder / "drawn/0.jpg").exists()
+
+
+@pytest.mark.models
+@pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
+def test_the_tutorial_serves(folder, tmp_path):
+    with Server(tmp_path) as server:
+        for command, shown in steps("Serve it"):
+            local = command.replace("localhost:8000", server.url).replace("curl", "curl --noproxy '*'")
+            assert_shows(subprocess.check_output(local, shell=True, cwd=folder, text=True), shown)
+
+
+@pytest.mark.gpu
+def test_a_plan_runs_without_trtbuild(bundle, model, tmp_path):
+    bundle.save(tmp_path / "bundle")
+    (load,) = examples("own-code.md", "Load the plan and run it")
+    (detect,) = examples("own-code.md", "Prepare the image and map the boxes back")
+    if bundle.manifest.flavor == "tensorrt":
+        load = load.replace("import tensorrt_rtx as trt", "import tensorrt as trt")
+    with chdir(tmp_path / "bundle"):
+        exec(load + detect, program := {})
+    try:
+        for size in ((200, 260), (333, 190)):
+            image = shapes.scene(1, *size)[0]
+            boxes, scores, names = program["detect"](image)
+            (expected,) = model.predict([image])
+            found, wanted = np.argsort(boxes[:, 0]), np.argsort(expected.boxes[:, 0])
+            assert [names[row] for row in found] == [expected.names[row] for row in wanted] != []
+            np.testing.assert_allclose(boxes[found], expected.boxes[wanted], atol=0.5)
+            np.testing.assert_allclose(scores[found], expected.scores[wanted], atol=0.02)
+    finally:
+        program["driver"].cuCtxSetCurrent(0)
