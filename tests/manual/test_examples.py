@@ -30,13 +30,15 @@ def steps(heading):
 
 
 def assert_shows(printed, shown):
-    """`...` stands for any lines. Another CPU may move a number's last digit, and TensorRT's version may differ."""
+    """`...` stands for any lines. Another CPU may move a number's last digits, and TensorRT's version may differ."""
     printed, shown = (re.sub(VERSION, "VERSION", text) for text in (printed, shown))
     parts = [re.split(NUMBER, part) for part in shown.split("...\n")]
     pattern = r"(?:.*\n)*".join(f"({NUMBER})".join(map(re.escape, part)) for part in parts)
-    assert (found := re.fullmatch(pattern, printed)), printed
+    found = re.fullmatch(pattern, printed)
+    assert found, printed
     for actual, expected in zip(found.groups(), re.findall(NUMBER, shown), strict=True):
-        assert float(actual) == pytest.approx(float(expected), abs=1.5 * 10 ** -len(expected.split(".")[1]))
+        digits = min(len(expected.split(".")[1]), 3)
+        assert float(actual) == pytest.approx(float(expected), abs=1.5 * 10**-digits)
 
 
 def follow(heading):

@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 import pytest
@@ -21,8 +22,8 @@ def tokens(page):
 
 def anchors(page):
     """As GitHub makes them."""
-    found, parsed = [], tokens(page)
-    for before, token in zip(parsed, parsed[1:], strict=False):
+    found = []
+    for before, token in pairwise(tokens(page)):
         if before.type == "heading_open":
             text = "".join(child.content for child in token.children)
             found.append(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-"))
