@@ -144,6 +144,10 @@ def test_refusals_are_typed(server, client):
     assert "a?b#c" in caught.value.detail and caught.value.request_id
     with pytest.raises(tc.InputError, match="did you mean max_batch"):
         client.build(shapes.WEIGHTS, max_batc=2)
+    with pytest.raises(tc.InputError, match="max_batch"):
+        client.rebuild("first", max_batch=0)
+    with pytest.raises(tc.NotFoundError, match="absent"):
+        client.upgrade("absent")
     with pytest.raises(tc.LimitError, match="MAX_UPLOAD_MB"):
         client.build(bytes(65 << 20))
     with pytest.raises(tc.ConflictError):
