@@ -41,8 +41,10 @@ class Devices:
         with ExitStack() as on_failure:
             for gpu in devices:
                 executor = on_failure.enter_context(closing(open_executor(bundle, gpu)))
+                pipeline: Pipeline
                 if isinstance(executor, Plans):
-                    pipeline: Pipeline = GpuPipeline(bundle.manifest, executor, self._jpeg.get)
+                    pipeline = GpuPipeline(bundle.manifest, executor, self._jpeg.get)
+                    pipeline.warm_up_infer()
                 else:
                     pipeline = Pipeline(bundle.manifest, executor)
                 replicas.append(

@@ -47,11 +47,13 @@ STEPS = (
     Step("real_tasks", 8, tests="tests/test_real_tasks.py"),
     Step("other_tests", 15, tests="tests"),
     benchmark("gpu_engine", 10, rehearses=True),
+    benchmark("gpu_http", 6, rehearses=True),
+    benchmark("gpu_tiles", 6, rehearses=True),
+    benchmark("gpu_video", 6),
     benchmark("accuracy", 8),
     Step("real_checkpoints", 8, tests="tests/test_real_checkpoints.py", has_run=True),
     Step("layers", 8, tests="tests/ops tests/passes/test_vectors.py", has_run=True),
     Step("kernel_tests", 4, tests="tests/plugins/test_kernels.py", has_run=True),
-    benchmark("gpu_http", 6, has_run=True),
     benchmark("kernels", 4, has_run=True, needs_data=False),
 )
 

@@ -17,8 +17,10 @@ from trtbuild.runtime.buffers import DriverAllocator
 from trtbuild.runtime.pictures import DevicePicture
 from trtbuild.runtime.stream import Stream
 from trtbuild.runtime.whole_call import WholeCall
+from trtbuild.serving import Devices
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.letterbox import letterbox
+from trtbuild_plugins.cuda import CudaError
 from trtbuild_plugins.letterbox import TRANSFER
 
 pytestmark = pytest.mark.gpu
@@ -145,6 +147,36 @@ def test_batches_overlap_and_an_iterator_may_reuse_its_buffer(on_gpu, on_cpu, mo
     expected, frame = on_cpu.predict(PICTURES[:4]), OnDevice(buffer)
     assert_equal(on_gpu.predict(frames()), expected)
     assert_equal(on_gpu.predict(map(frame.write, PICTURES[:4])), expected)
+
+
+def test_no_graph_is_captured_while_the_callers_iterator_runs(built, simulated, monkeypatch):
+    threads, capture = [], Stream.capture
+    monkeypatch.setattr(
+        Stream, "capture", lambda *x: threads.append(threading.current_thread()) or capture(*x)
+    )
+    with trtbuild.load(built, "cuda") as loaded:
+        assert len(loaded.predict(iter(PICTURES[:4]))) == 4
+    assert threads == [threading.current_thread()] * 2
+
+
+def test_a_capture_that_a_kernel_cannot_join_runs_without_a_graph(built, on_cpu, simulated, monkeypatch):
+    def spoilt(*_):
+        raise CudaError("cuLaunchKernel failed with CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
+
+    capture = Stream.capture
+    monkeypatch.setattr(Stream, "capture", lambda stream, _: capture(stream, spoilt))
+    with trtbuild.load(built, "cuda") as loaded:
+        assert_equal(loaded.predict(PICTURES[0]), on_cpu.predict(PICTURES[0]))
+    assert not simulated.counts().get("cuGraphLaunch")
+
+
+def test_a_server_has_both_plans_ready(built, simulated):
+    (replica,) = Devices(gpus(), gpu_jpeg=False).load(built)
+    ready = simulated.counts()
+    replica.pipeline.infer({"images": letterbox(PICTURES[:1], built.manifest.letterbox)[0]})
+    assert ready["deserialize_cuda_engine"] == 2
+    assert simulated.counts()["cuGraphInstantiate"] == ready["cuGraphInstantiate"]
+    replica.close()
 
 
 def test_files_are_decoded_on_the_gpu_in_order_and_all_is_given_back(built, simulated, tmp_path):

@@ -88,15 +88,16 @@ class EngineExecutor:
             self._idle.append(lane)
             self._turns.put(None)
 
-    def on_every_lane(self, work: Callable[[Lane], object], lanes: int = LANES) -> None:
+    def on_every_lane(self, work: Callable[[Lane], object]) -> None:
         """For warming up. Each lane is held until the others are done."""
 
-        def hold(lane: Lane) -> None:
+        def hold(lane: Lane, others: int) -> None:
             work(lane)
-            self.on_every_lane(work, lanes - 1)
+            if others:
+                self.on_a_lane(hold, others - 1)
 
-        if lanes:
-            self.on_a_lane(hold)
+        with self._closing:  # two callers that each held one lane would wait for each other
+            self.on_a_lane(hold, LANES - 1)
 
     def close(self, drop_others: Callable[[], None] | None = None) -> None:
         """Waits for the calls that are running. Then `drop_others` drops what else the allocator gave."""

@@ -54,6 +54,7 @@ class GpuPipeline(Pipeline):
         super().__init__(manifest, executor)
         self._gpu, self._batches = executor.gpu, served_batches(self.most_rows)
         self._jpeg, self._starting_jpeg = functools.cache(jpeg), threading.Lock()
+        self._captured: set[Letterbox] = set()
         self._copies = BlockPool(DriverAllocator(self._gpu), MOST_IDLE_BYTES)
 
     @property
@@ -90,8 +91,13 @@ class GpuPipeline(Pipeline):
         return [self.executor.for_tensors.time_engine(shapes, 10) for _ in range(runs)]
 
     def start_batching(self) -> Batcher:
-        self.executor.for_images.on_every_lane(self._warm_up)
+        if gives_results(self.manifest):
+            self.executor.for_images.on_every_lane(self._warm_up_images)
         return super().start_batching()
+
+    def warm_up_infer(self) -> None:
+        """A server is ready only when a first request for tensors would neither load a plan nor compile."""
+        self.executor.for_tensors.on_every_lane(self._warm_up_tensors)
 
     def prepare_picture(self, picture: Any, recipe: Letterbox, thresholds: Thresholds | None = None) -> Work:
         return recipe, self._job(picture, recipe, thresholds or self.defaults), 1
@@ -101,14 +107,23 @@ class GpuPipeline(Pipeline):
         self._jpeg.cache_clear()
         self._copies.clear()
 
-    def _warm_up(self, lane: Lane) -> None:
-        plans, manifest = self.executor, self.manifest
+    def _warm_up_images(self, lane: Lane) -> None:
         for rows in self._batches:
-            if gives_results(manifest):
-                plans.call_of(lane).prepare(self.recipe(None), rows)
-            if plans.has_one_plan:
-                batch = (rows,) * manifest.batchable
-                lane.bare_run(lane.binding(tuple(batch + x.opt_shape[len(batch) :] for x in manifest.inputs)))
+            self.executor.call_of(lane).prepare(self.recipe(None), rows)
+
+    def _warm_up_tensors(self, lane: Lane) -> None:
+        for rows in self._batches:
+            batch = (rows,) * self.manifest.batchable
+            lane.bare_run(
+                lane.binding(tuple(batch + x.opt_shape[len(batch) :] for x in self.manifest.inputs))
+            )
+
+    def _capture_now(self, recipe: Letterbox, rows: int) -> None:
+        """In the caller's thread. Its iterator may wait for the whole device, which CUDA forbids during a capture."""
+        if recipe not in self._captured:
+            plans = self.executor
+            plans.for_images.on_every_lane(lambda lane: plans.call_of(lane).prepare(recipe, rows))
+            self._captured.add(recipe)
 
     def _needs_no_threads(self, images: Sequence[Any]) -> bool:
         return len(images) <= 1 or (
@@ -159,6 +174,8 @@ class GpuPipeline(Pipeline):
 
         with ThreadPoolExecutor(_DECODING_THREADS) as decoding, ThreadPoolExecutor(LANES) as running:
             while batch := list(map(start, itertools.islice(pictures, most))):
+                if len(batch) == most:
+                    self._capture_now(recipe, most)
                 flights.append(running.submit(run, batch))
                 if len(flights) > LANES + _DECODING_THREADS // most:
                     yield from flights.popleft().result()

@@ -105,6 +105,8 @@ class Lane:
         """`enqueue`, which runs the engine, as one launch. It is kept in `binding.runs` under `name`."""
         with self._contexts.lock:
             graph = self.stream.capture(enqueue)
+            if graph is None:  # another thread's wait for the whole device spoils a capture
+                graph = self.stream.capture(enqueue)
         binding.forget(name)
         if graph is None:
             shapes = [slot.staged.shape for slot in binding.inputs.values()]

@@ -10,6 +10,7 @@ import numpy as np
 from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import call, driver
 from trtbuild.runtime.tensors import TensorLike, is_torch
+from trtbuild_plugins.cuda import CudaError
 
 _LEGACY_DEFAULT_STREAM = 1
 
@@ -69,7 +70,7 @@ class Stream:
         captured = True
         try:
             enqueue()
-        except DeviceError:
+        except (DeviceError, CudaError):
             captured = False
         finally:
             failed, graph = driver().cuStreamEndCapture(self._stream)

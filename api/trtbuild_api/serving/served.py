@@ -40,7 +40,6 @@ class Served:
 
     @property
     def memory_bytes(self) -> int:
-        """It grows when `infer` first loads the second plan."""
         return self._replicas[0].pipeline.memory_bytes
 
     @property
