@@ -153,6 +153,11 @@ def test_a_frozen_database_and_broker_give_503_and_let_a_worker_exit(cluster, po
     wait_for(lambda: cluster.b.http.get("/readyz").is_success)
 
 
+def test_a_build_ends_while_the_broker_is_frozen(cluster, valkey):
+    with frozen(valkey.process):
+        assert_one_engine_each(cluster, start(cluster.b, 1))
+
+
 def test_a_few_freezes_at_random(cluster, postgres, valkey, s3):
     report = freeze_at_random(cluster.b, cluster.workers, (postgres, valkey, s3), count=4, longest_seconds=4)
     assert (list(report.endings), report.wrong_answers) == (["succeeded"], 0), report

@@ -1,5 +1,6 @@
 """`trtbuild migrate`, and settings that cannot work."""
 
+import json
 import shutil
 import ssl
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.farm import ATTEMPT, Farm, Scaling, infer, listed, log_of, succeeded
+from tests.release.answers import ARCHIVE, RELEASES, ask, assert_holds
 from tests.support.server import COMMAND, Server, assert_problem
 from tests.support.services import PASSWORD, reserved_port
 from trtbuild_api.settings import Settings
@@ -77,6 +79,23 @@ def test_two_stores_move_whole_into_one_cluster(farm, tmp_path):
     assert finished.build(replica)["cached"]
     with Server(tmp_path) as original:
         assert finished.answers(original, "finished")
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_release_s_store_moves_whole(farm, tmp_path, release):
+    shutil.unpack_archive(release / ARCHIVE, stored := tmp_path / "release", filter="data")
+    recorded = json.loads((stored / "store.json").read_bytes())
+    migrate(farm, stored / "data")
+    replica, late = farm.replica(device="cpu", worker_wait_seconds=1e8), recorded["unfinished"]["id"]
+    for kind, items in recorded["lists"].items():
+        assert_holds([item for item in listed(replica, kind) if item.get("id") != late], items, kind)
+    for request, response in recorded["responses"].items():
+        assert_holds(ask(replica.http, request, stored / "inputs"), response, request)
+    for engine in recorded["lists"]["engines"]:
+        plan = (stored / "data/engines" / engine["id"] / "model.engine").read_bytes()
+        assert replica.http.get(f"/v1/engines/{engine['id']}/plan").content == plan
+    assert replica.status(late) == "queued"
+    assert len(replica.http.get("/v1/names/live").json()["history"]) > 1
 
 
 @pytest.mark.parametrize(

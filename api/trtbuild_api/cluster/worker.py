@@ -31,18 +31,18 @@ class Worker:
         self._id, self._stopping = new_id("wrk"), threading.Event()
         self._evaluates = evaluation_queues(settings, offers)
         self._heart = threading.Thread(target=self._announce, daemon=True)
-        self._busy: set[int] = set()
+        self._queues = [*queues_of(offers), *self._evaluates]
+        self._slots, self._busy = threading.Semaphore(settings.parallel_builds), set[str]()
+        self._takers = [
+            threading.Thread(target=self._take_overdue, daemon=True) for _ in range(settings.parallel_builds)
+        ]
 
     def run(self) -> None:
         """Until SIGTERM, after which the running builds finish."""
         app = make_app(self._settings)
 
         def build(serial: int) -> None:  # Celery takes neither a method nor a lambda
-            self._busy.add(threading.get_ident())
-            try:
-                self._build(serial)
-            finally:
-                self._busy.discard(threading.get_ident())
+            self._build(serial)
 
         app.task(name=TASK)(build)
         # A receiver keeps Celery's own set-up off.
@@ -53,7 +53,7 @@ class Worker:
         # Threads are enough: each build is a child process anyway.
         app.Worker(
             hostname=self._id,
-            queues=list(map(broker_queue, [*queues_of(self._offers), *self._evaluates])),
+            queues=list(map(broker_queue, self._queues)),
             pool_cls="threads",
             concurrency=self._settings.parallel_builds,
             quiet=True,
@@ -62,19 +62,42 @@ class Worker:
             without_heartbeat=True,
         ).start()
         self._stopping.set()
-        if self._heart.is_alive():
-            self._heart.join()
+        for thread in (*self._takers, self._heart):
+            if thread.is_alive():
+                thread.join()
 
     def _build(self, serial: int) -> None:
-        with suppress(UnavailableError):  # the part stays queued, and is sent again
-            if claim := self._store.parts.claim(self._id, serial=int(serial)):
-                asyncio.run(run_attempt(self._store, self._settings, claim))
-            else:
-                _log.info("Part %s needs no builder: it is taken, or its build has ended", serial)
+        """A part that is not started stays queued, and is sent again."""
+        if not self._slots.acquire(timeout=1):
+            return
+        try:
+            with suppress(UnavailableError):
+                if claim := self._store.parts.claim(self._id, serial=int(serial)):
+                    self._busy.add(claim.engine_id)
+                    try:
+                        asyncio.run(run_attempt(self._store, self._settings, claim))
+                    finally:
+                        self._busy.discard(claim.engine_id)
+                else:
+                    _log.info("Part %s needs no builder: it is taken, or its build has ended", serial)
+        finally:
+            self._slots.release()
+
+    def _take_overdue(self) -> None:
+        """Celery can stay deaf after a fault of its broker, so no part depends on a message alone."""
+        while not self._stopping.wait(self._settings.lease_seconds / 4):
+            try:
+                if len(self._busy) < self._settings.parallel_builds and (
+                    serial := self._store.parts.overdue(self._queues)
+                ):
+                    self._build(serial)
+            except Exception as error:
+                _log.warning("Cannot take an overdue part: %s", error)
 
     def _on_ready(self, **_: Any) -> None:
         _log.info("Worker %s offers %s", self._id, ", ".join(offer.queue for offer in self._offers))
-        self._heart.start()
+        for thread in (*self._takers, self._heart):
+            thread.start()
 
     def _on_shutdown(self, **_: Any) -> None:
         self._stopping.set()

@@ -64,6 +64,13 @@ class Parts:
             options = part.build.options | part.options
             return Claim(part.serial, part.build_id, engine_id, options, label, part.build.evaluated_id)
 
+    def overdue(self, queues: Collection[str]) -> int | None:
+        """The oldest part on one of `queues` that could start, of a job that is older than a lease."""
+        with self._database.reading() as session:
+            old = BuildRow.created_at < now(session) - self._lease
+            query = sa.select(PartRow.serial).join(BuildRow).where(_READY, old, PartRow.queue.in_(queues))
+            return session.scalar(query.order_by(PartRow.serial).limit(1))
+
     def renew(self, claim: Claim) -> bool:
         """False once the build has ended, or the lease has been taken away."""
         with self._database.writing(alone=False) as session:
