@@ -27,6 +27,7 @@ $("more-builds").onclick = reporting("builds-error", () => {
 export async function watchBuild(build) {
   startedHere.add(build.id);
   await listBuilds();
+  rows.get(build.id)?.scrollIntoView({ block: "nearest" });
 }
 
 export async function listBuilds() {
