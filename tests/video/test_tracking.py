@@ -45,7 +45,12 @@ def drawn_crossing(model, seed):
         if not 30 <= frame < 35:
             cv2.circle(picture, centres[0], 19, (230, 40, 40), cv2.FILLED, cv2.LINE_AA)
         (result,) = model.predict([picture], classes=["circle", "square"])
-        yield result.labels, result
+        objects = np.full(len(result), -1)  # where shapes overlap, the detector adds boxes that are neither
+        for label, centre in enumerate(centres):
+            if len(rows := np.flatnonzero(result.labels == label)):
+                misses = np.abs(result.boxes[rows] - [*(centre - 18), *(centre + 18)]).sum(axis=1)
+                objects[rows[misses.argmin()]] = label
+        yield objects, result
 
 
 def faults(scene, ids_of):
@@ -53,8 +58,8 @@ def faults(scene, ids_of):
     last, switches, untracked = {}, 0, 0
     for objects, result in scene:
         for which, number in zip(objects, ids_of(result), strict=True):
-            untracked += number < 0
-            if number >= 0:
+            untracked += which >= 0 > number
+            if which >= 0 and number >= 0:
                 switches += last.get(which, number) != number
                 last[which] = number
     return np.array([switches, untracked])
