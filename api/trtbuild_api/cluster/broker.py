@@ -6,6 +6,8 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
+from kombu.transport import redis as redis_transport
+from kombu.transport import virtual
 from redis import AuthenticationError, Redis, RedisError, ResponseError
 
 from trtbuild import InputError
@@ -15,6 +17,17 @@ from trtbuild_api.store import Store
 TASK = "trtbuild.build"
 _UNREACHABLE = "The broker cannot be reached, so builds wait: %s"
 _log = logging.getLogger("trtbuild_api.builds")
+
+
+class _ForgivingQoS(redis_transport.QoS):
+    """kombu goes on counting a message whose acknowledgement failed, so its worker would never get another."""
+
+    def ack(self, delivery_tag: str) -> None:
+        try:
+            super().ack(delivery_tag)  # type: ignore[no-untyped-call]
+        except RedisError as error:  # the message comes again, and is dropped
+            virtual.QoS.ack(self, delivery_tag)  # type: ignore[no-untyped-call]
+            _log.warning("The broker did not take an acknowledgement: %s", error)
 
 
 def broker_queue(queue: str) -> str:
@@ -48,6 +61,7 @@ def check_broker(settings: Settings) -> None:
 
 
 def make_app(settings: Settings, **transport: Any) -> Celery:
+    redis_transport.Channel.QoS = _ForgivingQoS
     app = Celery("trtbuild", set_as_current=False)
     url = _kombu_url(settings.broker_url)
     app.conf.update(
