@@ -23,13 +23,17 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @pytest.fixture(scope="package")
 def browser():
+    """One window, in which each test opens a tab. A window for each costs far more."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=FLAGS) as it,
+        playwright.chromium.launch(executable_path=chromium, args=FLAGS) as process,
+        process.new_context(permissions=["clipboard-read", "clipboard-write"]) as window,
     ):
-        yield it
+        window.set_default_timeout(PATIENCE_MS)
+        window.new_page()  # keeps it open
+        yield window
 
 
 @pytest.fixture(scope="package")

@@ -19,16 +19,13 @@ PHOTO = {"name": "scene.png", "mimeType": "image/png", "buffer": shapes.encode(P
 @contextmanager
 def visit(browser, server, *, engine=None, width=1280, refusals=(), has_key=True):
     """Afterwards, checks that the page stayed at home and logged nothing but the expected `refusals`."""
-    viewport, permissions = {"width": width, "height": 720}, ["clipboard-read", "clipboard-write"]
-    headers = {"Authorization": f"Bearer {KEY}"} if has_key else {}
-    with browser.new_context(
-        viewport=viewport, permissions=permissions, extra_http_headers=headers
-    ) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        page, urls, errors = context.new_page(), [], []
+    urls, errors = [], []
+    with browser.new_page() as page:
+        page.set_viewport_size({"width": width, "height": 720})
+        page.set_extra_http_headers({"Authorization": f"Bearer {KEY}"} if has_key else {})
         # Chromium starts reporting choosers some time after the first listener, and a key press can be sooner.
         page.on("filechooser", lambda _: None)
-        context.on("request", lambda request: urls.append(request.url.removeprefix("blob:")))
+        page.on("request", lambda request: urls.append(request.url.removeprefix("blob:")))
         page.on(
             "console", lambda message: message.type in ("error", "warning") and errors.append(message.text)
         )
