@@ -14,13 +14,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.test
 	@$(BIN)/python -m examples.demo $(if $(WEIGHTS),--weights "$$WEIGHTS") $(if $(IMAGE),--image "$$IMAGE")
 
-install: $(VENV)/.test $(VENV)/.lint $(VENV)/.cluster $(OLDEST_LEAN)
+install: $(VENV)/.test $(VENV)/.models $(VENV)/.lint $(VENV)/.cluster $(OLDEST_LEAN)
 
 test: $(VENV)/.test $(OLDEST_LEAN)
 	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 -m 'not models' $(PYTEST_ARGS)
 
-# Whole models against their own libraries. Without Ultralytics or the extra `models`, those comparisons skip.
-test-models: $(VENV)/.test
+# Whole models against their own libraries. Without `make oracle`, the comparisons with Ultralytics skip.
+test-models: $(VENV)/.test $(VENV)/.models
 	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 -m models $(PYTEST_ARGS)
 
 # Starts PostgreSQL, Valkey and MinIO from PATH, or from the folder TRTBUILD_TEST_SERVICES.
@@ -34,19 +34,19 @@ test-gpu: $(VENV)/.test
 test-image: $(VENV)/.test
 	$(BIN)/python -m pytest --image tests/image $(PYTEST_ARGS)
 
-gpu-report: $(VENV)/.test $(VENV)/.oracle
+gpu-report: $(VENV)/.test $(VENV)/.oracle $(VENV)/.sahi
 	$(BIN)/python -m benchmarks.gpu_report $(REPORT_ARGS)
 
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=client $(BIN)/lint-imports
 
 # Installs Ultralytics (AGPL), which turns on the tests that compare with it.
 oracle: $(VENV)/.oracle
 
-bench: $(VENV)/.test $(VENV)/.oracle
+bench: $(VENV)/.test $(VENV)/.oracle $(VENV)/.sahi
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 schema: $(VENV)/.test
@@ -56,8 +56,12 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("trtbuild needs Python 3.11 or later: set PYTHON=" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.bench $(VENV)/.models $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --quiet --editable '.[$*$(GPU_EXTRA)]'
+	@touch $@
+
+$(VENV)/.sahi: $(VENV)/.bench
+	$(INSTALL) --quiet --no-deps sahi==0.12.8
 	@touch $@
 
 # The oldest bindings that the plugins support, on the oldest library that PyPI has as a wheel.

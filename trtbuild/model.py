@@ -15,7 +15,6 @@ from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import Gpu, select_gpu
 from trtbuild.quality.verification.selfcheck import check_engine
 from trtbuild.reference.stored import cpu_executor
-from trtbuild.runtime.engine import EngineExecutor
 from trtbuild.runtime.gpu_pipeline import GpuPipeline, served_batches
 from trtbuild.runtime.pictures import device_images
 from trtbuild.runtime.pipeline import Pipeline
@@ -88,6 +87,7 @@ class Model:
         max_det: int | None = None,
         classes: Iterable[int | str] | int | str | None = None,
         agnostic: bool | None = None,
+        multi_label: bool | None = None,
         tile: Any = None,
         overlap: float | None = None,
     ) -> Generator[Any, None, None]:
@@ -99,11 +99,12 @@ class Model:
         pipeline = self._open_pipeline()
         classes = list(classes) if isinstance(classes, Iterator) else classes
         wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
-        recipe, thresholds = pipeline.recipe(size), Thresholds.of(self.manifest, agnostic=agnostic, **wanted)
+        wanted |= {"agnostic": agnostic, "multi_label": multi_label}
+        recipe, thresholds = pipeline.recipe(size), Thresholds.of(self.manifest, **wanted)
         streams = Streams(pipeline, sources_of(source, reconnect), track=track)
         if tile is None and overlap is None:
             return streams.batched(recipe, thresholds, with_frames)
-        wanted |= {"size": size, "agnostic": agnostic, "tile": tile}
+        wanted |= {"size": size, "tile": tile}
         wanted |= {} if overlap is None else {"overlap": overlap}
         return streams.one_by_one(lambda frame: self.predict([frame], **wanted)[0], with_frames)
 
@@ -158,14 +159,11 @@ def open_executor(bundle: Bundle, gpu: Gpu | None, buffers: str = "auto") -> Exe
         return cpu_executor(bundle)
     manifest = bundle.manifest
     check_loadable(manifest, gpu)
-    kit = toolkit(manifest.flavor)
-    open_engine = functools.partial(
-        EngineExecutor, bundle.plan, kit, gpu, manifest.inputs, manifest.outputs, buffers
-    )
+    open_plans = functools.partial(Plans, bundle, toolkit(manifest.flavor), gpu, buffers)
     options = manifest.options
     batches = [*served_batches(options.max_batch), options.opt_batch or 1]
-    check_engine(bundle, gpu, open_engine, batches, buffers)
-    return Plans(bundle, kit, gpu, buffers)
+    check_engine(bundle, gpu, open_plans, batches)
+    return open_plans()
 
 
 def pipeline_for(manifest: Manifest, executor: Executor) -> Pipeline:

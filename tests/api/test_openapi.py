@@ -16,7 +16,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from tests.support import shapes
+from tests.support import shapes, videos
 from tests.support.server import Server, assert_problem
 from trtbuild_api.store.bundles import zipped
 
@@ -42,7 +42,7 @@ def server(tmp_path_factory):
         yield running
 
 
-def test_every_operation_keeps_to_the_document(server):
+def test_every_operation_keeps_to_the_document(server, tmp_path):
     build = server.build(name=NAME)
     dataset = {"dataset": zipped({"a.txt": b""})}
     evaluation = server.http.post(f"/v1/engines/{NAME}/evaluations?wait=true", files=dataset).json()
@@ -61,9 +61,11 @@ def test_every_operation_keeps_to_the_document(server):
         "POST /v1/builds": ("multipart/form-data", form),
     }
     # Sent once each: they start a job, or could remove what the other cases need.
+    clip = videos.write(tmp_path / "clip.mp4", videos.moving(2))
     first_bodies = {
         "POST /v1/engines/{ref}/evaluations": ("multipart/form-data", {"dataset": DATASET}),
         "POST /v1/prune": ("application/json", {"keep": 1000}),
+        "POST /v1/engines/{ref}/video": ("application/octet-stream", clip.read_bytes()),
     }
     statuses = {}
 

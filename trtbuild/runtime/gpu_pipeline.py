@@ -66,15 +66,15 @@ class GpuPipeline(Pipeline):
     ) -> list[Result]:
         recipe, wanted = self.recipe(size), thresholds or self.defaults
         if isinstance(images, (list, tuple)) and self._needs_no_threads(images):
-            jobs = [self._job(self._taken(x, i), recipe, wanted) for i, x in enumerate(images)]
+            jobs = [self._job(self.taken(x, i), recipe, wanted) for i, x in enumerate(images)]
             return self._run_images(jobs, recipe, len(jobs)) if jobs else []
         # An iterator may fill one buffer again and again, and is read before the last image has run.
         copy = not isinstance(images, (list, tuple))
-        taken = (self._taken(x, i, copy) for i, x in enumerate(images))
+        taken = (self.taken(x, i, copy) for i, x in enumerate(images))
         return list(self.run_pictures(taken, recipe, wanted))
 
     def read_picture(self, image: ImageInput, index: int, recipe: Letterbox) -> Any:
-        taken = self._taken(image, index)
+        taken = self.taken(image, index)
         return self.decode(taken[0], taken[1], recipe, MAX_PIXELS) if isinstance(taken, tuple) else taken
 
     def shared(self, picture: Any, recipe: Letterbox) -> Any:
@@ -131,7 +131,7 @@ class GpuPipeline(Pipeline):
             and not any(isinstance(x, (str, bytes, os.PathLike)) for x in images)
         )
 
-    def _taken(self, image: Any, index: int, copy: bool = False) -> Any:
+    def taken(self, image: Any, index: int, copy: bool = False) -> Any:
         """What only the caller's thread can do: pixels, or a file's content and its label."""
         label = f"Image {index}"
         if isinstance(image, np.ndarray):

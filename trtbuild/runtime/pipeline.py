@@ -139,7 +139,7 @@ class Pipeline:
     def _check(self, inputs: Mapping[str, TensorLike]) -> None:
         check_inputs(inputs, self.manifest.inputs)
         if recipe := self.manifest.letterbox:
-            _, first, second, third = shape_and_dtype(inputs["images"])[0]
+            _, first, second, third = shape_and_dtype(inputs[self.manifest.inputs[0].name])[0]
             check_multiple(
                 "images", (second, third) if recipe.layout == "NCHW" else (first, second), recipe.stride
             )
@@ -164,7 +164,8 @@ class Pipeline:
         return decode_image(content, label, max_pixels)
 
     def _run_images(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
-        inputs = {"images": input_batch([Placed(job.pixels, job.at) for job in jobs], recipe)}
+        pixels = input_batch([Placed(job.pixels, job.at) for job in jobs], recipe)
+        inputs = {self.manifest.inputs[0].name: pixels}
         if select := getattr(self.executor, "select", None):
             return self._results_of_rows(select(inputs, [job.thresholds for job in jobs]), jobs)
         return self._filtered_results(self.executor.infer(inputs), jobs)

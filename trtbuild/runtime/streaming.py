@@ -157,5 +157,5 @@ class Streams:
     def _own(self, image: Any, number: int) -> Any:
         """A copy, because an iterable may fill one buffer again and again."""
         if isinstance(self._pipeline, GpuPipeline) and cuda_interface(image):
-            return self._pipeline._taken(image, number, copy=True)
+            return self._pipeline.taken(image, number, copy=True)
         return read_image(image.copy() if isinstance(image, np.ndarray) else image, f"Frame {number}")

@@ -132,7 +132,8 @@ class WholeCall:
 
         def enqueue() -> None:
             upload.enqueue([pinned.ctypes.data, table], lane.stream.handle)
-            letterbox.enqueue([table + TRANSFER.size, binding.inputs["images"].address], lane.stream.handle)
+            (image,) = binding.inputs.values()
+            letterbox.enqueue([table + TRANSFER.size, image.address], lane.stream.handle)
             lane.enqueue(binding)
             finish()
 

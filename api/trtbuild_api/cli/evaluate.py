@@ -13,8 +13,7 @@ import typer
 
 import trtbuild
 from trtbuild import facade
-from trtbuild.quality.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
-from trtbuild.quality.evaluation.run import check_comparable
+from trtbuild.facade import MAX_CLASS_DROP, Verdict, check_comparable, judge
 from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
 from trtbuild_api.cli.thresholds import PANEL, Agnostic, Iou, MaxDet
 from trtbuild_api.cli.tiles import Overlap, Tile

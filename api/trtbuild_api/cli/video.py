@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import trtbuild
-from trtbuild.vision.video.addresses import Address, names_video
+from trtbuild.facade import Address, names_video
 from trtbuild_api.cli.output import one_line, say, tell
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def predict_videos(
     **predict_keywords: Any,
 ) -> bool:
     """Runs them together, and returns whether all were read whole."""
-    from trtbuild.vision.video.sources import sources_of
+    from trtbuild.facade import sources_of
 
     addresses, succeeded = {}, True
     for index, source in enumerate(sources):
@@ -58,7 +58,7 @@ def predict_videos(
                     say(one_line(f"{labels[index]}{f' [{index}]' * (len(sources) > 1)}: {_summary(result)}"))
                 if save:
                     if index not in writers:
-                        from trtbuild.vision.video.writing import VideoWriter
+                        from trtbuild.facade import VideoWriter
 
                         writers[index] = stack.enter_context(closing(VideoWriter(paths[index])))
                     writers[index].write(result.draw(picture), result.time)

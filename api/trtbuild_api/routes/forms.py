@@ -67,6 +67,7 @@ def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
     """For OpenAPI. With no file to send, JSON does too."""
     options = BuildOptions.model_json_schema()["properties"]
     options["target"]["description"] += " Several, split by commas, give one engine each."
+    options["names"]["description"] = "Class names, split by commas or lines. Default: the checkpoint's."
     files = {name: FILE_FIELDS[name] for name in file_fields}
     form: dict[str, Any] = {"type": "object", "properties": files | _NAME | _as_text(options)}
     content = {_FORMS[0]: {"schema": form}}

@@ -13,9 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from trtbuild import InputError, Result
-from trtbuild.facade import Manifest, decode_image, encode_jpeg, task_for
-from trtbuild.runtime.tiled import tiling_for
-from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.facade import Manifest, Thresholds, decode_image, encode_jpeg, task_for, tiling_for
 from trtbuild_api import observe
 from trtbuild_api.exchange import exchange_of
 from trtbuild_api.routes.bodies import body_limit, inference

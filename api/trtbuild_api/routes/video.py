@@ -17,8 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from trtbuild import InputError, Result
-from trtbuild.facade import MIB, LimitError, task_for
-from trtbuild.tasks.tracking import Tracker
+from trtbuild.facade import MIB, LimitError, Tracker, task_for
 from trtbuild_api import sockets
 from trtbuild_api.problems import OverloadError
 from trtbuild_api.routes.bodies import body_limit

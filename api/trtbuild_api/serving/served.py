@@ -7,10 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild import Result
-from trtbuild.facade import LimitError, Replica
-from trtbuild.runtime.tiled import TiledImage
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.tiles import Window
+from trtbuild.facade import LimitError, Replica, Thresholds, TiledImage, Window
 from trtbuild_api import observe
 from trtbuild_api.serving.batcher import LoopBatcher, Work
 from trtbuild_api.serving.images import ImageFile, naming_the_limit

@@ -1,7 +1,6 @@
 """How many tiles one request may run."""
 
-from trtbuild.facade import LimitError
-from trtbuild.vision.tiles import Tiling
+from trtbuild.facade import LimitError, Tiling
 from trtbuild_api.settings import Limits
 
 _TILES_FOR_EACH_IMAGE = 8

@@ -13,9 +13,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
 from trtbuild import InputError, Result
-from trtbuild.facade import LimitError
-from trtbuild.vision.video.addresses import Address
-from trtbuild.vision.video.sources import Frame, VideoSource
+from trtbuild.facade import Address, Frame, LimitError, VideoSource
 from trtbuild_api.exchange import exchange_of
 from trtbuild_api.service import front_of
 from trtbuild_api.serving.images import naming_the_limit
