@@ -14,7 +14,7 @@ from trtbuild_client import Build, Client, ClientError, NotFoundError, Score
 
 
 def score(client: Client, ref: str, dataset: Path) -> Score:
-    found = client.evaluate(ref, dataset).score
+    found = client.evaluate(ref, dataset, strict=True).score
     if found is None or found.skipped:
         sys.exit(f"error: {ref} was not scored on every image: {found and found.skipped}")
     print(f"{ref}: {found.metric} is {found.value:.4f} on {found.device}")
@@ -44,7 +44,9 @@ def release(client: Client, build: Build, name: str, dataset: Path, check: Path 
     if live and not is_no_worse(client, build, name, dataset):
         print(f"Kept {name} at {live}: the new build is worse")
         return False
-    client.move(name, build, protected=True)  # from now on, it refuses a model with other classes
+    if live:
+        client.protect(name)  # so that it refuses a model with other classes
+    client.move(name, build, protected=True)
     print(f"Promoted {build.id} to {name}")
     if check is None or finds_something(client, name, check):
         return True

@@ -83,12 +83,16 @@ class Catalog(Calls):
         """Point a name, new or old, at a build."""
         target = given({"build_id": build.id if isinstance(build, Build) else build, "protected": protected})
         path, query = f"/v1/names/{segment(name)}", {"force": force, "dry_run": dry_run}
-        return await self._session.record(MovedName, "PUT", path, query=query, json=target)
+        return await self._session.record(
+            MovedName, "PUT", path, query=query, json=target, repeatable=dry_run
+        )
 
     async def protect(self, name: str, protected: bool = True) -> Name:
         """Make a name refuse moves that change the task, classes or tensors, unless they are forced."""
         path = f"/v1/names/{segment(name)}"
-        return await self._session.record(MovedName, "PUT", path, json={"protected": protected})
+        return await self._session.record(
+            MovedName, "PUT", path, json={"protected": protected}, repeatable=True
+        )
 
     async def rollback(self, name: str, *, force: bool = False, dry_run: bool = False) -> MovedName:
         """Undo a name's last move. Each call goes one further back."""

@@ -103,7 +103,7 @@ class Session:
             async with self.open(method, path, **request) as response:
                 return await self.body(response), response.headers
 
-        return await self.retrying(attempt, repeatable=repeatable or method in ("GET", "PUT"))
+        return await self.retrying(attempt, repeatable=repeatable or method == "GET")
 
     async def record(self, kind: type[AnyRecord], method: str, path: str, **request: Any) -> AnyRecord:
         body, _ = await self.fetch(method, path, **request)

@@ -128,7 +128,7 @@ CALLS = {
     "get": (3, lambda c: c.get_build("bld_1")),
     "predict": (3, lambda c: c.predict("live", b"x")),
     "infer": (3, lambda c: c.infer("live", {"x": np.ones(1)})),
-    "move": (3, lambda c: c.move("live", "bld_1")),
+    "move": (1, lambda c: c.move("live", "bld_1")),
     "dry run": (3, lambda c: c.rollback("live", dry_run=True)),
     "rollback": (1, lambda c: c.rollback("live")),
     "build": (1, lambda c: c.build(b"x")),

@@ -57,6 +57,23 @@ def test_only_what_a_crash_left_is_cleared(store, bundles, monkeypatch):
     assert stored(store, uploads_key(running.id))
 
 
+def test_a_deleted_bundle_that_is_copied_back_is_kept_and_recovered(store, bundles):
+    (engine_id,) = built(store, bundles, "a").engine_ids
+    store.engines.delete(engine_id)
+    put(store, engine_key(engine_id), **bundles["sm89"].files())
+    store.leftovers.clear(timedelta(0))
+    assert recover_engines(store, print) == 1
+
+
+def test_a_backup_from_during_a_build_costs_no_bundle(store, bundles):
+    build, claim = add(store, "a"), store.parts.claim("w")
+    put(store, engine_key(claim.engine_id), **bundles["sm89"].files())
+    store.files.delete(uploads_key(build.id))  # as when the build ended, which this database never saw
+    store.parts.expire(everything=True)
+    store.leftovers.clear(timedelta(0))
+    assert recover_engines(store, print) == 1
+
+
 def test_a_bundle_that_the_database_never_knew_is_kept_and_recovered(store, bundles):
     put(store, engine_key("eng_lost"), **bundles["sm89"].files())
     put(store, engine_key("eng_part"), **{"model.engine": b"half"})

@@ -8,13 +8,12 @@ import sys
 import traceback
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trtbuild import InputError
-from trtbuild.facade import MIB
-from trtbuild.files import open_archive
+from trtbuild.facade import MIB, open_archive
 from trtbuild_api.settings import Limits
 
 _BLOCK_BYTES = 4096
@@ -57,7 +56,10 @@ def unpack(upload: Path, folder: Path, limits: Limits) -> None:
 
 def _path_of(entry: zipfile.ZipInfo) -> PurePosixPath:
     """Windows' tools write backslashes, and others write UTF-8 without saying so."""
-    name = entry.filename if entry.flag_bits & 0x800 else os.fsdecode(entry.filename.encode("cp437"))
+    name = entry.filename
+    if not entry.flag_bits & 0x800:
+        with suppress(UnicodeEncodeError):  # then zipfile has taken it from the entry's Unicode field
+            name = os.fsdecode(name.encode("cp437"))
     return PurePosixPath(name.replace("\\", "/"))
 
 

@@ -1,16 +1,17 @@
 """Builds. Each has a part for each target, and succeeds once every part's key has an engine."""
 
+import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, selectinload
 
 from trtbuild_api import observe
-from trtbuild_api.problems import ConflictError, NotFoundError, printable
+from trtbuild_api.problems import ConflictError, DiskFullError, NotFoundError, UnavailableError, printable
 from trtbuild_api.schemas import UNFINISHED, Build, Evaluation, Page, Status
 from trtbuild_api.store.database import Database, batches, newest_first, now, utc
 from trtbuild_api.store.files import Files, engine_key, uploads_key
@@ -233,9 +234,14 @@ def changing(database: Database, files: Files, *, bulk: bool = False) -> Iterato
         if keys := session.info.get("leftovers", ()):
             moment = now(session)
             session.add_all(LeftoverRow(key=key, noted_at=moment) for key in keys)
-    for key in keys:
-        if not files.delete(key):
-            break  # the storage is down, so the rest wait to be cleared
+    gone = list(
+        itertools.takewhile(files.delete, keys)
+    )  # if the storage is down, the rest wait to be cleared
+    # Nothing writes a removed engine again, so a bundle that appears there was copied back, and must stay.
+    if settled := [key for key in gone if key in session.info.get("removed", ())]:
+        with suppress(UnavailableError, DiskFullError), database.writing(alone=False) as after:
+            for some in batches(settled):
+                after.execute(sa.delete(LeftoverRow).where(LeftoverRow.key.in_(some)))
 
 
 def describe(row: BuildRow) -> Build:

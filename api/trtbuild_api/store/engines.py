@@ -100,6 +100,7 @@ def remove_engines(session: Session, engine_ids: Sequence[str]) -> None:
         revise(session)
     for engine_id in engine_ids:
         leave_over(session, engine_key(engine_id))
+        session.info.setdefault("removed", set()).add(engine_key(engine_id))
 
 
 def serves(target: str, targets: Sequence[str]) -> bool:

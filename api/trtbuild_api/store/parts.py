@@ -1,6 +1,7 @@
 """Who builds what. A part is built under a lease, and only the attempt that holds it can finish it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -9,10 +10,11 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, aliased
 
 from trtbuild.facade import Manifest
+from trtbuild_api.problems import UnavailableError
 from trtbuild_api.schemas import Score
 from trtbuild_api.store.builds import changing, end, leave_over, settle
 from trtbuild_api.store.database import Database, now
-from trtbuild_api.store.files import Files, engine_key
+from trtbuild_api.store.files import Files, engine_key, uploads_key
 from trtbuild_api.store.ids import new_id
 from trtbuild_api.store.tables import BuildRow, EngineRow, PartRow
 
@@ -117,10 +119,16 @@ class Parts:
 
     def expire(self, *, everything: bool = False) -> None:
         """Queue again the parts whose leases have run out, or give up on one that may be what kills its builder."""
+        with self._database.reading() as session:
+            which = sa.true() if everything else PartRow.leased_until < now(session)
+            due = set(session.scalars(sa.select(PartRow.build_id).where(PartRow.status == "running", which)))
+        if not due:
+            return
+        # With no uploads, the build ended after this database was backed up, and its bundle may be live.
+        with suppress(UnavailableError):
+            due -= set(self._files.ids(uploads_key("")))
         with changing(self._database, self._files) as session:
-            _requeue(
-                session, sa.true() if everything else PartRow.leased_until < now(session), blameless=False
-            )
+            _requeue(session, which, blameless=False, spared=due)
 
     def to_send(self) -> list[tuple[int, str]]:
         """Serials and queues for the broker: new parts, and once for each lease those whose message may be lost."""
@@ -153,11 +161,13 @@ def _disown(session: Session, engine_id: str) -> None:
         leave_over(session, engine_key(engine_id))
 
 
-def _requeue(session: Session, which: sa.ColumnElement[bool], *, blameless: bool) -> None:
+def _requeue(
+    session: Session, which: sa.ColumnElement[bool], *, blameless: bool, spared: Collection[str] = ()
+) -> None:
     # A locked part is being renewed. If that process is frozen, waiting for it would hold up every writer.
     query = sa.select(PartRow).where(PartRow.status == "running", which).with_for_update(skip_locked=True)
     while part := session.scalar(query.limit(1)):
-        if part.engine_id:
+        if part.engine_id and part.build_id not in spared:
             _disown(session, part.engine_id)
         part.status, part.attempts, part.sent_at = "queued", part.attempts - blameless, None
         if part.attempts < MAX_ATTEMPTS:
