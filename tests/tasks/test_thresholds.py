@@ -15,6 +15,7 @@ from trtbuild.bundle.files import HEAD_PLAN, PLAN, SELF_CHECK
 from trtbuild.frontends import graphs
 from trtbuild.passes.detection import default_candidates
 from trtbuild.quality.verification import run as verification
+from trtbuild.runtime import whole_call
 from trtbuild.tasks.selection import result_of_rows
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.triton.config import config_text
@@ -140,6 +141,15 @@ def test_the_check_at_load_covers_the_head_plan(simulated, bundle, head_only):
     with pytest.raises(trtbuild.DeviceError, match="in the head plan, at batch 1") as refusal:
         trtbuild.load(mixed, "cuda")
     assert str(refusal.value).count("at batch") == str(refusal.value).count("in the head plan")
+
+
+def test_the_check_at_load_covers_the_selection_kernels(simulated, head_only, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRTBUILD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        whole_call, "kernel_thresholds", lambda head, wanted: head.thresholds(wanted.conf, 1, 50)
+    )
+    with pytest.raises(trtbuild.DeviceError, match="selection kernels, detections: share not suppressed"):
+        trtbuild.load(head_only, "cuda")
 
 
 def test_the_first_releases_three_files_are_a_bundle(bundle, released, tmp_path, caplog):

@@ -6,8 +6,8 @@ from PIL import Image
 
 from tests.support.kernels import run_steps
 from trtbuild.bundle.preparation import Letterbox
-from trtbuild.runtime.engine import preprocessing
 from trtbuild.runtime.pictures import upright_view
+from trtbuild.runtime.whole_call import preprocessing
 from trtbuild.vision.letterbox import letterbox, place
 
 

@@ -11,6 +11,7 @@ from tests.frontends.onnx.models import CNN, model
 from trtbuild import InputError
 from trtbuild.frontends.read import identify
 from trtbuild.reference.onnx.files import load_model
+from trtbuild.reference.onnx.session import OnnxExecutor
 
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
 
@@ -133,3 +134,18 @@ def test_local_external_data_comes_only_from_the_models_folder(tmp_path):
         assert loaded.infer({"x": np.float32([10, 10])})["y"].tolist() == [12, 13]
     with pytest.raises(InputError, match="which is missing"):
         build_with("data.bin")
+
+
+def test_a_description_in_latin_1_and_a_stale_shape_are_harmless():
+    made = model("(float[2,4] x) => (float[2,5] y) { y = MatMul(x, m) }")
+    made.doc_string = "caf#"
+    made.graph.value_info.append(helper.make_tensor_value_info("m", onnx.TensorProto.INT64, [9]))
+    loaded = load_model(made.SerializeToString().replace(b"caf#", b"caf\xe9"))
+    assert OnnxExecutor(loaded).infer({"x": np.ones((2, 4), np.float32)})["y"].shape == (2, 5)
+
+
+def test_two_initializers_with_one_name_are_refused():
+    made = model("(float[2,4] x) => (float[2,5] y) { y = MatMul(x, m) }")
+    made.graph.initializer.append(made.graph.initializer[0])
+    with pytest.raises(InputError, match="two initializers"):
+        load_model(made.SerializeToString())

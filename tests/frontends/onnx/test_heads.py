@@ -61,7 +61,7 @@ def predicted(bundle, device="cpu", **thresholds):
     ("head", "opset"), [("yolo", 9), ("yolov5", 12), ("yolox", 11), ("detr", 11), ("rtdetr", 18)]
 )
 def test_each_head_gives_its_boxes_and_keeps_its_own_outputs(build, head, opset):
-    bundle = build(giving(HEADS[head], opset), head=head, max_batch=2, verify=True)
+    bundle = build(giving(HEADS[head], opset, "float[n,3,32,64] x"), head=head, max_batch=2, verify=True)
     manifest = bundle.manifest
     assert (manifest.task, manifest.verification.status, manifest.names) == (
         "detect",
@@ -74,7 +74,7 @@ def test_each_head_gives_its_boxes_and_keeps_its_own_outputs(build, head, opset)
         with trtbuild.load(bundle, device) as loaded:
             assert_same(rows(loaded.predict([IMAGE, IMAGE])[1]), expected)
             assert_same(rows(loaded.predict(IMAGE, classes=[2])[0]), np.float32([THIRD]))
-            own = loaded.infer({"images": draw(1, 3, 32, 64)})
+            own = loaded.infer({"x": draw(1, 3, 32, 64)})
         assert list(own) == list(HEADS[head])
         for name, y in own.items():
             np.testing.assert_allclose(y[0], HEADS[head][name], atol=1e-5)
@@ -118,6 +118,13 @@ def test_a_classifier_takes_images_as_the_options_say(build, image, first):
     np.testing.assert_allclose(result.probabilities, np.exp([0, 1, 2]) / np.exp([0, 1, 2]).sum(), atol=1e-5)
     assert (result.names[0], bundle.manifest.assumptions) == ("red", ())
     assert [y.name for y in bundle.manifest.outputs] == ["y", "probabilities"]
+
+
+def test_a_classifier_with_one_logit_gives_its_sigmoid(build):
+    text = "(float[1,3,4,4] x) => (float[1,1] y) { m = ReduceMean<axes=[1,2,3]>(x)  y = Flatten(m) }"
+    with trtbuild.load(build(text, head="classifier", mean=0, std=1), "cpu") as loaded:
+        (result,) = loaded.predict(np.full((4, 4, 3), 255, np.uint8))
+    np.testing.assert_allclose(result.probabilities, [1 / (1 + np.exp(-1))], atol=1e-5)
 
 
 def test_yolov5s_metadata_needs_no_options(build):

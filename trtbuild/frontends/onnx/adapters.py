@@ -61,6 +61,8 @@ def find_adapter(
         transposed = sides[0] == others + classes and (sides[0] != sides[1] or description.kind == "yolo")
         if classes < 1 or others + classes not in sides:
             raise misfit(description, shapes)
+        if description.kind == "yolo" and description.preparation and not transposed:
+            raise misfit(description, shapes)  # Ultralytics puts a YOLO's anchors last
     strides: tuple[int, ...] = ()
     if description.kind == "yolox" and not any(node.op_type == "Exp" for node in graph):
         fitting = (

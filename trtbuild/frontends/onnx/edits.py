@@ -6,16 +6,7 @@ from trtbuild.frontends.onnx.nodes import maker
 from trtbuild.reference.onnx.writer import Writer
 from trtbuild.tasks.classify import PROBABILITIES
 
-IMAGES = "images"
-"""The input that the pipeline writes images to."""
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
-
-
-def name_the_image(model: ir.Model) -> str | None:
-    if len(model.graph.inputs) != 1 or (old := model.graph.inputs[0].name) == IMAGES:
-        return None
-    _give_name(model.graph, model.graph.inputs[0], IMAGES)
-    return f"The model's input {old!r:.80} is named {IMAGES} in the engine, as in every engine that takes images."
 
 
 def take_planar_floats(model: ir.Model) -> str | None:
@@ -46,6 +37,8 @@ def add_probabilities(model: ir.Model, sigmoid: bool) -> str | None:
     graph, write = model.graph, Writer(model, "classes")
     if len(graph.outputs) != 1 or graph.outputs[0].name == PROBABILITIES:
         return None
+    shape = graph.outputs[0].shape  # a softmax of one logit is always 1
+    sigmoid |= shape is not None and len(shape) > 0 and all(side == 1 for side in shape[1:])
     scores = write("Flatten", write.as_float(graph.outputs[0]), axis=1)
     if not (ready := gives_probabilities(graph)):
         scores = write("Sigmoid", scores) if sigmoid else write("Softmax", scores, axis=1)

@@ -16,7 +16,7 @@ from trtbuild.compiler.network import Network
 from trtbuild.errors import InputError
 from trtbuild.frontends.onnx.adapters import find_adapter, misfit
 from trtbuild.frontends.onnx.description import USUAL_PREPARATION, Description
-from trtbuild.frontends.onnx.edits import IMAGES, gives_probabilities
+from trtbuild.frontends.onnx.edits import gives_probabilities
 from trtbuild.frontends.onnx.nodes import after_a_choice
 from trtbuild.frontends.onnx.parser import parsed_network
 from trtbuild.frontends.onnx.source import OnnxSource
@@ -138,8 +138,6 @@ def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
         raise InputError(
             f"Images need one input of 3 channels, float32 or uint8 NHWC. This model takes {found}.{fix}"
         )
-    if image.name != IMAGES:
-        raise InputError(f"Its input is {image.name[:80]!r}. Give head, and the engine's is named {IMAGES}.")
     if image.min_shape[0] != 1:
         raise InputError(
             f"Its batch is at least {image.min_shape[0]}. Export it with a batch of 1, or dynamic."
@@ -188,6 +186,8 @@ def _letterbox(image: TensorInfo, size: Size, description: Description, options:
 
 
 def _assumed(recipe: Letterbox, description: Description, options: BuildOptions) -> Iterator[str]:
+    if recipe.fit == "crop" and recipe.size[0] != recipe.size[1]:
+        yield "The input is not square, so images are stretched to it. If training cropped them, use a square size."
     usual = [f"{name}={_written(getattr(recipe, field))}" for name, field in _PREPARATION.items()]
     usual = [text for name, text in zip(_PREPARATION, usual, strict=True) if getattr(options, name) is None]
     if description.preparation is None and usual:

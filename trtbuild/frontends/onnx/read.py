@@ -12,9 +12,8 @@ from trtbuild.bundle.options import BuildOptions, Needs
 from trtbuild.errors import InputError
 from trtbuild.frontends.onnx import ultralytics
 from trtbuild.frontends.onnx.description import METADATA_KEY, Description
-from trtbuild.frontends.onnx.edits import IMAGES, add_probabilities, name_the_image, take_planar_floats
+from trtbuild.frontends.onnx.edits import add_probabilities, take_planar_floats
 from trtbuild.frontends.onnx.images import with_images
-from trtbuild.frontends.onnx.nodes import names
 from trtbuild.frontends.onnx.source import OnnxSource, of_tensors
 from trtbuild.passes.sizes import SIZE_OPTIONS, Size
 from trtbuild.reference.onnx.files import load_model, read_file
@@ -70,10 +69,7 @@ def from_onnx(file: Path | bytes, options: BuildOptions, old_size: Size | None =
         notes += options.refuse(Needs.IMAGES, _NO_HEAD)
         return of_tensors(content, model, options, old_size, notes)
 
-    old_names = names(model.graph.inputs)
     description, edits = _edit(model, description, options)
-    if list(shapes := options.shapes or {}) == old_names != names(model.graph.inputs):
-        options = options.model_copy(update={"shapes": {IMAGES: shapes[old_names[0]]}})
     if edits:
         content, notes = ir.to_proto(model).SerializeToString(), notes + edits
     source = of_tensors(
@@ -113,7 +109,7 @@ def _edit(model: ir.Model, description: Description, options: BuildOptions) -> t
         description, notes = cut, [_NMS_CUT]
         model.metadata_props[METADATA_KEY] = description.model_dump_json()
     if options.head in KINDS or METADATA_KEY in model.metadata_props:
-        notes += [name_the_image(model), take_planar_floats(model)]
+        notes.append(take_planar_floats(model))
         if description.kind == "classifier":
             notes.append(add_probabilities(model, description.sigmoid))
     return description, [note for note in notes if note]

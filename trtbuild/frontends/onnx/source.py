@@ -1,12 +1,13 @@
 """The source that an ONNX model is: TensorRT's own parser builds it, and ONNX Runtime is its reference."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
@@ -19,7 +20,7 @@ from trtbuild.compiler.network import Network
 from trtbuild.errors import InputError, listed
 from trtbuild.frontends.onnx.grid_sample import gather_samples
 from trtbuild.frontends.onnx.layer_norm import fuse_layer_norms
-from trtbuild.frontends.onnx.nodes import after_a_choice, constants, label, names, sized_by_data
+from trtbuild.frontends.onnx.nodes import after_a_choice, constants, label, maker, names, sized_by_data
 from trtbuild.frontends.onnx.parser import check_ops, parsed_network
 from trtbuild.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
 from trtbuild.frontends.onnx.profile import dtype_of, resolve_inputs
@@ -88,10 +89,22 @@ class OnnxSource(Source):
 
         largest, rounded = self.inferred[-1], self._rounded if self.half else None
         jumping = after_a_choice(self.model.graph, largest.dtypes)
-        examiner = TensorExaminer(manifest, self.reference.infer, samples, rounded, jumping=jumping)
+        examiner = TensorExaminer(
+            manifest, self.reference.infer, samples, rounded, slack=self._own_rounding, jumping=jumping
+        )
         shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
         shapes += [x.max_shape for x in (*self.inputs, *self.outputs)]
         return Subject("ONNX Runtime", examiner, list(map(math.prod, shapes)), rounded)
+
+    def _own_rounding(self, _: object, expected: Mapping[str, Any], __: float) -> dict[str, Any]:
+        """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1."""
+        moves = ("Flatten", "Reshape", "Squeeze", "Transpose")
+        last = {str(y.name): maker(y, through=moves) for y in self.model.graph.outputs}
+        return {
+            name: np.full(expected[name].shape, 2.0**-23)
+            for name, node in last.items()
+            if node and node.op_type == "Sigmoid"
+        }
 
     def stored(self) -> tuple[str, bytes]:
         return ONNX_SOURCE, self.content

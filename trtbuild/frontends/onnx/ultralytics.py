@@ -22,11 +22,12 @@ def describe(model: ir.Model) -> Description | None:
     if not {"stride", "names"} <= metadata.keys():
         return None
     task, fit = metadata.get("task", "detect"), "pad"
+    made_as = metadata.get("head") or metadata.get("description", "").partition(" trained on ")[0]
     if task == "classify":
         kind, fit = "classifier", "crop"
     elif task not in _EXTRAS:
         raise InputError(f"Its task is {task[:40]!r}, which trtbuild has no results for.")
-    elif "rtdetr" in (metadata.get("head") or metadata.get("description", "")).lower().replace("-", ""):
+    elif "rtdetr" in made_as.lower().replace("-", ""):
         kind, fit = "rtdetr", "stretch"
     else:
         kind = "yolo" if "task" in metadata else "yolov5"

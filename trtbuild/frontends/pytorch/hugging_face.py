@@ -74,7 +74,7 @@ def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, 
         preparation=preparation,
         names=tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels)),
         size=size,
-        sigmoid=config.problem_type == "multi_label_classification",
+        sigmoid=config.problem_type == "multi_label_classification" or config.num_labels == 1,
         assumptions=assumptions,
     )
     return Loaded(_Outputs(model, outputs), outputs, description)

@@ -34,7 +34,10 @@ def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None) 
     if id2label := config.get("id2label"):  # saved by transformers' wrapper
         names = [id2label[str(index)] for index in range(len(id2label))]
     unwrapped = {key.removeprefix("timm_model."): x for key, x in tensors.items()}
-    return _loaded(name, arguments, settings, unwrapped, size, names)
+    loaded = _loaded(name, arguments, settings, unwrapped, size, names)
+    if config.get("problem_type") == "multi_label_classification":
+        return loaded._replace(description=loaded.description.model_copy(update={"sigmoid": True}))
+    return loaded
 
 
 def from_name(name: str, tensors: Tensors, size: Size | None) -> Loaded:

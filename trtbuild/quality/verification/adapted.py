@@ -35,7 +35,7 @@ class AdaptedExaminer:
     samples: Samples | None
     jumping: Set[str]
     """The tensors whose rows a near tie can reorder."""
-    _expected: dict[int, Outputs] = field(default_factory=dict)
+    _expected: dict[tuple[int, ...], Outputs] = field(default_factory=dict)
 
     def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
         """`run` is either plan. Both are held to the same boxes and scores."""
@@ -44,9 +44,9 @@ class AdaptedExaminer:
             self.samples or read_samples(None),
         )
         for index, inputs in enumerate(self._cases(samples, batches)):
-            if index not in self._expected:
-                self._expected[index] = self._selected(inputs, self.reference(inputs))
-            actual, expected = self._selected(inputs, run(inputs)), self._expected[index]
+            if (key := (index, *batches)) not in self._expected:
+                self._expected[key] = self._selected(inputs, self.reference(inputs))
+            actual, expected = self._selected(inputs, run(inputs)), self._expected[key]
             for row in range(len(inputs[self._input])):
                 found, truth = (
                     row_of({x: each[x] for x in self._steady(actual)}, row) for each in (actual, expected)

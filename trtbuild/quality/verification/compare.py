@@ -16,8 +16,6 @@ from trtbuild.tasks.detect import Detect
 Outputs = Mapping[str, NDArray[Any]]
 Run = Callable[[Outputs], Outputs]
 _SCORE_SPREAD = 0.1
-# The reference rounds too: ONNX Runtime's sigmoid, for one, is no finer near 0 than FP32 is near 1.
-_REFERENCE_STEP = 2.0**-23
 _NOT_FINITE = 1e30  # JSON has no infinity
 
 
@@ -114,7 +112,7 @@ class Comparison:
             found, truth, slack = found[kept], truth[kept], np.broadcast_to(slack, kept.shape)[kept]
             if np.isfinite(found).all() and np.isfinite(truth).all():
                 error, spread = (
-                    np.maximum(np.abs(found - truth) - slack - _REFERENCE_STEP, 0),
+                    np.maximum(np.abs(found - truth) - slack, 0),
                     self._spread(name, truth),
                 )
                 rms, peak = (

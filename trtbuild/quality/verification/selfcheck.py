@@ -1,5 +1,6 @@
 """Before a plan first serves on a kind of GPU, it must give the answers that its bundle keeps."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -12,29 +13,24 @@ from trtbuild.compiler import Toolchain, toolkit
 from trtbuild.errors import DeviceError, InputError, listed
 from trtbuild.files import cache_dir, write_file
 from trtbuild.gpu import Gpu, call
-from trtbuild.quality.verification.compare import Run, arithmetic_of, describe_failure, failures
-from trtbuild.quality.verification.heads import with_selection
-from trtbuild.quality.verification.probes import compare_probes, load_probes
-from trtbuild.runtime.engine import EngineExecutor
-from trtbuild.runtime.tensors import Executor
+from trtbuild.quality.verification.compare import Outputs, Run, arithmetic_of, describe_failure, failures
+from trtbuild.quality.verification.heads import as_outputs, with_selection
+from trtbuild.quality.verification.probes import compare_detections, compare_probes, load_probes
+from trtbuild.runtime.lane import Lane
+from trtbuild.runtime.pipeline import ImageJob
+from trtbuild.runtime.plans import Plans
+from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.version import __version__
+from trtbuild.vision.decode import Picture
+from trtbuild.vision.placement import Placement
 
 SETTING = "TRTBUILD_SELF_CHECK"
 _PASSED, _MOST_FAULTS = "passed", 12
 _log = logging.getLogger("trtbuild.selfcheck")
 
 
-def check_engine(
-    bundle: Bundle,
-    gpu: Gpu,
-    open_engine: Callable[[], Executor],
-    batches: Sequence[int],
-    buffers: str = "auto",
-) -> None:
-    """Raise `DeviceError` if either plan is wrong. They are opened only if the outcome is not remembered.
-
-    `open_engine` opens `bundle.plan`.
-    """
+def check_engine(bundle: Bundle, gpu: Gpu, open_plans: Callable[[], Plans], batches: Sequence[int]) -> None:
+    """Raise `DeviceError` if either plan is wrong. They are opened only if the outcome is not remembered."""
     if (mode := os.environ.get(SETTING) or "on") not in ("on", "warn", "off"):
         raise InputError(f"{SETTING} is {mode!r}. Use on, warn or off.")
     manifest, stored = bundle.manifest, bundle._others.get(SELF_CHECK)
@@ -50,13 +46,14 @@ def check_engine(
     arithmetic = arithmetic_of(manifest.options, Toolchain(kit, manifest.targets, gpu))
     memory = _memory(bundle, gpu, arithmetic)
     if not (outcome := _recall(memory)):
-        with closing(open_engine()) as engine:
-            run = with_selection(engine.infer, manifest) if manifest.plan_is_head else engine.infer
+        with closing(open_plans()) as plans:
+            run = with_selection(plans.infer, manifest) if manifest.plan_is_head else plans.infer
             faults = _faults(bundle, run, arithmetic, batches)
-        if manifest.head_plan and (plan := bundle.head_plan) and (outputs := manifest.head_outputs):
-            with closing(EngineExecutor(plan, kit, gpu, manifest.inputs, outputs, buffers)) as head:
-                own = _faults(bundle, with_selection(head.infer, manifest), arithmetic, batches)
-            faults += [f"in the head plan, {fault}" for fault in own]
+            if manifest.head_plan:
+                own = _faults(bundle, with_selection(plans.for_images.infer, manifest), arithmetic, batches)
+                faults += [f"in the head plan, {fault}" for fault in own]
+            if plans.selects and not faults:
+                faults = _kernel_faults(bundle, plans, arithmetic, max(batches))
         heading = (
             f"The engine failed its self-check on the {gpu.name}: its answers differ from the reference's"
         )
@@ -87,6 +84,24 @@ def _faults(bundle: Bundle, run: Run, arithmetic: str, batches: Iterable[int]) -
         batch = rows or next((shape[0] for shape in shapes), 1)
         faults += [f"at batch {batch}, {describe_failure(check)}" for check in failures(checks)]
     return list(dict.fromkeys(faults))
+
+
+def _kernel_faults(bundle: Bundle, plans: Plans, arithmetic: str, rows: int) -> list[str]:
+    """The whole call, as `predict` makes it. Our own kernels are compiled for this GPU too."""
+    manifest, recipe = bundle.manifest, bundle.manifest.letterbox
+    assert recipe
+    at, built = Placement.centred(*recipe.size, recipe.size), Thresholds.of(manifest)
+
+    def detect(lane: Lane, images: list[Picture]) -> Outputs:
+        jobs = [ImageJob(image, at, built) for image in images]
+        return as_outputs(plans.call_of(lane).select(jobs, recipe, len(jobs)), manifest)
+
+    probes, on_gpu = (
+        load_probes(bundle._others[SELF_CHECK]),
+        functools.partial(plans.for_images.on_a_lane, detect),
+    )
+    checks = compare_detections(probes, on_gpu, manifest, arithmetic, rows)
+    return [f"through the letterbox and selection kernels, {describe_failure(x)}" for x in failures(checks)]
 
 
 def _memory(bundle: Bundle, gpu: Gpu, arithmetic: str) -> Path:

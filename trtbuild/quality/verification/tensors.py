@@ -126,7 +126,7 @@ class TensorExaminer:
         )
 
     def _ranges(self, batches: list[int]) -> dict[str, Callable[[], Iterable[Case]]]:
-        """For each range of values, what makes its cases. Only the first is run at every shape."""
+        """For each range of values, what makes its cases. With `rounded`, only the first runs at every shape."""
         manifest, samples, corners = self.manifest, self.samples, self._corners(batches[-1])
         inputs = manifest.inputs
         if samples and samples.tensors:
@@ -156,7 +156,9 @@ class TensorExaminer:
         if not (may_overflow and self.several_ranges):
             labels = labels[:1]
         return {
-            label: functools.partial(shown if samples else drawn, label, label == labels[0])
+            label: functools.partial(
+                shown if samples else drawn, label, label == labels[0] or self.rounded is None
+            )
             for label in labels
         }
 

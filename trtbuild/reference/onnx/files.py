@@ -48,6 +48,14 @@ def load_model(content: bytes) -> ir.Model:
 def _tidied(proto: onnx.ModelProto) -> ir.Model:
     """With its functions inlined, its nodes in order, and only its true inputs listed as inputs."""
     _check_versions(proto)
+    for part in list(_parts(proto)):
+        # A description need not be UTF-8, and a stated inner shape may be stale.
+        for name in {"doc_string", "value_info"} & set(part.DESCRIPTOR.fields_by_name):
+            part.ClearField(name)
+        if isinstance(part, onnx.GraphProto) and len({x.name for x in part.initializer}) < len(
+            part.initializer
+        ):
+            raise InputError("The ONNX model is not valid: two initializers have the same name.")
     try:
         model = ir.from_proto(onnx.inliner.inline_local_functions(proto) if proto.functions else proto)
     except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
