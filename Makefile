@@ -56,8 +56,13 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("trtbuild needs Python 3.11 or later: set PYTHON=" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.bench $(VENV)/.models $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.oracle $(VENV)/.bench $(VENV)/.models $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(VENV)/.base
 	$(INSTALL) --quiet --editable '.[$*$(GPU_EXTRA)]'
+	@touch $@
+
+# The product alone comes first. Resolved together with the tests' packages, uv settles on an old torch.
+$(VENV)/.base: | $(BIN)/python
+	$(INSTALL) --quiet --editable .
 	@touch $@
 
 $(VENV)/.sahi: $(VENV)/.bench

@@ -40,4 +40,4 @@ def paired_rows(height: int, scaled_height: int) -> NDArray[np.intp]:
     """The two rows that the kernel reads for each scaled row, by its own arithmetic."""
     numerators = (2 * np.arange(scaled_height) + 1) * height - scaled_height
     near = np.floor(numerators.astype(np.float32) / np.float32(2 * scaled_height)).astype(np.intp)
-    return (near[:, None] + [0, 1]).clip(0, height - 1).ravel()
+    return np.asarray(near[:, None] + [0, 1]).clip(0, height - 1).ravel()

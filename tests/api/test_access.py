@@ -36,6 +36,7 @@ SCOPES = {
         "POST /v2/models/{ref}/infer",
         "POST /v1/images/decode",
         "POST /v1/engines/{ref}/predict",
+        "POST /v1/engines/{ref}/video",
     ],
     ("build", "infer"): [
         "GET /metrics",

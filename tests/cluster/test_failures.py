@@ -141,12 +141,12 @@ def test_frozen_storage_holds_up_only_what_needs_it(cluster, s3):
 
 
 def test_a_frozen_database_and_broker_give_503_and_let_a_worker_exit(cluster, postgres, valkey):
-    (loaded := Scaling()).build(cluster.b, name="loaded")
-    assert loaded.answers(cluster.b, "loaded")
+    (loaded := Scaling()).build(cluster.b, name="steady")
+    assert loaded.answers(cluster.b, "steady")
     with ThreadPoolExecutor(20) as clients, frozen(postgres.process), frozen(valkey.process):
         cluster.workers[0].stop()
         answers = clients.map(cluster.b.http.get, ["/readyz", "/v1/builds"] * 10)
-        assert loaded.answers(cluster.b, "loaded")
+        assert loaded.answers(cluster.b, "steady")
         for answer in answers:
             assert_problem(answer, 503, "database")
         assert cluster.workers[0].process.wait(180) == 0

@@ -28,7 +28,12 @@ def cb_fuse(g: Assembly, inputs: Sequence[Any], layer: Module) -> Maps:
     grown = [
         y if by == (1, 1) else g.op("upsample", y, factors=by) for y, by in zip(maps, factors, strict=True)
     ]
-    return functools.reduce(g.residual, grown, x)
+    fused: Value = functools.reduce(g.residual, grown, x)
+    return fused
+
+
+def index(g: Assembly, inputs: Sequence[Sequence[Value]], layer: Module) -> Maps:
+    return inputs[0][int(layer.attrs["index"])]
 
 
 def torchvision(g: Assembly, inputs: Sequence[Value], layer: Module) -> Maps:
@@ -43,6 +48,6 @@ JOINS: dict[str, Callable[[Assembly, Sequence[Any], Module], Maps]] = {
     "CBLinear": cb_linear,
     "Concat": lambda g, inputs, layer: g.concat(inputs, axis=layer.attrs.get("d", 1)),
     "ImagePoolingAttn": pooling_attention,
-    "Index": lambda g, inputs, layer: inputs[0][layer.attrs["index"]],
+    "Index": index,
     "TorchVision": torchvision,
 }
