@@ -103,7 +103,7 @@ class BuildOptions(BaseModel):
         f"Default: {DEFAULT_MIN_AGREEMENT}.",
     )
     size: Annotated[Size | None, Replaces(["min_size", "max_size", "shapes"])] = Field(
-        None, description="640, or height x width as 384x640. Default: the checkpoint's."
+        None, description="Input size: 640, or height x width as 384x640. Default: the model's."
     )
     min_size: Annotated[Size | None, Replaces(["size"])] = Field(
         None, description="Smallest size of a dynamic engine. Default: size."
@@ -112,9 +112,9 @@ class BuildOptions(BaseModel):
         None, description="Largest size of a dynamic engine. Default: size."
     )
     max_batch: Annotated[int, Replaces(["opt_batch"])] = Field(
-        1, ge=1, le=4096, description="Above 1, the batch is dynamic from 1."
+        1, ge=1, le=4096, description="Largest batch. The engine takes any from 1 up to it."
     )
-    opt_batch: int | None = Field(None, ge=1, description="The batch to tune for. Default: max_batch.")
+    opt_batch: int | None = Field(None, ge=1, description="The opt profile's batch. Default: max_batch.")
     conf: Annotated[float, _DETECTOR] = Field(
         0.25, ge=0, lt=1, description="Keep detections that score above this."
     )
@@ -155,9 +155,10 @@ class BuildOptions(BaseModel):
         description="efficient (EfficientNMS_TRT) and native (plain layers) put NMS in the plan. kernel runs it "
         "after the plan, with thresholds for each request. auto builds both plans. none gives raw boxes and scores.",
     )
-    plugins: Literal["auto", "off"] = Field("auto", description="off: the plan needs no plugin.")
+    plugins: Literal["auto", "off"] = Field("auto", description="off makes a plan that needs no plugin.")
     input: Annotated[Literal["float32", "uint8", "uint8_bgr"], Needs.IMAGES] = Field(
-        "float32", description="float32 is RGB NCHW in [0, 1]; the uint8 forms are NHWC."
+        "float32",
+        description="The engine's input: float32 is RGB NCHW in [0, 1], and the uint8 forms are NHWC.",
     )
     inputs: Annotated[Names | None, Needs.TENSORFLOW, Rebuild.CANNOT_CHANGE] = Field(
         None, description="TensorFlow: the input nodes, split by commas. Default: found."
@@ -169,10 +170,10 @@ class BuildOptions(BaseModel):
         None, description="Input shapes by name, as x:1x224x224x3,y:1x10. An axis may be a range, as 1..8."
     )
     patches: Annotated[Grid | None, Needs.GRAPH, Replaces(["patch_layers"])] = Field(
-        None, description="Run the first stage tile by tile, as rows x columns: 2x2."
+        None, description="Save memory by running the first layers in patches, as 2x2."
     )
     patch_layers: Annotated[int | None, Needs.GRAPH] = Field(
-        None, ge=1, description="How many layers that stage has. Default: by the memory profile."
+        None, ge=1, description="How many layers run in patches. Default: by their memory use."
     )
     fit: Annotated[Literal["pad", "crop", "stretch"] | None, _PREPARATION] = Field(
         None, description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head."
@@ -197,7 +198,7 @@ class BuildOptions(BaseModel):
         "auto", description="Which TensorRT builds the plan."
     )
     target: Annotated[str, Rebuild.FORGETS] = Field(
-        "auto", description="auto, current, portable, or a GPU generation such as sm89."
+        "auto", description="GPUs to build for: auto, current, portable, or a generation such as sm89."
     )
     verify: Annotated[bool, Rebuild.FORGETS] = Field(
         True, description="Compare with the FP32 reference, and fail if they disagree."

@@ -14,6 +14,7 @@ import typer
 from trtbuild import TrtbuildError, __version__
 from trtbuild_api.cli.output import plain
 from trtbuild_api.cli.progress import show_warnings
+from trtbuild_api.cli.usage import Command
 
 _COMMANDS = {
     "build": "build.build",
@@ -48,11 +49,15 @@ def _root(
 
 def _app(commands: Iterable[str]) -> typer.Typer:
     app = typer.Typer(
-        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
     for name in commands:
         module, function = _COMMANDS[name].split(".")
-        app.command(name)(getattr(importlib.import_module(f"{__name__}.{module}"), function))
+        app.command(name, cls=Command)(getattr(importlib.import_module(f"{__name__}.{module}"), function))
     return app
 
 

@@ -14,11 +14,14 @@ def bench(
     bundle: BundlePath,
     batch: Annotated[int, typer.Option(min=1, help="Images in each run.")] = 1,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each stage.")] = 50,
-    image: Annotated[Path | None, typer.Option(help="The picture to use. Default: 640x480 noise.")] = None,
+    image: Annotated[Path | None, typer.Option(help="The image to use. Default: 640x480 noise.")] = None,
     as_json: AsJson = False,
     device: Device = "auto",
 ) -> None:
-    """Time a bundle: the bare engine on a GPU, `infer` on host tensors, and `predict` on decoded pictures."""
+    """Measure how fast a bundle runs.
+
+    It times the bare engine on a GPU, `infer` on host tensors, and `predict` on decoded images.
+    """
     opened = Bundle.open(bundle)
     manifest = opened.manifest
     device, stages = facade.time_stages(opened, device, batch, runs, image)

@@ -14,6 +14,11 @@ from trtbuild_api.cli.layers import patch_rows
 from trtbuild_api.cli.output import say, tell
 from trtbuild_api.cli.progress import show_progress
 
+_PANELS = {
+    "Detection": ("conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label", "nms"),
+    "Preparing images": ("fit", "channels", "divide_by", "mean", "std"),
+}
+
 
 def build(
     model: Annotated[
@@ -36,7 +41,10 @@ def build(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show TensorRT's log.")] = False,
     **options: Any,
 ) -> None:
-    """Build an engine, check it against the reference, and save it as a bundle."""
+    """Build an engine, verify it, and save it as a bundle.
+
+    For example: trtbuild build best.pt -o best.trt --calibration photos/
+    """
     if output is None:
         output = Path(f"{model.stem}.trt")
         if output.resolve() == model.resolve():
@@ -59,13 +67,18 @@ def build(
     say(str(output))
 
 
+def _panel(name: str) -> str:
+    return next((panel for panel, names in _PANELS.items() if name in names), "Build options")
+
+
 def _flag(name: str) -> inspect.Parameter:
     """Every flag defaults to `None`, so that `BuildOptions` alone holds the defaults and the checks."""
     field = BuildOptions.model_fields[name]
-    choices = "|".join(get_args(field.annotation)) if get_origin(field.annotation) is Literal else None
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = next(("|".join(get_args(kind)) for kind in kinds if get_origin(kind) is Literal), None)
     shown = False if field.default is None else str(field.default).lower()
     option = typer.Option(
-        help=field.description, metavar=choices, show_default=shown, rich_help_panel="Build options"
+        help=field.description, metavar=choices, show_default=shown, rich_help_panel=_panel(name)
     )
     kind = bool if field.annotation is bool else str
     return inspect.Parameter(

@@ -22,7 +22,10 @@ def worker(
     concurrency: Annotated[int | None, typer.Option(min=1, help="Builds at once.", show_default="1")] = None,
     data_dir: Annotated[Path | None, typer.Option(help="Scratch space.", show_default=_DATA_DIR)] = None,
 ) -> None:
-    """Build for a cluster. Needs TRTBUILD_DATABASE_URL, TRTBUILD_STORAGE_URL and TRTBUILD_BROKER_URL."""
+    """Run builds for a cluster.
+
+    Needs TRTBUILD_DATABASE_URL, TRTBUILD_STORAGE_URL and TRTBUILD_BROKER_URL.
+    """
     from trtbuild.facade import local_offers
     from trtbuild_api.observe import configure_logging
     from trtbuild_api.settings import Settings
@@ -51,7 +54,10 @@ def worker(
 def migrate(
     data_dir: Annotated[Path | None, typer.Option(help="The embedded store.", show_default=_DATA_DIR)] = None,
 ) -> None:
-    """Copy an embedded store, whole, to TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL. Stop its server first."""
+    """Copy a single server's store into a cluster.
+
+    It goes to TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL. Stop the server first.
+    """
     from trtbuild_api.settings import Settings
     from trtbuild_api.store import Store
     from trtbuild_api.store.move import copy_store
@@ -72,7 +78,10 @@ def migrate(
 def recover(
     data_dir: Annotated[Path | None, typer.Option(help="The embedded store.", show_default=_DATA_DIR)] = None,
 ) -> None:
-    """List again the stored engines that the database has lost. Stop an embedded store's server first."""
+    """Restore the engines that the database has lost.
+
+    It reads the stored bundles. Unless this is a cluster, stop the server first.
+    """
     from trtbuild_api.settings import Settings
     from trtbuild_api.store import Store
     from trtbuild_api.store.recovery import recover_engines

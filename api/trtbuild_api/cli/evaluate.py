@@ -31,7 +31,7 @@ def evaluate(
         typer.Argument(help="A dataset's YAML, a YOLO-format folder, COCO JSON, or a folder for each class."),
     ],
     split: Annotated[str | None, typer.Option(help="Which split to score. Default: val.")] = None,
-    images: Annotated[Path | None, typer.Option(help="The folder of COCO JSON's pictures.")] = None,
+    images: Annotated[Path | None, typer.Option(help="The folder of COCO JSON's images.")] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save precision-recall curves: PNG, SVG, PDF or JPEG.")
     ] = None,
@@ -79,13 +79,16 @@ def evaluate(
         typer.Option(
             min=0,
             max=1,
-            help="And in any one class.",
+            help="How much worse any one class may be.",
             show_default=str(MAX_CLASS_DROP),
             rich_help_panel=_GATE,
         ),
     ] = None,
 ) -> None:
-    """Measure accuracy on labelled pictures: mAP, or top-1 and top-5 for a classifier."""
+    """Measure accuracy on labelled images.
+
+    It gives mAP, or top-1 and top-5 for a classifier.
+    """
     about: dict[str, Any] = {}
     strict = strict or against is not None
     drops = {"max_drop": max_drop, "max_class_drop": max_class_drop}

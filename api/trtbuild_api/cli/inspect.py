@@ -20,15 +20,22 @@ def inspect(
     model: Annotated[Path, typer.Argument(help="A bundle's folder or zip, a checkpoint, or a graph.")],
     as_json: AsJson = False,
     layers: Annotated[bool, typer.Option(help="Show the table of layers.")] = True,
-    plot: Annotated[Path | None, typer.Option(help="Plot memory by layer into this picture file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot memory by layer into this image file.")] = None,
     weights: Annotated[Path | None, typer.Option(help="The tensors for graph JSON.")] = None,
     patches: Annotated[str | None, typer.Option(help="A grid, as 4x4.", rich_help_panel=_TRY)] = None,
-    patch_layers: Annotated[str | None, typer.Option(help="Layers to tile.", rich_help_panel=_TRY)] = None,
+    patch_layers: Annotated[
+        str | None, typer.Option(help="How many layers run in patches.", rich_help_panel=_TRY)
+    ] = None,
     size: Annotated[str | None, typer.Option(help="640, or 384x640.", rich_help_panel=_TRY)] = None,
-    shapes: Annotated[str | None, typer.Option(help="As x:1x224x224x3.", rich_help_panel=_TRY)] = None,
+    shapes: Annotated[
+        str | None, typer.Option(help="Input shapes, as x:1x224x224x3.", rich_help_panel=_TRY)
+    ] = None,
     precision: Annotated[str | None, typer.Option(help="fp32 or fp16.", rich_help_panel=_TRY)] = None,
 ) -> None:
-    """Check a bundle's hashes and show what it is, then each layer's shape, multiply-adds and memory."""
+    """Show what is in a bundle, and what each layer costs.
+
+    It checks the hashes, and lists each layer's shape, multiply-adds and memory.
+    """
     options = {"patches": patches, "patch_layers": patch_layers, "size": size, "shapes": shapes}
     manifest, tried, analysis, notes = facade.inspect_model(
         model, weights, options | {"precision": precision}, plot

@@ -28,7 +28,10 @@ def upgrade(
     dry_run: DryRun = False,
     url: Url = _LOCAL,
 ) -> None:
-    """Rebuild the named engines that a server's TensorRT or GPU cannot load, and move their names."""
+    """Rebuild the engines that a server cannot load.
+
+    Use it after a change of TensorRT or GPU. Each name moves to its rebuilt engine.
+    """
     names = [name for name in _names(url) if everything or name["unloadable"]]
     for name in names:
         (say if dry_run else tell)(f"{name['name']}: {name['unloadable'] or 'It loads.'}")
@@ -62,17 +65,20 @@ def upgrade(
 
 def prune(
     older_than_days: Annotated[
-        float | None, typer.Option(min=0, help="Spare the builds that ended since.")
+        float | None, typer.Option(min=0, help="Remove only builds older than this.")
     ] = None,
-    keep: Annotated[int | None, typer.Option(min=0, help="Spare this many of the newest builds.")] = None,
+    keep: Annotated[int | None, typer.Option(min=0, help="Keep this many of the newest builds.")] = None,
     keep_history: Annotated[
-        int, typer.Option(min=0, help="Spare what this many rollbacks of each name need.")
+        int, typer.Option(min=0, help="Keep what this many rollbacks of each name need.")
     ] = 3,
     dry_run: DryRun = False,
     as_json: AsJson = False,
     url: Url = _LOCAL,
 ) -> None:
-    """Remove a server's old builds and engines, except those that names and their recent history need."""
+    """Remove a server's old builds and engines.
+
+    Those that names and their recent history need are kept.
+    """
     if older_than_days is None and keep is None:
         raise InputError("Say what is old: give --older-than-days, --keep or both.")
     rule = {"older_than_days": older_than_days, "keep": keep, "keep_history": keep_history}

@@ -56,7 +56,10 @@ def predict(
     tile: Tile = None,
     overlap: Overlap = None,
 ) -> None:
-    """Run a bundle on images or videos. One that cannot be read is reported, and the others still run."""
+    """Run a bundle on images, videos or cameras.
+
+    A source that cannot be read is reported, and the others still run.
+    """
     from trtbuild_api.cli.video import is_video, predict_videos
 
     videos = [source for source in images if is_video(source)]

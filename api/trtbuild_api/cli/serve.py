@@ -22,7 +22,10 @@ def serve(
         int | None, typer.Option(help="Run inference in this many processes.", show_default="1")
     ] = None,
 ) -> None:
-    """Run the HTTP service. Settings also come from TRTBUILD_* variables."""
+    """Run the HTTP service.
+
+    Settings also come from TRTBUILD_* variables.
+    """
     from trtbuild_api.app import create_app
     from trtbuild_api.observe import configure_logging
     from trtbuild_api.server import Server, bind
