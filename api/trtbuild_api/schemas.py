@@ -213,7 +213,7 @@ class ScoredClass(BaseModel):
 
 
 class Detection(ScoredClass):
-    box: list[float] = Field(description="x1, y1, x2, y2 in the upright picture's pixels, before any turn.")
+    box: list[float] = Field(description="x1, y1, x2, y2 in the upright image's pixels, before any turn.")
     mask: Mask | None = Field(None, description="`segment` only.")
     keypoints: list[list[float]] | None = Field(
         None, description="`pose` only. x, y and, if the model gives it, the probability that it is visible."

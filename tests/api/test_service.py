@@ -77,7 +77,7 @@ def test_bad_predictions(server):
     assert_problem(server.predict("shapes", IMAGE, IMAGE[:500]), 422, "Image 1", "truncated")
     assert_problem(server.predict("shapes", png_claiming(60000, 60000)), 413, "pixels")
     assert_problem(server.predict("shapes"), 422, "empty")
-    assert_problem(server.predict("shapes", IMAGE, IMAGE, render=True), 422, "one picture")
+    assert_problem(server.predict("shapes", IMAGE, IMAGE, render=True), 422, "one image")
     assert_problem(server.predict("nothing", IMAGE), 404, "'nothing'")
     assert_problem(server.http.get("/v1/nowhere"), 404, "/docs")
 

@@ -87,6 +87,11 @@ _DETECTOR = Needs.IMAGES | Needs.BOXES
 _PREPARATION = Needs.IMAGES | Needs.PARSER
 
 
+def _is_unset(value: object) -> bool:
+    """Release 0.1.0 refuses a manifest with an option that it does not know, so later ones are written only if set."""
+    return value is None
+
+
 class BuildOptions(BaseModel):
     """What to build. `None` stands for a default that depends on the model or on another option."""
 
@@ -176,22 +181,29 @@ class BuildOptions(BaseModel):
         None, ge=1, description="How many layers run in patches. Default: by their memory use."
     )
     fit: Annotated[Literal["pad", "crop", "stretch"] | None, _PREPARATION] = Field(
-        None, description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head."
+        None,
+        exclude_if=_is_unset,
+        description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head.",
     )
     channels: Annotated[Literal["rgb", "bgr"] | None, _PREPARATION] = Field(
-        None, description="ONNX and PyTorch: the input's order, rgb or bgr. Default: by the head."
+        None,
+        exclude_if=_is_unset,
+        description="ONNX and PyTorch: the input's order, rgb or bgr. Default: by the head.",
     )
     divide_by: Annotated[int | None, _PREPARATION] = Field(
         None,
+        exclude_if=_is_unset,
         ge=1,
         description="ONNX and PyTorch: 255 for pixels from 0 to 1, or 1 for 0 to 255. Default: by the head.",
     )
     mean: Annotated[Colours | None, _PREPARATION] = Field(
         None,
+        exclude_if=_is_unset,
         description="ONNX and PyTorch: subtracted after divide_by, as red,green,blue. Default: by the head.",
     )
     std: Annotated[Spreads | None, _PREPARATION] = Field(
         None,
+        exclude_if=_is_unset,
         description="ONNX and PyTorch: what the result is divided by, as red,green,blue. Default: by the head.",
     )
     flavor: Annotated[Literal["auto", "tensorrt", "rtx"], Rebuild.FORGETS] = Field(

@@ -91,7 +91,7 @@ def resolve_images(
     graph: Graph, model: ImageModel, options: BuildOptions, notes: tuple[str, ...] = ()
 ) -> GraphSource:
     head = Head.of(graph)
-    notes += options.refuse(Needs.TENSORS, "this model takes pictures, so use size and max_batch.")
+    notes += options.refuse(Needs.TENSORS, "this model takes images, so use size and max_batch.")
     for name in SIZE_OPTIONS:
         check_multiple(name, getattr(options, name) or (model.stride, model.stride), model.stride)
     sizes = size_range(options, model.size)

@@ -116,7 +116,7 @@ def evaluate(
         with trtbuild.load(opened, device) as model:
             runner = describe_device(model.device, model.manifest.options)
             about.update(device=model.device, ran_on=runner, task=model.manifest.task)
-            tell(f"Running on {runner}\nScoring the pictures in {one_line(folder)}")
+            tell(f"Running on {runner}\nScoring the images in {one_line(folder)}")
             yield functools.partial(model.predict, size=size)
 
     if plot:

@@ -124,7 +124,7 @@ def _image_files(given: list[Path]) -> list[tuple[Path, Path]]:
         for file in (facade.image_files(path) if path.is_dir() else [path])
     ]
     if given and not found:
-        raise trtbuild.InputError(f"There are no pictures in {', '.join(map(str, given))}.")
+        raise trtbuild.InputError(f"There are no images in {', '.join(map(str, given))}.")
     return found
 
 

@@ -54,7 +54,7 @@ class PredictQuery(BaseModel, frozen=True):
     classes: tuple[str, ...] | None = Field(None, description="Names or labels to keep, split by commas.")
     agnostic: bool | None = Field(None, description="Let boxes of different classes suppress each other.")
     size: str | None = Field(None, description="Another input size, for a dynamic engine.")
-    render: bool = Field(False, description="Return the drawn picture as a JPEG.")
+    render: bool = Field(False, description="Return the drawn image as a JPEG.")
 
     @classmethod
     @functools.lru_cache(256)
@@ -116,7 +116,7 @@ async def predict(request: Request) -> Response:
     tiling = tiling_for(engine.manifest, query.tile, query.overlap, query.max_det)
     images = await _read_images(request)
     if query.render and len(images) > 1:
-        raise InputError(f"render=true returns one picture, and the request has {len(images)}.")
+        raise InputError(f"render=true returns one image, and the request has {len(images)}.")
 
     with WhileConnected(request):
         served = await front.engines.acquire(engine.id)

@@ -154,7 +154,7 @@ def test_a_bad_label_names_its_file_and_line(read, line, subject, message):
         (FLAT, ".", {"images": "x"}, "--images is for COCO"),
         (FLAT, "images", {"task": "classify"}, "a folder for each class"),
         ({"images/train/a.jpg": ""}, ".", {}, "Choose one of train"),
-        ({"images/a.jpg": ""}, ".", {}, "No picture has a label file"),
+        ({"images/a.jpg": ""}, ".", {}, "No image has a label file"),
         ({"images/notes.md": ""}, ".", {}, "no pictures"),
         (FLAT | {"labels/a.txt": ""}, ".", {}, "no labelled object"),
         (FLAT | {"data.yaml": "train: images"}, ".", {}, "no split `val`"),

@@ -157,6 +157,6 @@ def _find_pictures(file: Path, names: list[Path], images: Path | None) -> list[P
             return pictures
         missing = min(missing, absent, key=len)
     raise InputError(
-        f"{len(missing)} of the {len(names)} pictures in {file} are not {f'in {images}' if images else 'near it'}: "
+        f"{len(missing)} of the {len(names)} images in {file} are not {f'in {images}' if images else 'near it'}: "
         f"{some(missing, 3)}. Give the folder that holds them all with --images."
     )

@@ -29,7 +29,7 @@ def read_dataset(
         raise InputError(f"There is no {path}. Give a dataset's YAML, its folder, or COCO JSON.")
     kind = "folder" if path.is_dir() else path.suffix.lower()
     if images and kind != ".json":
-        raise InputError("--images is for COCO JSON. Other datasets say where their pictures are.")
+        raise InputError("--images is for COCO JSON. Other datasets say where their images are.")
     if split and kind in (".json", ".txt"):
         raise InputError(f"{path} is one split already. Leave out --split.")
     if not subject.detector:
@@ -43,9 +43,9 @@ def read_dataset(
     elif kind == "folder":
         dataset = _folder(path, subject, split)
     else:
-        raise InputError(f"{path} is not a dataset's YAML, a folder, a .txt list of pictures or COCO JSON.")
+        raise InputError(f"{path} is not a dataset's YAML, a folder, a .txt list of images or COCO JSON.")
     if not dataset.examples:
-        lack = f"There are no pictures in {path}{f' for the split {split}' if split else ''}."
+        lack = f"There are no images in {path}{f' for the split {split}' if split else ''}."
         raise InputError(" ".join([lack, *dataset.notes]))
     dataset = settle(dataset, subject, strict=strict)
     if not any(not x.crowd for example in dataset.examples for x in example.annotations):

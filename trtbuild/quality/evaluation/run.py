@@ -88,7 +88,7 @@ def _lowest_conf(manifest: Manifest) -> float:
 def _subject(manifest: Manifest, bundle: Path) -> Subject:
     task = task_for(manifest)
     if not (task.has_boxes or task.ranks_classes):
-        takes = f"is for {manifest.task}" if manifest.letterbox else "takes tensors, not pictures"
+        takes = f"is for {manifest.task}" if manifest.letterbox else "takes tensors, not images"
         raise InputError(f"This engine {takes}, so it has no accuracy to measure.")
     if not task.gives_results(manifest):
         raise InputError(f"This engine has no NMS. Score this rebuild:\n  {_rebuild_command(bundle)}")

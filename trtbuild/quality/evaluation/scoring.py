@@ -69,7 +69,7 @@ def score(
     batch: int = 1,
     track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
 ) -> Report:
-    """`track` wraps the examples, for a progress bar. No picture or bitmap outlives its batch."""
+    """`track` wraps the examples, for a progress bar. No image or bitmap outlives its batch."""
     report = Report(dataset.names, notes=list(dataset.notes))
     task = subject.detector
     kind, overlap = _comparison(task, dataset, subject, report) if task else ("", "")
@@ -92,7 +92,7 @@ def score(
             noted[note].append(example.picture.name)
         report.images += 1
     if not report.images:
-        raise InputError(f"No picture could be scored. {report.skipped[0]}")
+        raise InputError(f"No image could be scored. {report.skipped[0]}")
     if partial := noted.pop(FIRST_FRAME, None):
         report.notes.append(f"Only the first frame or page is scored in {some(partial, 3)}.")
     report.notes += [f"In {some(names, 3)}: {note}" for note, names in noted.items()]

@@ -36,7 +36,7 @@ def read_yolo(
     files = list(map(_label_file, pictures))
     if not any(files):
         raise InputError(
-            f"No picture has a label file: {pictures[0]} would have {_label_places(pictures[0])[0]}. "
+            f"No image has a label file: {pictures[0]} would have {_label_places(pictures[0])[0]}. "
             "For COCO labels, give the JSON file."
         )
     names = (description and description.names) or _listed_names(

@@ -82,6 +82,6 @@ def _shares(values: tuple[float, ...]) -> tuple[float, ...]:
     for value in values:
         if not -_OVERHANG <= value <= 1 + _OVERHANG:
             raise InputError(
-                f"the coordinate {value:g} is outside 0 to 1. Divide pixels by the picture's width and height"
+                f"the coordinate {value:g} is outside 0 to 1. Divide pixels by the image's width and height"
             )
     return values
