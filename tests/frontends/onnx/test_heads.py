@@ -120,9 +120,13 @@ def test_a_classifier_takes_images_as_the_options_say(build, image, first):
     assert [y.name for y in bundle.manifest.outputs] == ["y", "probabilities"]
 
 
-def test_a_classifier_with_one_logit_gives_its_sigmoid(build):
-    text = "(float[1,3,4,4] x) => (float[1,1] y) { m = ReduceMean<axes=[1,2,3]>(x)  y = Flatten(m) }"
-    with trtbuild.load(build(text, head="classifier", mean=0, std=1), "cpu") as loaded:
+@pytest.mark.parametrize(
+    ("output", "last"),
+    [("[n,1]", "Flatten(mean)"), ("[n,classes]", "Flatten(mean)"), ("[n,1,1,1]", "Relu(mean)")],
+)
+def test_a_classifier_with_one_logit_gives_its_sigmoid(build, output, last):
+    text = f"(float[n,3,4,4] x) => (float{output} y) {{ mean = ReduceMean<axes=[1,2,3]>(x)  y = {last} }}"
+    with trtbuild.load(build(text, head="classifier", mean=0, std=1, max_batch=2), "cpu") as loaded:
         (result,) = loaded.predict(np.full((4, 4, 3), 255, np.uint8))
     np.testing.assert_allclose(result.probabilities, [1 / (1 + np.exp(-1))], atol=1e-5)
 

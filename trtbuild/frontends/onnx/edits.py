@@ -37,8 +37,6 @@ def add_probabilities(model: ir.Model, sigmoid: bool) -> str | None:
     graph, write = model.graph, Writer(model, "classes")
     if len(graph.outputs) != 1 or graph.outputs[0].name == PROBABILITIES:
         return None
-    shape = graph.outputs[0].shape  # a softmax of one logit is always 1
-    sigmoid |= shape is not None and len(shape) > 0 and all(side == 1 for side in shape[1:])
     scores = write("Flatten", write.as_float(graph.outputs[0]), axis=1)
     if not (ready := gives_probabilities(graph)):
         scores = write("Sigmoid", scores) if sigmoid else write("Softmax", scores, axis=1)

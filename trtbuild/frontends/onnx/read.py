@@ -17,6 +17,7 @@ from trtbuild.frontends.onnx.images import with_images
 from trtbuild.frontends.onnx.source import OnnxSource, of_tensors
 from trtbuild.passes.sizes import SIZE_OPTIONS, Size
 from trtbuild.reference.onnx.files import load_model, read_file
+from trtbuild.tasks.classify import PROBABILITIES
 
 KINDS = get_args(Kind)
 _LACKS = {
@@ -47,7 +48,9 @@ def refuse_options(options: BuildOptions, family: bool = False) -> tuple[str, ..
     return tuple(note for lacking, reason in _LACKS.items() for note in rest.refuse(lacking, reason))
 
 
-def from_onnx(file: Path | bytes, options: BuildOptions, old_size: Size | None = None) -> OnnxSource:
+def from_onnx(
+    file: Path | bytes, options: BuildOptions, old_size: Size | None = None, one_logit: bool = False
+) -> OnnxSource:
     """`old_size` is that of the bundle being rebuilt."""
     content, model = read_file(file) if isinstance(file, Path) else (file, load_model(file))
     marks, fields = options.marks(Needs), BuildOptions.model_fields
@@ -69,14 +72,18 @@ def from_onnx(file: Path | bytes, options: BuildOptions, old_size: Size | None =
         notes += options.refuse(Needs.IMAGES, _NO_HEAD)
         return of_tensors(content, model, options, old_size, notes)
 
-    description, edits = _edit(model, description, options)
+    description, edits = _edit(model, description, options, one_logit)
     if edits:
         content, notes = ir.to_proto(model).SerializeToString(), notes + edits
     source = of_tensors(
         content, model, _sized(model, description, options), old_size or description.size, notes
     )
+    is_classifier = description.kind == "classifier"
+    if edits and is_classifier and not one_logit and source.smallest_outputs().get(PROBABILITIES) == (1, 1):
+        # The softmax of one logit is always 1. Only now are the shapes known.
+        return from_onnx(file, options, old_size, one_logit=True)
     source = replace(source, requested=options.given())
-    if options.nms == "none" and description.kind != "classifier":
+    if options.nms == "none" and not is_classifier:
         return source
     try:
         return with_images(source, description, options)
@@ -98,7 +105,9 @@ def _description(model: ir.Model) -> Description | None:
         raise InputError(f"Its metadata is damaged: {error.errors()[0]['msg']}.") from None
 
 
-def _edit(model: ir.Model, description: Description, options: BuildOptions) -> tuple[Description, list[str]]:
+def _edit(
+    model: ir.Model, description: Description, options: BuildOptions, one_logit: bool
+) -> tuple[Description, list[str]]:
     """A file that builds as it is keeps its inputs and outputs, unless `head` is given."""
     notes: list[str | None] = []
     if (
@@ -111,7 +120,7 @@ def _edit(model: ir.Model, description: Description, options: BuildOptions) -> t
     if options.head in KINDS or METADATA_KEY in model.metadata_props:
         notes.append(take_planar_floats(model))
         if description.kind == "classifier":
-            notes.append(add_probabilities(model, description.sigmoid))
+            notes.append(add_probabilities(model, description.sigmoid or one_logit))
     return description, [note for note in notes if note]
 
 
