@@ -76,18 +76,23 @@ def _step(node: Node) -> _Step:
 
 
 def _fused_conv(
-    weight: Any, bias: Any, attrs: Mapping[str, Any], activation: str, shape: tuple[int, ...]
+    weight: Any, bias: Any, attrs: Mapping[str, Any], activation: str
 ) -> Callable[[Tensor], Tensor]:
     pads, groups = attrs.get("pads", (0, 0, 0, 0)), attrs.get("groups", 1)
     geometry = list(attrs.get("strides", (1, 1))), list(attrs.get("dilations", (1, 1))), groups
-    sample, padding = padded(torch.empty(shape, device="meta"), pads, 0)
-    packed = torch.ops.mkldnn._reorder_convolution_weight(_tensor(weight), padding, *geometry, sample.shape)
     offsets = None if bias is None else _tensor(bias)
 
+    # oneDNN's layout depends on the input's shape and on the threads. Given another, it repacks at every call.
+    @functools.lru_cache(maxsize=1)
+    def packed(shape: torch.Size, padding: tuple[int, ...], _threads: int) -> Any:
+        return torch.ops.mkldnn._reorder_convolution_weight(_tensor(weight), padding, *geometry, shape)
+
     def run(x: Tensor) -> Tensor:
-        x = padded(x, pads, 0)[0].contiguous(memory_format=torch.channels_last)
+        x, padding = padded(x, pads, 0)
+        x = x.contiguous(memory_format=torch.channels_last)
+        kernel = packed(x.shape, tuple(padding), torch.get_num_threads())
         y: Tensor = torch.ops.mkldnn._convolution_pointwise(
-            x, packed, offsets, padding, *geometry, activation, [], ""
+            x, kernel, offsets, padding, *geometry, activation, [], ""
         )
         return y
 
@@ -98,7 +103,7 @@ def _fused_conv(
 def _can_fuse() -> bool:
     """These are the ops that torch.compile emits. They are private, so try them before relying on them."""
     try:
-        run = _fused_conv(np.full((1, 1, 1, 1), 2, np.float32), None, {}, "swish", (1, 1, 1, 1))
+        run = _fused_conv(np.full((1, 1, 1, 1), 2, np.float32), None, {}, "swish")
         return bool(torch.allclose(run(torch.ones(1, 1, 1, 1)), torch.nn.functional.silu(torch.tensor(2.0))))
     except (AttributeError, RuntimeError, TypeError):
         return False
@@ -120,6 +125,6 @@ def _fused_steps(graph: Graph) -> list[_Step]:
         if uses[y] == 1 and y in reader and reader[y].op in _ONEDNN_ACTIVATIONS:
             absorbed.add(last := reader[y])
         activation = _ONEDNN_ACTIVATIONS.get(last.op, "none")
-        run = _fused_conv(weight.data, bias[0].data if bias else None, node.attrs, activation, x.profile.opt)
+        run = _fused_conv(weight.data, bias[0].data if bias else None, node.attrs, activation)
         steps.append(_Step(run, (x,), last.outputs))
     return steps
