@@ -28,7 +28,7 @@ def assert_each_threshold_matches(path, pictures, size, requests):
 
 
 def test_each_threshold_gives_ultralytics_answer(ultralytics, data, coco):
-    assert_each_threshold_matches(data / "weights/yolov8n.pt", coco[10:11], 320, THRESHOLDS)
+    assert_each_threshold_matches(data / "weights/yolov8n.pt", coco[9:11], 320, THRESHOLDS)
 
 
 def test_an_end_to_end_head_takes_them_too(ultralytics, tmp_path):

@@ -92,6 +92,24 @@ class Network(Wrapper):
     def __init__(self, real):
         super().__init__(real, _added=[])
 
+    @property
+    def num_layers(self):
+        return self._real.num_layers + len(self._added)
+
+    def get_layer(self, index):
+        """The plugin layers come last, and make those further inputs."""
+        if index < self._real.num_layers:
+            return self._real.get_layer(index)
+        added = self._added[index - self._real.num_layers]
+        return SimpleNamespace(
+            type=SimpleNamespace(name="PLUGIN_V3"),
+            name=added.layer.name,
+            num_inputs=len(added.inputs),
+            get_input=added.inputs.__getitem__,
+            num_outputs=len(added.ends),
+            get_output=added.ends.__getitem__,
+        )
+
     def add_plugin_v2(self, inputs, plugin):
         if plugin is None or len(inputs) != 2 or inputs[0].dtype != inputs[1].dtype:
             return None
@@ -110,11 +128,15 @@ class Network(Wrapper):
 
     def _add(self, key, plugin, inputs, shapes, dtypes):
         names = [f"output {place} of plugin {len(self._added)}" for place in range(len(shapes))]
-        ends = map(self._real.add_input, names, dtypes, shapes)
+        ends = list(map(self._real.add_input, names, dtypes, shapes))
         layer = PluginLayer(list(inputs), [self._real.add_identity(end).get_output(0) for end in ends])
         types = [x.dtype.name for x in inputs], [dtype.name for dtype in dtypes]
         stored = plugins.Stored(key, plugin, *types, [tuple(x.shape) for x in inputs])
-        self._added.append(SimpleNamespace(plugin=plugin, layer=layer, names=names, stored=stored))
+        self._added.append(
+            SimpleNamespace(
+                plugin=plugin, layer=layer, names=names, stored=stored, inputs=list(inputs), ends=ends
+            )
+        )
         return layer
 
 

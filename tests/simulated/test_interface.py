@@ -101,7 +101,8 @@ def test_the_tensorrt_module():
         assert_same_signature(function, getattr(rtx, function.__name__))
     assert not any(hasattr(full_flavor, name) for name in ("ComputeCapability", "IRuntimeCache"))
     assert not hasattr(lean, "IRuntimeCache")
-    assert public(builder.Network) == {"add_plugin_v2", "add_plugin_v3"}  # no library that installs has these
+    # No library that installs has these.
+    assert public(builder.Network) - public(rtx.INetworkDefinition) == {"add_plugin_v2", "add_plugin_v3"}
 
 
 def test_other_tests_see_no_gpu():

@@ -70,6 +70,7 @@ def test_a_backup_from_during_a_build_costs_no_bundle(store, bundles):
     put(store, engine_key(claim.engine_id), **bundles["sm89"].files())
     store.files.delete(uploads_key(build.id))  # as when the build ended, which this database never saw
     store.parts.expire(everything=True)
+    store.parts.fail(store.parts.claim("w"), "The uploads are gone.")
     store.leftovers.clear(timedelta(0))
     assert recover_engines(store, print) == 1
 

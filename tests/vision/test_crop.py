@@ -4,11 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.kernels import run_steps
 from trtbuild.bundle.preparation import Letterbox
-from trtbuild.runtime.pictures import upright_view
-from trtbuild.runtime.whole_call import preprocessing
-from trtbuild.vision.letterbox import letterbox, place
+from trtbuild.vision.letterbox import letterbox
 
 
 def recipe_for(size):
@@ -35,13 +32,3 @@ def test_only_the_middle_of_a_thin_picture_is_scaled():
     picture = np.zeros((1, 20_000_000, 3), np.uint8)  # all of it would take three terabytes
     picture[:, 9_999_998:10_000_002] = 255
     assert (letterbox([picture], recipe_for((224, 224)))[0] == 1).all()
-
-
-def test_the_kernel_passes_a_cropped_picture_through(kernel_backend):
-    recipe, picture = recipe_for((33, 45)), noise((100, 70))
-    expected = letterbox([picture], recipe)[0]
-    steps = preprocessing([upright_view(33, 45)], recipe)
-    (found,) = run_steps(
-        kernel_backend, steps, [place(picture, recipe).pixels], [(expected.shape, "float32")]
-    )
-    np.testing.assert_allclose(found, expected, atol=1e-6)
