@@ -134,7 +134,7 @@ def test_on_a_gpu_the_head_plan_is_the_twin(simulated, monkeypatch):
 def test_the_check_at_load_covers_the_head_plan(simulated, bundle, head_only):
     trtbuild.load(head_only, "cuda").close()
     weights = shapes.state_dict()
-    weights["model.0.bn.weight"] = 0 * weights["model.0.bn.weight"]
+    weights["model.0.bn.weight"] = -weights["model.0.bn.weight"]
     other = trtbuild.build(weights, **shapes.OPTIONS, max_batch=4, nms="kernel", verify=False)
     manifest = bundle.manifest.model_copy(update={"head_plan": other.manifest.files[PLAN]})
     mixed = replace(bundle, manifest=manifest, _others=bundle._others | {HEAD_PLAN: other.plan})

@@ -30,9 +30,11 @@ from trtbuild.vision.placement import Placement
 Array = NDArray[Any]
 PERIOD = 8191
 """A drawn tensor repeats after this many values. It is prime, so that rows and planes differ."""
-_MOST_VALUES, _CANDIDATES = 4096, 512
+_MOST_VALUES, _MOST_LOGITS, _CANDIDATES = 4096, 1024, 512
 # A median is held to the tolerance itself. One detection alone is wrong only when it is this many times as far off.
 _OUTLIER = 3
+_LOGITS = "class_logits"
+"""Only a head plan gives them. They show a fault where scores are too near 0 or 1 to."""
 
 
 class Probe(NamedTuple):
@@ -45,6 +47,12 @@ class Probe(NamedTuple):
     slack: dict[str, Array]
     candidates: dict[str, Array]
     """A detector's best boxes before NMS, best first. Which of them NMS keeps can turn on a near tie."""
+
+    def forms(self) -> list["Probe"]:
+        """The strictest first. On a mostly grey input the logits may vary too little to be compared."""
+        if not (self.candidates and _LOGITS in self.answers):
+            return [self]
+        return [self, self._replace(answers={name: y for name, y in self.answers.items() if name != _LOGITS})]
 
 
 def dump_probes(probes: Sequence[Probe]) -> bytes:
@@ -68,10 +76,10 @@ def load_probes(content: bytes) -> list[Probe]:
     return [probes[index] for index in sorted(probes)]
 
 
-def _some(array: Array) -> Array:
+def _some(array: Array, most: int = _MOST_VALUES) -> Array:
     """Values from all over `array`. The multiplier is a prime that no axis' length is a multiple of."""
     flat = array.reshape(-1)
-    return flat if flat.size <= _MOST_VALUES else flat[np.arange(_MOST_VALUES) * 2_147_483_647 % flat.size]
+    return flat if flat.size <= most else flat[np.arange(most) * 2_147_483_647 % flat.size]
 
 
 def tensor_probe(inputs: Outputs, expected: Outputs, slack: Mapping[str, Array]) -> Probe:
@@ -98,7 +106,10 @@ def image_probe(image: Picture, before_nms: Outputs, manifest: Manifest) -> Prob
         anchors, labels = np.unravel_index(best[np.argsort(-scores.flat[best], kind="stable")], scores.shape)
         candidates = {name: before_nms[name][0, anchors] for name in per_box if name != "scores"}
         candidates |= {"scores": scores[anchors, labels], "labels": labels.astype(np.int32)}
-    return Probe({"images": image}, {}, {name: _some(before_nms[name]) for name in dense}, {}, candidates)
+    answers = {name: _some(before_nms[name]) for name in dense}
+    if manifest.head_outputs and manifest.head and manifest.head.boxes != "corners":
+        answers[_LOGITS] = _some(before_nms[_LOGITS], _MOST_LOGITS)
+    return Probe({"images": image}, {}, answers, {}, candidates)
 
 
 def _canvas(image: Picture, recipe: Letterbox) -> Picture:
@@ -138,7 +149,8 @@ def compare_probes(
     comparison, checks = Comparison(manifest.options, arithmetic), []
     for probe, actual in results:
         for name, expected in _answers_for(probe, actual, manifest).items():
-            comparison.add_tensor(name, _some(actual[name]), expected, probe.slack.get(name, 0))
+            most = _MOST_LOGITS if name == _LOGITS and probe.candidates else _MOST_VALUES
+            comparison.add_tensor(name, _some(actual[name], most), expected, probe.slack.get(name, 0))
         if probe.candidates:
             checks += _detection_checks(Kept.of(actual, 0), probe, manifest.options, TOLERANCES[arithmetic])
     raised = {(check.what, check.metric): check.limit for check in built}
@@ -165,9 +177,9 @@ def compare_detections(
 
 
 def _answers_for(probe: Probe, actual: Outputs, manifest: Manifest) -> Outputs:
-    """An ONNX detector's two plans have different outputs, and a probe has answers for each."""
+    """A detector's two plans have different outputs, and a probe has answers for each."""
     if not manifest.adapter:
-        return probe.answers
+        return (probe if _LOGITS in actual else probe.forms()[-1]).answers
     stored = {name: name if CLASS_SCORES in actual else of_the_file(name) for name in actual}
     return {name: probe.answers[key] for name, key in stored.items() if key in probe.answers}
 

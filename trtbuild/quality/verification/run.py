@@ -1,6 +1,7 @@
 """Run a build and its reference on the same inputs, whatever it was built from."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -221,11 +222,14 @@ def _firm_probes(
     offered: Iterator[Probe], manifest: Manifest, judges: Sequence[tuple[Run, str]], checks: list[Check]
 ) -> list[Probe]:
     """Those that this build answers with room to spare: another GPU rounds differently, and must not be refused."""
+
+    def is_firm(probe: Probe) -> bool:
+        own = (compare_probes([probe], run, manifest, arithmetic, checks) for run, arithmetic in judges)
+        return all(check.measured <= check.limit / 2 for each in own for check in each)
+
     kept: list[Probe] = []
     for probe in offered:
-        own = (compare_probes([probe], run, manifest, arithmetic, checks) for run, arithmetic in judges)
-        if all(check.measured <= check.limit / 2 for each in own for check in each):
-            kept.append(probe)
+        kept += itertools.islice(filter(is_firm, probe.forms()), 1)
         if len(kept) == (_MOST_PROBES if any(-1 in x.shape for x in manifest.inputs) else 1):
             break
     return kept
