@@ -155,7 +155,7 @@ def test_a_bad_label_names_its_file_and_line(read, line, subject, message):
         (FLAT, "images", {"task": "classify"}, "a folder for each class"),
         ({"images/train/a.jpg": ""}, ".", {}, "Choose one of train"),
         ({"images/a.jpg": ""}, ".", {}, "No image has a label file"),
-        ({"images/notes.md": ""}, ".", {}, "no pictures"),
+        ({"images/notes.md": ""}, ".", {}, "no images"),
         (FLAT | {"labels/a.txt": ""}, ".", {}, "no labelled object"),
         (FLAT | {"data.yaml": "train: images"}, ".", {}, "no split `val`"),
         (FLAT | {"data.yaml": "val: images\nnames: [a\nb: c"}, ".", {}, "line 3: this is not valid YAML"),
