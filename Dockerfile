@@ -7,10 +7,11 @@ FROM ${BASE_IMAGE} AS requirements
 ARG FLAVOR=tensorrt
 # 13 needs driver r580 or later. 12 is for older drivers.
 ARG CUDA=13
+ARG EXTRAS="cluster onnx models video"
 COPY pyproject.toml /src/
 COPY deploy/requirements.py /src/deploy/
 RUN case "$FLAVOR" in tensorrt) extra=tensorrt ;; rtx) extra= ;; *) echo 'FLAVOR must be tensorrt or rtx' >&2; exit 1 ;; esac \
-    && python3 /src/deploy/requirements.py --cuda "$CUDA" --extras cluster onnx $extra >/requirements.txt
+    && python3 /src/deploy/requirements.py --cuda "$CUDA" --extras $EXTRAS $extra >/requirements.txt
 
 FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --create-home trtbuild && install -d -o trtbuild /data

@@ -18,7 +18,9 @@ EXTRAS = PROJECT["optional-dependencies"]
 
 def in_the_image(**arguments):
     """Runs the Dockerfile's own command, on this checkout."""
-    command = re.search(r"RUN (case .*?) >/requirements.txt", (ROOT / "Dockerfile").read_text(), re.DOTALL)[1]
+    text = (ROOT / "Dockerfile").read_text()
+    command = re.search(r"RUN (case .*?) >/requirements.txt", text, re.DOTALL)[1]
+    arguments = {"EXTRAS": re.search(r'ARG EXTRAS="(.*)"', text)[1]} | arguments
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
     shell = ["sh", "-c", command.replace("/src/", "")]
     return subprocess.run(shell, cwd=ROOT, env=arguments | path, capture_output=True, text=True)
@@ -26,7 +28,8 @@ def in_the_image(**arguments):
 
 @pytest.mark.parametrize(("flavor", "more"), [("rtx", []), ("tensorrt", EXTRAS["tensorrt"])])
 def test_cuda_13_is_what_pip_would_install(flavor, more):
-    wanted = [*PROJECT["dependencies"], *EXTRAS["cluster"], *EXTRAS["onnx"], *more]
+    extras = [line for name in ("cluster", "onnx", "models", "video") for line in EXTRAS[name]]
+    wanted = [*PROJECT["dependencies"], *extras, *more]
     assert in_the_image(FLAVOR=flavor, CUDA="13").stdout.splitlines() == wanted
 
 

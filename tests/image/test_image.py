@@ -97,6 +97,11 @@ def test_the_user_is_not_root_and_the_health_check_follows_the_server(engine, vo
         assert (failed.returncode, b"ConnectionRefusedError" in failed.stderr) == (1, True)
 
 
+def test_its_extras_import(engine):
+    modules = "av, cv2, edgefirst.tracker, trtbuild.frontends.pytorch.processors, timm, torchvision"
+    assert engine.shell(TAG, f"python -c 'import {modules}; print(1)'") == "1"
+
+
 def test_it_holds_one_cuda(engine):
     packages = engine.shell(TAG, "pip list --format freeze")
     assert set(re.findall(r"[-_]cu(\d\d)", packages)) == {CUDA}
