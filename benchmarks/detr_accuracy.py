@@ -1,6 +1,6 @@
-"""mAP of a trained DETR on coco128val, beside transformers' own on the same inputs. It downloads the model.
+"""mAP of a trained DETR on coco128val, beside transformers' own. It downloads the model.
 
-`python -m benchmarks.detr_accuracy [SIZE [IMAGES]]`. The defaults, 320 and 128, take several minutes on a CPU.
+`python -m benchmarks.detr_accuracy [SIZE [IMAGES]]`. The defaults, 800 and 128, take up to half an hour on a CPU.
 """
 
 import os
@@ -29,29 +29,32 @@ from trtbuild.vision.letterbox import letterbox
 MODEL = "facebook/detr-resnet-50"
 
 
-def peer(folder: Path, bundle: trtbuild.Bundle) -> Predict:
-    """transformers' model and post-processing, on the tensors that trtbuild prepares."""
+def peer(folder: Path, bundle: trtbuild.Bundle, own_processor: bool) -> Predict:
+    """transformers' model and post-processing, on its own processor's tensors or on those that trtbuild prepares."""
     import torch
     import transformers
 
     model: Any = transformers.AutoModelForObjectDetection.from_pretrained(folder)
-    processor: Any = transformers.DetrImageProcessor()
+    processor: Any = transformers.DetrImageProcessor.from_pretrained(folder)
     recipe = bundle.manifest.letterbox
-    assert recipe
+    assert recipe and recipe.fit == "stretch"
 
+    @torch.no_grad()
     def predict(pictures: list[Picture]) -> list[trtbuild.Result]:
-        images, (at,) = letterbox(pictures, recipe)
-        with torch.no_grad():
-            (found,) = processor.post_process_object_detection(
-                model(torch.tensor(images)), CONF, [recipe.size]
-            )
+        (picture,) = pictures
+        height, width = picture.shape[:2]
+        if own_processor:
+            outputs = model(**processor(picture.copy(), return_tensors="pt"))
+        else:
+            outputs = model(torch.tensor(letterbox(pictures, recipe)[0]))
+        (found,) = processor.post_process_object_detection(outputs, CONF, [(height, width)])
         result = trtbuild.Result(
-            boxes=at.restore(found["boxes"].numpy()),
+            boxes=found["boxes"].numpy().clip(0, [width, height] * 2),
             scores=found["scores"].numpy(),
             labels=found["labels"].numpy().astype(np.int32),
             class_names=bundle.manifest.names,
-            width=at.width,
-            height=at.height,
+            width=width,
+            height=height,
             device="cpu",
         )
         return [result]
@@ -71,7 +74,7 @@ def ours(bundle: trtbuild.Bundle) -> Iterator[tuple[str, trtbuild.Model]]:
     yield "fp16 (TensorRT's network on the CPU, no engine)", trtbuild.Model(bundle.manifest, executor)
 
 
-def measure(size: int = 320, images: int = 128) -> Iterator[Difference]:
+def measure(size: int = 800, images: int = 128) -> Iterator[Difference]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import snapshot_download
 
@@ -80,7 +83,10 @@ def measure(size: int = 320, images: int = 128) -> Iterator[Difference]:
     subject = Subject("detect", bundle.manifest.names)
     dataset = read_dataset(data() / "coco128val", subject)
     dataset = replace(dataset, examples=dataset.examples[:images])
-    expected = score(peer(folder, bundle), dataset, subject).scores["box"]
+    own, expected = (score(peer(folder, bundle, x), dataset, subject).scores["box"] for x in (True, False))
+    print(
+        f"transformers with its own processor: mAP50-95 {own.map50_95:.4f}, mAP50 {own.map50:.4f}", flush=True
+    )
     for runner, model in ours(bundle):
         with model:
             found = score(model.predict, dataset, subject).scores["box"]

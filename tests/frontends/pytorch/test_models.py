@@ -179,6 +179,15 @@ def test_images_are_prepared_as_each_processor_does(name):
     assert read_processor("", {"image_processor_type": f"{name}ImageProcessor", **sizes})[2] == ()
 
 
+@pytest.mark.parametrize("name", ["Detr", "ConditionalDetr", "DeformableDetr", "Yolos"])
+def test_a_model_that_masks_its_padding_is_given_none(name):
+    from trtbuild.frontends.pytorch.processors import read_processor
+
+    fields, size, (said,) = read_processor("", {"image_processor_type": f"{name}ImageProcessor"})
+    assert (fields["fit"], size) == ("stretch", (800, 800))
+    assert "stretched" in said
+
+
 def test_a_step_that_is_not_followed_is_reported():
     from trtbuild.frontends.pytorch.processors import read_processor
 

@@ -32,12 +32,13 @@ def read_processor(
         assumptions.append(
             f"The folder has no {PROCESSOR}, so images are prepared with {type(processor).__name__}'s defaults."
         )
-    if fields["fit"] == "pad":
+    if "fit" not in fields:
         assumptions.append(
             "transformers gives each image an input of its own proportions. An engine's input has a set size, "
-            "so by default images are scaled to fit it, and padded. Set size to the proportions of your images."
+            "so by default images are stretched to it. Set size to the proportions of your images."
         )
-        fields["fill"] = round(255 * float(np.mean(fields["mean"])))
+        # These models expect a mask with any padding. Padded without one, DETR loses a third of its mAP.
+        fields |= {"fit": "stretch", "fill": round(255 * float(np.mean(fields["mean"])))}
     elif (levels := _difference(processor, fields, size)) > _MOST_LEVELS:
         assumptions.append(
             f"{type(processor).__name__} has a step that trtbuild lacks: on a test image, their pixels differ by "
@@ -65,6 +66,7 @@ def _processor(family: str, stored: Mapping[str, Any]) -> Any:
 
 
 def _geometry(processor: Any) -> tuple[dict[str, Any], Size]:
+    """There is no `fit` if the processor keeps each image's proportions."""
     size, resample = processor.size, processor.resample
     method = Image.Resampling(resample).name if isinstance(resample, int) else resample.name
     fields: dict[str, Any] = {"interpolation": method.lower()}
@@ -81,7 +83,7 @@ def _geometry(processor: Any) -> tuple[dict[str, Any], Size]:
     if share or size.get("height"):
         return fields | {"fit": "stretch"}, whole
     side = short or size.get("longest_edge")
-    return {"fit": "pad"}, (size.get("max_height") or side, size.get("max_width") or side)
+    return fields, (size.get("max_height") or side, size.get("max_width") or side)
 
 
 def _colours(processor: Any) -> dict[str, Any]:
