@@ -12,13 +12,15 @@ NMS = {"nms": True, "conf": 0.3, "iou": 0.5, "max_det": 40}
 QUICK = [
     ("yolov8n-seg", NMS | {"agnostic_nms": True}),
     ("yolov8n-obb", NMS),
+    ("yolov8n", NMS | {"dynamic": True, "batch": 2, "simplify": False}),
     ("yolo26n-pose", {"nms": False}),
     ("yolov8n-cls", {}),
 ]
 OTHERS = [
     *((f"yolov8n{task}", {}) for task in ("", "-seg", "-pose", "-obb")),
     *((f"yolo26n{task}", {"nms": False}) for task in ("", "-seg", "-obb")),
-    ("yolov8n", NMS | {"dynamic": True, "batch": 2, "simplify": False}),
+    ("yolov8n", NMS | {"simplify": False}),
+    ("yolov8n-obb", NMS | {"simplify": False}),
     ("yolov8n-pose", NMS | {"opset": 12}),
     ("yolov10n", {"nms": False, "dynamic": True}),
 ]

@@ -33,7 +33,7 @@ _NO_HEAD = (
 )
 _NMS_CUT = (
     "The export's NMS gives shapes that depend on the image, so it was cut off. The engine's first output is the "
-    "tensor before it, and predict uses its thresholds as defaults."
+    "tensor before it, and predict uses its thresholds as defaults: {}."
 )
 
 
@@ -115,7 +115,8 @@ def _edit(
         and description.preparation
         and (cut := ultralytics.cut_nms(model, description))
     ):
-        description, notes = cut, [_NMS_CUT]
+        found = ", ".join(f"{name}={str(value).lower()}" for name, value in cut.thresholds.items())
+        description, notes = cut, [_NMS_CUT.format(found or "none was found")]
         model.metadata_props[METADATA_KEY] = description.model_dump_json()
     if options.head in KINDS or METADATA_KEY in model.metadata_props:
         notes.append(take_planar_floats(model))

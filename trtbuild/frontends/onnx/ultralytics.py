@@ -104,6 +104,12 @@ def _thresholds(graph: ir.Graph, nodes: Sequence[ir.Node]) -> Iterator[tuple[str
             yield "iou", iou
         labels = downstream(graph, names(each.outputs[0] for each in nodes if each.op_type == "ArgMax"))
         yield "agnostic", labels.isdisjoint(names(node.inputs[:1]))
-    paddings = [number(node.inputs[0]) for node in nodes if node.op_type == "Sub"]
-    if counts := [count for count in paddings if isinstance(count, int)]:
-        yield "max_det", counts[-1]
+    # What is kept is padded to `max_det` rows. The graph also subtracts from other counts, such as the batch's.
+    padded = {
+        maker(x, through=("Reshape",)) for node in nodes if node.op_type == "Pad" for x in node.inputs[:1]
+    }
+    for node in (node for node in nodes if node.op_type == "Sub" and len(node.inputs) == 2):
+        rows = maker(node.inputs[1], through=("Gather", "Reshape", "Squeeze", "Unsqueeze"))
+        is_of_kept = rows and rows.op_type == "Shape" and not padded.isdisjoint(map(maker, rows.inputs))
+        if is_of_kept and isinstance(count := number(node.inputs[0]), int):
+            yield "max_det", count
