@@ -165,8 +165,11 @@ def _path(job: Build | Evaluation) -> str:
 
 
 def _form_text(name: str, value: Any) -> str:
-    if isinstance(value, os.PathLike):  # the server reads no file that an option names
-        return Path(value).expanduser().read_text("utf-8-sig") if name == "names" else Path(value).as_posix()
+    if isinstance(value, os.PathLike) and name == "names":  # the server reads no file that an option names
+        content = Path(value).expanduser().read_bytes()
+        return content.decode(json.detect_encoding(content))
+    if isinstance(value, os.PathLike):
+        return Path(value).as_posix()
     if isinstance(value, Mapping):
         return json.dumps(dict(value))
     if isinstance(value, str) or not isinstance(value, Iterable):

@@ -10,7 +10,7 @@ from typing import Any
 from trtbuild.errors import InputError
 
 Side = int | tuple[int, int, int]
-"""An axis's size; or its smallest, tuned-for and largest. -1 leaves the axis as the model has it."""
+"""An axis's size; or its min, opt and max. -1 leaves the axis as the model has it."""
 MOST_PATCHES = 16
 _MAX_SIDE = 16384
 _NAMES_FILE = re.compile(
@@ -47,23 +47,45 @@ def is_names_file(names: Any) -> bool:
     )
 
 
+def names_on_lines(text: str) -> list[str]:
+    """Without blank lines and comments, and without the index if each line starts with one, as `0: person`."""
+    # `#` and `#1` are names, as among the characters of a number plate.
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not re.match(r"#\s", line)]
+    if any("\0" in line for line in lines):
+        raise InputError("the names are not UTF-8 text. Save their file as UTF-8")
+    if any(re.match(r"names\s*:(\s|$)", line) for line in lines) or _all_match(r"-\s", lines):
+        raise InputError(
+            "the names are YAML, which is read only from a local .yaml file. Give one name on each line, or JSON"
+        )
+    if not _all_match(r"[0-9]+\s*:\s", lines):
+        return lines
+    pairs = [line.split(":", 1) for line in lines]
+    return _by_index({index.strip(): name.strip() for index, name in pairs}, len(pairs))
+
+
+def _all_match(pattern: str, lines: list[str]) -> bool:
+    return len(lines) > 1 and all(re.match(pattern, line) for line in lines)
+
+
+def _by_index(names: Mapping[str, Any], count: int) -> list[Any]:
+    if set(names) != {str(index) for index in range(count)}:
+        raise InputError(f"class indices must run from 0 to {count - 1}")
+    return [names[str(index)] for index in range(count)]
+
+
 def parse_names(names: Any) -> Any:
     """Accept a list, an {index: name} mapping, either as JSON, or names split by commas or lines."""
     if isinstance(names, str):
         text = names.removeprefix("\ufeff").strip()
         if not text.startswith(("[", "{")):
-            return [
-                name.strip() for name in re.split(r"[\r\n]+" if re.search(r"[\r\n]", text) else ",", text)
-            ]
+            lines = names_on_lines(text)
+            return lines if re.search(r"[\r\n]", text) else [name.strip() for name in text.split(",")]
         try:
             names = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"the names start like JSON but do not parse: {error}") from None
     if isinstance(names, Mapping):
-        by_index = {str(index): name for index, name in names.items()}
-        if set(by_index) != {str(index) for index in range(len(names))}:
-            raise InputError(f"class indices must run from 0 to {len(names) - 1}")
-        names = [by_index[str(index)] for index in range(len(names))]
+        names = _by_index({str(index): name for index, name in names.items()}, len(names))
     if isinstance(names, list | tuple):
         return [str(name) if isinstance(name, int | float) else name for name in names]
     return names

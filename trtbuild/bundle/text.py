@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from trtbuild.bundle.notation import is_names_file, parse_names
+from trtbuild.bundle.notation import is_names_file, names_on_lines, parse_names
 from trtbuild.errors import InputError
 from trtbuild.files import read_bytes
 
@@ -59,9 +59,12 @@ def read_names(path: Path) -> list[str]:
     if path.suffix.lower() in (*YAML_SUFFIXES, ".json"):
         document = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
         return names_in(document.get("names", document) if isinstance(document, dict) else document, path)
-    lines = map(str.strip, read_text(path).splitlines())
-    # `#` and `#1` are names, as among the characters of a number plate.
-    if not (names := [line for line in lines if line and not re.match(r"#\s", line)]):
+    text = read_text(path)
+    try:
+        names = names_on_lines(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}.") from None
+    if not names:
         raise InputError(f"{path} holds no class names. Write one on each line.")
     return names
 

@@ -17,6 +17,7 @@ NAMES = ["#1", "no", "café, noir"]
     "name, text",
     [
         ("classes.txt", "\ufeff# The classes\r\n#1\r\n\r\n no \r\ncafé, noir\r\n"),
+        ("labels.txt", "1: no\n0: #1\n2 : café, noir"),
         ("obj.names", "#1\rno\rcafé, noir"),
         ("data.yaml", "val: images\nnames: {1: no, 0: '#1', 2: 'café, noir'}"),
         ("names.json", '["#1", "no", "caf\\u00e9, noir"]'),
@@ -27,8 +28,32 @@ def test_forms(name, text, tmp_path):
     assert read_names(tmp_path / name) == NAMES
 
 
-def test_a_files_content_may_be_sent_as_text():
-    assert parse_names("\ufeff\r\n#1\r\n\r\nno\rcafé, noir\r\n") == NAMES
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff\r\n#1\r\n\r\nno\rcafé, noir\r\n",
+        "# The classes\n#1\nno\ncafé, noir",
+        "1: no\n0: #1\n2: café, noir",
+    ],
+)
+def test_a_files_content_may_be_sent_as_text(text):
+    assert parse_names(text) == NAMES
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("train: a\nval: b\nnames: [x, y, z]", "are YAML"),
+        ("names: [x, y, z]", "are YAML"),
+        ("names:\n  0: x\n  1: y", "are YAML"),
+        ("- x\n- y", "are YAML"),
+        ("0: x\n0: y", "indices must run from 0 to 1"),
+        ("x\ny".encode("utf-16-le").decode(), "not UTF-8"),
+    ],
+)
+def test_other_content_never_becomes_names(text, cause):
+    with pytest.raises(InputError, match=cause):
+        BuildOptions.parse({"names": text})
 
 
 @pytest.mark.parametrize("given", ["classes.txt", Path("list"), "./list"], ids=str)
