@@ -37,7 +37,7 @@ _NAMES = {
     "triton.repository": "export_to_triton",
     "vision.decode": "decode_image read_image",
     "vision.draw": "encode_jpeg",
-    "vision.listing": "image_files",
+    "vision.listing": "files_under image_files",
     "vision.tiles": "Tiling Window",
     "vision.video.addresses": "Address names_video",
     "vision.video.sources": "Frame VideoSource sources_of",
@@ -71,7 +71,7 @@ if TYPE_CHECKING:
     from trtbuild.triton.repository import export_to_triton
     from trtbuild.vision.decode import decode_image, read_image
     from trtbuild.vision.draw import encode_jpeg
-    from trtbuild.vision.listing import image_files
+    from trtbuild.vision.listing import files_under, image_files
     from trtbuild.vision.tiles import Tiling, Window
     from trtbuild.vision.video.addresses import Address, names_video
     from trtbuild.vision.video.sources import Frame, VideoSource, sources_of

@@ -1,6 +1,7 @@
 """`load`: a bundle, ready to run."""
 
 import functools
+import io
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -137,7 +138,7 @@ def _each(images: Any) -> Iterable[Any]:
         return [images] if images.ndim < 4 else list(images)
     if cuda_interface(images):
         return device_images(images)
-    is_one = isinstance(images, (str, bytes, bytearray, memoryview, os.PathLike))
+    is_one = isinstance(images, (str, bytes, bytearray, memoryview, os.PathLike, io.IOBase))
     return [images] if is_one or not isinstance(images, Iterable) else images
 
 

@@ -102,6 +102,8 @@ def problem_for(error: Exception) -> JSONResponse:
         return problem(429, f"{error} Try again shortly.", {"Retry-After": "1"})
     if isinstance(error, UnavailableError) and not isinstance(error, DamagedError):
         return problem(503, f"{error} Try again shortly.", {"Retry-After": "2"})
+    if isinstance(error, RequestValidationError) and isinstance(error.body, bytes):  # it was left unparsed
+        return problem(422, "Send the body with Content-Type: application/json. With curl, use --json.")
     if isinstance(error, RequestValidationError):
         return problem(422, "; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors()))
     if isinstance(error, ClientDisconnect):

@@ -167,6 +167,8 @@ def given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def segment(text: str) -> str:
     """The server decodes a path before it picks the route, so quoting a slash is not enough."""
+    if not isinstance(text, str):
+        raise TypeError(f"Give a name or an id as text, not a {type(text).__name__}.")
     if "/" in text or text in ("", ".", ".."):
         raise ValueError(f"{text!r:.80} is not a name or an id.")
     return quote(text, safe="")

@@ -25,7 +25,7 @@ Part = tuple[str, tuple[str, Any]]
 def one_or_many(given: Any) -> list[Any]:
     return (
         [given]
-        if isinstance(given, str | os.PathLike | bytes | np.ndarray | PIL.Image.Image)
+        if isinstance(given, str | os.PathLike | bytes | np.ndarray | PIL.Image.Image | io.IOBase)
         else list(given)
     )
 

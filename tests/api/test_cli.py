@@ -43,6 +43,14 @@ def test_predict_goes_on_after_a_bad_image_and_never_overwrites_an_input(folder)
     assert (folder / "scene.jpg").read_bytes() == original != (folder / "scene-2.jpg").read_bytes()
 
 
+def test_predict_names_the_videos_in_a_folder_and_saves_only_into_one(folder, tmp_path):
+    (tmp_path / "clip.mp4").write_bytes(b"kept")
+    (tmp_path / "scene.jpg").write_bytes((folder / "scene.jpg").read_bytes())
+    done = cli("predict", folder / "shapes.trt", ".", "--save", "clip.mp4", cwd=tmp_path)
+    assert "has 1 video(s), which are left out. To run one, name it: clip.mp4" in done.stderr
+    assert (done.returncode, "clip.mp4 is a file. Give a folder" in done.stderr) == (1, True)
+
+
 def test_inspect_keeps_names_as_text(folder):
     shown = cli("inspect", folder / "shapes.trt").stdout
     assert "images float32 [1..2, 3, 160, 160]" in shown

@@ -112,3 +112,9 @@ def test_a_detector_s_name_says_when_it_moves_to_a_classifier(server, tmp_path):
     assert server.http.get("/v1/names/live").json()["build_id"] == detector
     forced = server.http.put("/v1/names/live?force=true", json={"build_id": build["id"]}).json()
     assert [change["what"] for change in forced["changes"]] == ["task", "classes", "inputs", "outputs"]
+
+
+def test_json_without_its_content_type_says_so(server):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}  # as from curl -d
+    answer = server.http.put("/v1/names/live", content=b'{"protected": true}', headers=headers)
+    assert (answer.status_code, "use --json" in answer.json()["detail"]) == (422, True)

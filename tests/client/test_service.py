@@ -106,6 +106,25 @@ def test_predictions_are_the_librarys(client, local, keywords):
         np.testing.assert_allclose(result.boxes, expected.boxes, atol=0.01)
 
 
+def test_an_open_file_or_a_record_is_refused_by_its_type(client, local, files):
+    with (files / "street.jpg").open("rb") as file:
+        with pytest.raises(TypeError, match="not BufferedReader"):
+            client.predict("first", file)
+        with pytest.raises(trtbuild.InputError, match="is a BufferedReader"):
+            local.predict(file)
+    with pytest.raises(TypeError, match="as text, not a Build"):
+        client.predict(client.first, SCENE)
+
+
+def test_names_come_from_a_utf16_file_and_never_from_yamls_lines(client, tmp_path):
+    (file := tmp_path / "classes.txt").write_text("# Ours\nä\nb\nc\n", "utf-16")
+    build = client.build(shapes.WEIGHTS, **OPTIONS | {"names": file})
+    assert client.get_engine(build.engine_ids[0]).manifest.names == ("ä", "b", "c")
+    file.write_text("train: a\nval: b\nnames: [x, y, z]\n")
+    with pytest.raises(tc.InputError, match="are YAML"):
+        client.build(shapes.WEIGHTS, **OPTIONS | {"names": file})
+
+
 def test_tiles_are_the_librarys(client, local):
     expected = local.predict([SCENE], tile=160, overlap=0.3)[0]
     result = client.predict("first", SCENE, tile=(160, 160), overlap=0.3, size=(160, 160))[0]

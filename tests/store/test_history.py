@@ -48,6 +48,9 @@ def test_a_protected_name_refuses_other_tensors_unless_forced(store, models):
     with pytest.raises(ConflictError, match="is protected"):
         store.names.point("live", new.id)
     assert store.names.point("live", new.id, force=True).previous_build_id == old.id
+    with pytest.raises(ConflictError, match=r"POST /v1/names/live/rollback\?force=true"):
+        store.names.roll_back("live")
+    assert store.names.roll_back("live", force=True).build_id == old.id
 
 
 def test_pruning_spares_names_their_history_and_busy_engines(store, models):

@@ -63,7 +63,16 @@ def predict(
     from trtbuild_api.cli.video import is_video, predict_videos
 
     videos = [source for source in images if is_video(source)]
-    paths = _image_files([Path(source) for source in images if source not in videos])
+    others = [Path(source) for source in images if source not in videos]
+    for folder in filter(Path.is_dir, others):
+        if left := [x for x in facade.files_under(folder) if x.is_file() and is_video(x)]:
+            tell(
+                f"Note: {one_line(folder)} has {len(left)} video(s), which are left out. "
+                f"To run one, name it: {one_line(left[0])}"
+            )
+    paths = _image_files(others)
+    if taken := [x for x in (save, save_crops, save_yolo) if x and x.is_file()]:
+        raise trtbuild.InputError(f"{taken[0]} is a file. Give a folder to save into.")
     wants_boxes = save_crops or save_yolo or save_coco
     if videos and wants_boxes:
         raise trtbuild.InputError(

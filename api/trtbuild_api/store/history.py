@@ -52,11 +52,14 @@ def announcement(name: str, build_id: str, move: Move) -> str:
     return " ".join([f"The name {name} moved{origin} to {build_id}.", *(x.message for x in move.changes)])
 
 
-def refusal(name: str, build_id: str, move: Move) -> str:
+def refusal(name: str, build_id: str, move: Move, is_rollback: bool = False) -> str:
     changes = " ".join(change.message for change in move.changes)
+    # A PUT would be a further move, which the next rollback would undo.
+    forced = f'PUT /v1/names/{name}?force=true with {{"build_id": "{build_id}"}}'
+    forced = f"POST /v1/names/{name}/rollback?force=true" if is_rollback else forced
     return (
         f"The name {name} is protected, so it stays at {move.previous_build_id}. {changes} To move it all the "
-        f'same, PUT /v1/names/{name}?force=true with {{"build_id": "{build_id}"}}.'
+        f"same, {forced}."
     )
 
 

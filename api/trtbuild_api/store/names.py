@@ -102,7 +102,7 @@ def _move(
     move, row = plan_move(session, name, build, force), session.get(NameRow, name)
     if not dry_run:
         if move.refused:
-            raise ConflictError(refusal(name, build.id, move))
+            raise ConflictError(refusal(name, build.id, move, cause == "rollback"))
         make_move(session, name, build, move, cause)
     return MovedName(**dict(_name(name, build, bool(row and row.protected))), **dict(move))
 
