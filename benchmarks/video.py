@@ -63,6 +63,7 @@ def peer(device: str, has_network: bool, clip: Path) -> Streamer:
 
     model = YOLO(weights())
     settings: dict[str, Any] = {"rect": False, "verbose": False, "device": device, "conf": 0.25}
+    settings["tracker"] = "bytetrack.yaml"  # from the start: a change would make it build a new predictor
     settings |= {} if device == "cpu" else {"half": True, "batch": 8}
     if not has_network:
         first = cv2.VideoCapture(str(clip)).read()[1]
@@ -73,8 +74,10 @@ def peer(device: str, has_network: bool, clip: Path) -> Streamer:
         model.predict(first, **settings)
 
     def stream(path: Path, track: bool) -> Any:
-        run = functools.partial(model.track, tracker="bytetrack.yaml") if track else model.predict
-        return run(str(path), stream=True, **settings)
+        results = (model.track if track else model.predict)(str(path), stream=True, **settings)
+        if not has_network and "inference" not in vars(model.predictor):
+            raise RuntimeError("Ultralytics has built a new predictor, which would run the network")
+        return results
 
     return stream
 
