@@ -34,6 +34,9 @@ class WhileConnected:
         self._delays.cancel(self._start)
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = (
+                None  # its traceback leads back here, and the cycle would keep the request in memory
+            )
         if self._left and self._task and not self._task.uncancel() and kind is asyncio.CancelledError:
             raise ClientDisconnect
 
