@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trtbuild
+from tests.support.detections import rows
 from tests.support.invented import PICTURES, SIZE, invent
 from tests.support.oracle import assert_results_match
 
@@ -45,3 +46,18 @@ def test_an_export_gives_ultralytics_answers(ultralytics, tmp_path, name, settin
     expected = [oracle.predict(np.ascontiguousarray(x[..., ::-1]), **asked)[0].numpy() for x in PICTURES]
     with trtbuild.load(bundle, "cpu") as model:
         assert_results_match(model.predict(PICTURES), expected, thresholds.get("conf", 0.25))
+
+
+def test_an_rtdetr_export_gives_ultralytics_answers(ultralytics, tmp_path, full):
+    if not full:
+        pytest.skip("only with --full")
+    exported = ultralytics.RTDETR(invent("rtdetr-l.yaml", tmp_path)).export(format="onnx", imgsz=160)
+    image, asked = PICTURES[0], {"imgsz": 160, "verbose": False, "device": "cpu"}
+    (expected,) = ultralytics.RTDETR(exported).predict(np.ascontiguousarray(image[..., ::-1]), **asked)
+    expected = expected.boxes.data.numpy()
+    expected[:, :4] = expected[:, :4].clip(0, image.shape[1::-1] * 2)  # it leaves RT-DETR's boxes unclipped
+    with trtbuild.load(trtbuild.build(exported, precision="fp32", verify=False), "cpu") as model:
+        found = rows(model.predict(image)[0])
+    # Invented weights give boxes with no area, so they are not paired by overlap.
+    gaps = (np.abs(found[:, None] - expected) / [0.1, 0.1, 0.1, 0.1, 2e-4, 0.5]).max(axis=2)
+    assert len(found) == len(expected) > 0 and max(gaps.min(axis=0).max(), gaps.min(axis=1).max()) < 1

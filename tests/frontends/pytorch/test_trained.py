@@ -76,7 +76,7 @@ def test_a_classifier_matches_its_library(served, name):
 def test_detr_matches_transformers(served):
     import transformers
 
-    folder, answers, bundle, images = served("facebook/detr-resnet-50", size=320, conf=0.7)
+    folder, answers, bundle, images = served("facebook/detr-resnet-50", conf=0.7)
     module, network = transformers.AutoModelForObjectDetection.from_pretrained(folder), read_back(bundle)
 
     def detections(outputs, at, clip=True):

@@ -25,10 +25,10 @@ def describe(model: ir.Model) -> Description | None:
     made_as = metadata.get("head") or metadata.get("description", "").partition(" trained on ")[0]
     if task == "classify":
         kind, fit = "classifier", "crop"
+    elif "rtdetr" in made_as.lower().replace("-", ""):  # its task may be written as None
+        kind, fit = "rtdetr", "stretch"
     elif task not in _EXTRAS:
         raise InputError(f"Its task is {task[:40]!r}, which trtbuild has no results for.")
-    elif "rtdetr" in made_as.lower().replace("-", ""):
-        kind, fit = "rtdetr", "stretch"
     else:
         kind = "yolo" if "task" in metadata else "yolov5"
     size = _entry(model, "imgsz")
