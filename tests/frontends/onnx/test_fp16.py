@@ -97,3 +97,28 @@ def test_a_failed_checkpoint_build_names_it_too_and_on_a_gpu():
     weights["model.4.cv1.conv.weight"] /= 3e4
     with pytest.raises(VerificationError, match=r"first layer that diverges in FP16 is model\.3\b"):
         trtbuild.build(weights, **shapes.OPTIONS)
+
+
+def queries(second_filter):
+    """Its boxes follow the difference of two convolutions."""
+    text = """(float[1,3,32,32] x) => (float[1,4,5] logits, float[1,4,4] boxes) {
+        a = Conv<strides=[16,16]>(x, w)  b = Conv<strides=[16,16]>(x, v)  gap = Sub(a, b)
+        boxes = Reshape(gap, table)  rows = Reshape(a, table)  logits = MatMul(rows, m)
+    }"""
+    first = np.ones((4, 3, 1, 1), np.float32)
+    return model(text, w=first, v=first * np.float32(second_filter), table=np.int64([1, 4, 4]))
+
+
+@pytest.mark.parametrize(("options", "dtype"), [({"head": "detr"}, "FLOAT"), ({}, "HALF")])
+def test_only_detr_keeps_its_convolutions_in_fp32(network_of, build, options, dtype):
+    network = network_of(queries(0.9), **options)
+    assert dtypes_of(network, "CONVOLUTION") == [dtype] * 2
+    assert dtypes_of(network, "MATRIX_MULTIPLY") == ["HALF"]
+    notes = build(queries(0.9), **options).manifest.notes
+    assert any("convolutions stay in FP32" in note for note in notes) == (dtype == "FLOAT")
+
+
+@pytest.mark.parametrize(("second_filter", "checks_itself"), [(0.9999, False), (0.9, True)])
+def test_detr_keeps_only_answers_that_are_firm_in_tf32(build, second_filter, checks_itself):
+    manifest = build(queries(second_filter), head="detr", verify=True).manifest
+    assert (manifest.verification.status, manifest.self_check is not None) == ("passed", checks_itself)

@@ -72,18 +72,17 @@ def test_a_classifier_matches_its_library(served, name):
     assert answers[1]["classes"][0]["name"].startswith("brown bear")
 
 
+@pytest.mark.parametrize("options", [{}, {"size": 320}], ids=["default", "320"])
 @torch.no_grad()
-def test_detr_matches_transformers(served):
+def test_detr_matches_transformers(served, options):
     import transformers
 
-    folder, answers, bundle, images = served("facebook/detr-resnet-50", conf=0.7)
+    folder, answers, bundle, images = served("facebook/detr-resnet-50", conf=0.7, **options)
     module, network = transformers.AutoModelForObjectDetection.from_pretrained(folder), read_back(bundle)
 
-    def detections(outputs, at, clip=True):
+    def detections(outputs, at):
         (found,) = transformers.DetrImageProcessor().post_process_object_detection(outputs, 0.7, [at.size])
-        return np.column_stack(
-            [at.restore(found["boxes"].numpy(), clip=clip), found["scores"], found["labels"]]
-        )
+        return np.column_stack([at.restore(found["boxes"].numpy()), found["scores"], found["labels"]])
 
     for image, answer in zip(images, answers, strict=True):
         inputs, (at,) = prepared(image, bundle)
@@ -92,7 +91,5 @@ def test_detr_matches_transformers(served):
         in_fp16 = type(outputs)(
             **{name: torch.tensor(y) for name, y in network.infer({"images": inputs}).items()}
         )
-        # Clipping can leave a box a pixel high, whose overlap says nothing.
-        whole = [detections(each, at, clip=False) for each in (in_fp16, outputs)]
-        assert_same(*whole, conf=0.7, iou=0.95, score=0.02)
+        assert_same(detections(in_fp16, at), expected, conf=0.7, iou=0.95, score=0.02)
     assert [found["name"] for found in answers[1]["detections"]] == ["bear"]

@@ -17,7 +17,8 @@ from trtbuild.bundle.options import BuildOptions
 from trtbuild.errors import InputError
 from trtbuild.frontends.onnx.nodes import attribute, constants, from_input_values, names
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_PRODUCTS = (*_CONVOLUTIONS, "Gemm", "MatMul")
 # These stay in FP16 if their operands already are. So do the next, whose other inputs are not operands.
 _FOLLOW = (
     "Add", "AveragePool", "Clip", "Concat", "Elu", "Gelu", "GlobalMaxPool", "HardSigmoid", "HardSwish",
@@ -58,7 +59,7 @@ def resolve_precision(own: str, options: BuildOptions) -> str:
     )
 
 
-def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | None:
+def to_half(original: ir.Model, dtypes: Mapping[str, DataType], fp32_convolutions: bool) -> ir.Model | None:
     """A copy with the products, and the plain ops between them, in FP16. `None` if there is none to move.
 
     Each FP32 name stays valid, as a cast of its FP16 twin, so outputs and subgraphs need no change.
@@ -78,6 +79,8 @@ def to_half(original: ir.Model, dtypes: Mapping[str, DataType]) -> ir.Model | No
         """Those to take in FP16: none if the node stays as it is."""
         own = names(node.inputs[: 1 if node.op_type in _FOLLOW_FIRST else None])
         if data.isdisjoint(own) or any(dtypes.get(name) != DataType.FLOAT for name in own):
+            return []
+        if fp32_convolutions and node.op_type in _CONVOLUTIONS:
             return []
         if node.op_type in _PRODUCTS:
             return own if all(fits(name, _LARGEST_HALF) for name in own if name in fixed) else []

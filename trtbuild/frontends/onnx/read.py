@@ -76,7 +76,12 @@ def from_onnx(
     if edits:
         content, notes = ir.to_proto(model).SerializeToString(), notes + edits
     source = of_tensors(
-        content, model, _sized(model, description, options), old_size or description.size, notes
+        content,
+        model,
+        _sized(model, description, options),
+        old_size or description.size,
+        notes,
+        fp32_convolutions=description.kind == "detr",
     )
     is_classifier = description.kind == "classifier"
     if edits and is_classifier and not one_logit and source.smallest_outputs().get(PROBABILITIES) == (1, 1):

@@ -38,6 +38,9 @@ if TYPE_CHECKING:
     from trtbuild.vision.samples import Samples
 
 _NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
+_FP32_CONVOLUTIONS = (
+    "DETR's convolutions stay in FP32, because FP16 there moves its boxes. Its transformer is FP16."
+)
 _GRID_SAMPLE = (
     "A GridSample is built as it is, because it is cubic, reflects, has three axes or is in a subgraph. TensorRT's "
     "layer can be wrong (its issue 4813), so verify the build on a GPU."
@@ -51,6 +54,8 @@ class OnnxSource(Source):
     model: ir.Model
     half: ir.Model | None
     """If it was converted to FP16."""
+    fp32_convolutions: bool
+    """If the conversion left them out."""
     given: ir.Model
     """What TensorRT is given: `half` or `model`, with its LayerNorms whole and its GridSamples as gathers."""
     inferred: list[Inferred]
@@ -94,7 +99,13 @@ class OnnxSource(Source):
         )
         shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
         shapes += [x.max_shape for x in (*self.inputs, *self.outputs)]
-        return Subject("ONNX Runtime", examiner, list(map(math.prod, shapes)), rounded)
+        return Subject(
+            "ONNX Runtime",
+            examiner,
+            list(map(math.prod, shapes)),
+            rounded,
+            fp32_convolutions=self.fp32_convolutions,
+        )
 
     def _own_rounding(self, _: object, expected: Mapping[str, Any], __: float) -> dict[str, Any]:
         """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1."""
@@ -141,7 +152,12 @@ class OnnxSource(Source):
 
 
 def of_tensors(
-    content: bytes, model: ir.Model, options: BuildOptions, usual_size: Size | None, notes: list[str]
+    content: bytes,
+    model: ir.Model,
+    options: BuildOptions,
+    usual_size: Size | None,
+    notes: list[str],
+    fp32_convolutions: bool = False,
 ) -> OnnxSource:
     _check_constants(model)
     own = own_precision(model)
@@ -154,9 +170,11 @@ def of_tensors(
     inferred: list[Inferred] = []
     for index, shapes in enumerate(corners):
         inferred.append(inferred[-1] if index and shapes == corners[index - 1] else Inferred(model, shapes))
-    half = to_half(model, inferred[0].dtypes) if precision != own else None
+    half = to_half(model, inferred[0].dtypes, fp32_convolutions) if precision != own else None
     if precision != own and half is None:
         precision, notes = own, [*notes, _NOTHING_TO_HALVE]
+    if fp32_convolutions := fp32_convolutions and half is not None:
+        notes = [*notes, _FP32_CONVOLUTIONS]
     given = (half or model).clone()
     changed = fuse_layer_norms(given, inferred[0].dtypes)
     if changed + gather_samples(given, inferred[0].dtypes, inferred[0].shapes):
@@ -167,6 +185,7 @@ def of_tensors(
         content=content,
         model=model,
         half=half,
+        fp32_convolutions=fp32_convolutions,
         given=given,
         inferred=inferred,
         options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),

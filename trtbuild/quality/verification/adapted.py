@@ -10,7 +10,6 @@ from trtbuild.bundle.head import HEAD_TENSORS
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.bundle.preparation import Letterbox
 from trtbuild.quality.verification.compare import Comparison, Outputs, Run, row_of
-from trtbuild.quality.verification.decoded import idle_slack
 from trtbuild.quality.verification.given import in_batch
 from trtbuild.quality.verification.heads import BEST_SCORES, CLASS_SCORES, of_the_file, with_selection
 from trtbuild.quality.verification.probes import Probe, dense_probe, image_input
@@ -52,9 +51,8 @@ class AdaptedExaminer:
                 found, truth = (
                     row_of({x: each[x] for x in self._steady(actual)}, row) for each in (actual, expected)
                 )
-                slack = self._slack(found, truth) if arithmetic != "fp32" else {}
                 for name in truth:
-                    comparison.add_tensor(name, found[name], truth[name], slack.get(name, 0))
+                    comparison.add_tensor(name, found[name], truth[name])
             if self.head:
                 comparison.add_detections(actual, expected)
         findings = Findings(str(samples), comparison.checks(), batches=set(batches))
@@ -78,12 +76,6 @@ class AdaptedExaminer:
     @property
     def _ranks(self) -> bool:
         return bool(self.manifest.adapter and self.manifest.adapter.output in self.jumping)
-
-    def _slack(self, found: Outputs, truth: Outputs) -> Outputs:
-        if not (adapter := self.manifest.adapter) or not adapter.box_output or self._ranks:
-            return {}
-        slack = idle_slack(found[_BOXES], truth[_BOXES], truth[CLASS_SCORES])
-        return dict.fromkeys([_BOXES, of_the_file(adapter.box_output)], slack)
 
     def _steady(self, outputs: Outputs) -> list[str]:
         """The tensors that can be compared value by value."""

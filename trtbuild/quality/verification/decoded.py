@@ -10,7 +10,7 @@ from trtbuild.quality.verification.compare import Outputs
 
 Array = NDArray[Any]
 _LEAST_SCORE = 1e-6
-_TIED_QUERIES, _IDLE_LOGIT = 0.05, -4.6  # a score of 0.01
+_TIED_QUERIES = 0.05
 
 
 def comparable(actual: Outputs, expected: Outputs, *, ranked: bool) -> Iterator[tuple[str, Array, Array]]:
@@ -25,19 +25,6 @@ def comparable(actual: Outputs, expected: Outputs, *, ranked: bool) -> Iterator[
         rows = np.argsort(gaps.min(axis=1))[: len(gaps) - int(_TIED_QUERIES * len(gaps))]
         found, truth = [x[gaps.argmin(axis=1)[rows]] for x in found], [x[rows] for x in truth]
     return zip(("corners", "class_logits"), found, truth, strict=True)
-
-
-def idle_slack(found: Array, truth: Array, logits: Array) -> Array:
-    """For one image's boxes, as [1, queries, 4]: the few queries that see no object and moved most are let off.
-
-    Training puts no loss on such a query's box, so rounding can send it anywhere.
-    """
-    slack = np.zeros((*truth.shape[:2], 1))
-    if found.shape == truth.shape:
-        idle = np.flatnonzero(logits[0].max(axis=1) < _IDLE_LOGIT)
-        gaps = np.abs(found[0, idle] - truth[0, idle]).max(axis=1)
-        slack[0, idle[np.argsort(-gaps)[: int(_TIED_QUERIES * truth.shape[1])]]] = np.inf
-    return slack
 
 
 def _corners_and_logits(outputs: Outputs) -> list[Array]:

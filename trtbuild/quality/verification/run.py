@@ -71,6 +71,8 @@ class Subject:
     graph: Graph | None = None
     read_network: Callable[[], NetworkRecord] | None = None
     """For when a build on a GPU fails, to find the layer that diverges."""
+    fp32_convolutions: bool = False
+    """In an FP16 build."""
 
 
 def verify(
@@ -126,8 +128,9 @@ def verify(
         if of_head:
             found.checks = worst_of([*found.checks, *of_head[0].checks])
         judges, loosest = [(run, arithmetic) for run in runs], arithmetic
-        if arithmetic == "fp32" and toolchain.may_run_tf32:  # as it will where it is loaded
-            loosest = "tf32"
+        # As it will run where it is loaded.
+        if toolchain.may_run_tf32 and (arithmetic == "fp32" or subject.fp32_convolutions):
+            loosest = "tf32" if arithmetic == "fp32" else arithmetic
             judges += [(run, loosest) for run in read_back(TF32_LAYERS)] if network_run else []
         probes = _firm_probes(examiner.probes(loosest, most), bundle.manifest, judges, found.checks)
 
