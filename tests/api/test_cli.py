@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.server import cli
+from trtbuild_api.cli import app
 from trtbuild_api.cli.output import one_line, say
 
 
@@ -41,6 +43,21 @@ def test_predict_goes_on_after_a_bad_image_and_never_overwrites_an_input(folder)
     assert "reference executor" in done.stderr
     assert_finds(json_rows(json.loads(done.stdout)["results"][0]), *shapes.scene(0)[1:])
     assert (folder / "scene.jpg").read_bytes() == original != (folder / "scene-2.jpg").read_bytes()
+
+
+def test_predict_spares_the_files_beside_its_input_and_replaces_its_own_elsewhere(folder, tmp_path):
+    (tmp_path / "a.png").write_bytes(shapes.encode(shapes.scene(0)[0]))
+    (tmp_path / "drawn").mkdir()
+    for name in ("a.jpg", "a-2.jpg", "drawn/a.jpg"):
+        (tmp_path / name).write_bytes(b"there before")
+    for target in (".", "drawn"):
+        done = CliRunner().invoke(
+            app,
+            ["predict", *map(str, [folder / "shapes.trt", tmp_path / "a.png", "--save", tmp_path / target])],
+        )
+        assert done.exit_code == 0, done.output
+    assert (tmp_path / "a.jpg").read_bytes() == (tmp_path / "a-2.jpg").read_bytes() == b"there before"
+    assert (tmp_path / "a-3.jpg").read_bytes() == (tmp_path / "drawn/a.jpg").read_bytes() != b"there before"
 
 
 def test_predict_names_the_videos_in_a_folder_and_saves_only_into_one(folder, tmp_path):

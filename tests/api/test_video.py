@@ -189,13 +189,15 @@ def test_the_command_prints_lines_and_saves_an_annotated_video(bundle, clip, tmp
     bundle.save(tmp_path / "bundle")
     (cut := tmp_path / "cut.mp4").write_bytes(clip.read_bytes()[:-5])
     before = cut.read_bytes()
+    (neighbour := tmp_path / "cut-2.mp4").write_bytes(b"not an input")
     arguments = ["predict", tmp_path / "bundle", clip, cut, "--track", "--json", "--save", tmp_path]
     run = CliRunner().invoke(app, list(map(str, arguments)))
     assert run.exit_code == 1 and "cut.mp4 is truncated" in run.stderr, run.output
     lines = [json.loads(line) for line in run.stdout.splitlines()]
     whole = [x for x in lines if x["video"] == str(clip)]
     assert [(x["frame"], len(ids_by_name(x))) for x in whole] == [(n, 2) for n in range(FRAMES)]
-    assert cut.read_bytes() == before and len(videos.read(tmp_path / "cut-2.mp4")) == len(lines) - FRAMES
+    assert cut.read_bytes() == before and len(videos.read(tmp_path / "cut-3.mp4")) == len(lines) - FRAMES
+    assert neighbour.read_bytes() == b"not an input"
     changed = np.abs(np.subtract(videos.read(tmp_path / "clip.mp4"), videos.read(clip), dtype=int)).max(
         axis=3
     )

@@ -14,19 +14,29 @@ from trtbuild_api.cli.output import one_line
 _NAMES_FILE = "classes.txt"
 
 
-class Jpegs:
-    """A saved image never replaces an input, or another from this run."""
+class FreePaths:
+    """A saved file never replaces an input, a file beside one, or another from this run."""
 
     def __init__(self, inputs: Sequence[Path]) -> None:
         self._taken = {os.path.realpath(path) for path in inputs}  # `resolve` raises on a loop of links
+        self._input_folders = {os.path.realpath(path.parent) for path in inputs}
+
+    def claim(self, folder: Path, stem: str, suffix: str) -> Path:
+        holds_inputs = os.path.realpath(folder) in self._input_folders
+        path, count = folder / f"{stem}{suffix}", 1
+        while os.path.realpath(path) in self._taken or (holds_inputs and os.path.lexists(path)):
+            count += 1
+            path = folder / f"{stem}-{count}{suffix}"
+        self._taken.add(os.path.realpath(path))
+        return path
+
+
+class Jpegs:
+    def __init__(self, inputs: Sequence[Path]) -> None:
+        self._paths = FreePaths(inputs)
 
     def save(self, folder: Path, stem: str, picture: Any) -> None:
-        path, count = folder / f"{stem}.jpg", 1
-        while os.path.realpath(path) in self._taken:
-            count += 1
-            path = folder / f"{stem}-{count}.jpg"
-        self._taken.add(os.path.realpath(path))
-        facade.write_file(path, facade.encode_jpeg(picture))
+        facade.write_file(self._paths.claim(folder, stem, ".jpg"), facade.encode_jpeg(picture))
 
     def save_crops(self, folder: Path, stem: str, result: "trtbuild.Result", picture: Any) -> None:
         for row, (name, crop) in enumerate(zip(result.names, result.crops(picture), strict=True)):

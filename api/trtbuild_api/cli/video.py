@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import trtbuild
 from trtbuild.facade import Address, names_video
 from trtbuild_api.cli.output import one_line, say, tell
+from trtbuild_api.cli.saving import FreePaths
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -102,14 +103,8 @@ def _progress_bar() -> "Progress":
 def _saved_paths(
     folder: Path, addresses: Mapping[int, Address], inputs: Sequence[str | os.PathLike[str]]
 ) -> dict[int, Path]:
-    """A saved video never replaces an input, or another from this run."""
-    taken, paths = {os.path.realpath(x) for x in inputs}, {}
-    for index, address in addresses.items():
-        stem = Path(address.label).stem if address.is_live is False else f"stream-{index}"
-        path, count = folder / f"{stem}.mp4", 1
-        while os.path.realpath(path) in taken:
-            count += 1
-            path = folder / f"{stem}-{count}.mp4"
-        taken.add(os.path.realpath(path))
-        paths[index] = path
-    return paths
+    free = FreePaths([Path(inputs[index]) for index, x in addresses.items() if x.is_live is False])
+    return {
+        index: free.claim(folder, Path(x.label).stem if x.is_live is False else f"stream-{index}", ".mp4")
+        for index, x in addresses.items()
+    }
