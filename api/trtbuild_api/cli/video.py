@@ -44,7 +44,7 @@ def predict_videos(
     opened = sources_of({index: sources[index] for index in addresses})
     labels = {index: address.label for index, address in addresses.items()}
     stream = model.stream(opened, track=track, with_frames=True, **predict_keywords)
-    paths = _saved_paths(save, addresses, sources) if save else {}
+    paths = _saved_paths(save, addresses) if save else {}
     writers: dict[int, Any] = {}
     with ExitStack() as stack:
         bar = stack.enter_context(_progress_bar())
@@ -100,11 +100,10 @@ def _progress_bar() -> "Progress":
     )
 
 
-def _saved_paths(
-    folder: Path, addresses: Mapping[int, Address], inputs: Sequence[str | os.PathLike[str]]
-) -> dict[int, Path]:
-    free = FreePaths([Path(inputs[index]) for index, x in addresses.items() if x.is_live is False])
+def _saved_paths(folder: Path, addresses: Mapping[int, Address]) -> dict[int, Path]:
+    files = {index: Path(x.label) for index, x in addresses.items() if x.is_live is False}
+    free = FreePaths(list(files.values()))
     return {
-        index: free.claim(folder, Path(x.label).stem if x.is_live is False else f"stream-{index}", ".mp4")
-        for index, x in addresses.items()
+        index: free.claim(folder, files[index].stem if index in files else f"stream-{index}", ".mp4")
+        for index in addresses
     }
