@@ -269,16 +269,18 @@ def cuMemcpyDtoDAsync(dstDevice, srcDevice, ByteCount, hStream):
 
 @offered()
 def cuMemcpyHtoD(dstDevice, srcHost, ByteCount):
+    stream = Stream.of(0)
     refuse_during_capture()
-    cuMemcpyHtoDAsync(dstDevice, srcHost, ByteCount, 0)
-    Stream.of(0).synchronize()
+    _copy(int(dstDevice), _address(srcHost), ByteCount, stream, to_device=True)
+    stream.synchronize()
 
 
 @offered()
 def cuMemcpyDtoH(dstHost, srcDevice, ByteCount):
+    stream = Stream.of(0)
     refuse_during_capture()
-    cuMemcpyDtoHAsync(dstHost, srcDevice, ByteCount, 0)
-    Stream.of(0).synchronize()
+    _copy(_address(dstHost), int(srcDevice), ByteCount, stream, from_device=True)
+    stream.synchronize()
 
 
 def _fill(address, pattern, count, stream):
@@ -306,12 +308,16 @@ def cuMemsetD32Async(dstDevice, ui, N, hStream):
 @offered(1)
 def cuStreamCreate(Flags):
     blocking = not int(Flags) & int(real.CUstream_flags.CU_STREAM_NON_BLOCKING)
-    return real.CUstream(Stream(Context.current(), blocking).handle)
+    stream = Stream(Context.current(), blocking)
+    stream.context.machine.count("streams held")
+    return real.CUstream(stream.handle)
 
 
 @offered()
 def cuStreamDestroy(hStream):
-    Stream.of(hStream).destroy()
+    stream = Stream.of(hStream)
+    stream.destroy()
+    stream.context.machine.count("streams held", -1)
 
 
 @offered()

@@ -1,5 +1,6 @@
 """TensorRT's runtime. An engine is its network, read back and evaluated when its stream gets to it."""
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -11,9 +12,9 @@ import numpy as np
 import tensorrt_rtx as trt
 
 from tests.simulated import efficient_nms, plans, plugins
-from tests.simulated.machine import Settings, State
+from tests.simulated.machine import Life, Settings, State
 from tests.simulated.memory import MEMORY, CudaError, is_poison, poison
-from tests.simulated.streams import LOCK, Context, Stream
+from tests.simulated.streams import LOCK, Context, Stream, refuse_during_capture
 
 _LEAST_SCRATCH = 4096
 
@@ -61,16 +62,30 @@ def require(condition, problem):
         raise ValueError(problem)
 
 
+def _when_dropped(owner, function, *arguments):
+    def call():
+        with LOCK:
+            function(*arguments)
+
+    weakref.finalize(owner, call).atexit = False
+
+
 def _owned(owner, context, size):
     """A block that lives as long as `owner`."""
-
-    def free():
-        with LOCK:
-            context.free(block)
-
     block = context.allocate(size)
-    weakref.finalize(owner, free).atexit = False
+    _when_dropped(owner, context.free, block)
     return block
+
+
+def _life_of(owner, machine, counter, *parents):
+    life = Life(machine, counter, parents)
+    _when_dropped(owner, life.end)
+    return life
+
+
+def _destroy_all(streams):
+    for stream in streams:
+        stream.destroy()
 
 
 class Cache:
@@ -108,7 +123,7 @@ class Runtime:
 
     def __init__(self, logger):
         require_driver(logger)
-        self._logger = logger
+        self._logger, self._life = logger, _life_of(self, State.machine, "runtimes held")
 
     @logged(None)
     def deserialize_cuda_engine(self, serialized_engine):
@@ -127,7 +142,7 @@ class Runtime:
         if plan.gpu not in (None, context.kind):
             warning = "Using an engine plan file across different models of devices is not supported"
             report(self._logger, warning, "WARNING")
-        return Engine(plan, path, len(memoryview(serialized_engine)), context, self._logger)
+        return Engine(plan, path, len(memoryview(serialized_engine)), context, self)
 
 
 class RtxRuntime(Runtime):
@@ -135,10 +150,17 @@ class RtxRuntime(Runtime):
 
 
 class Engine:
-    def __init__(self, plan, path, size, context, logger):
-        self._plan, self._path, self._context, self._logger = plan, path, context, logger
+    def __init__(self, plan, path, size, context, runtime):
+        self._plan, self._path, self._context, self._logger = plan, path, context, runtime._logger
         self._plugins = list(map(plugins.restore, plan.plugins))
-        self._weights, self._tensors = _owned(self, context, size), plan.inputs | plan.outputs
+        self._tensors, wanted = plan.inputs | plan.outputs, context.machine.settings.aux_streams
+        self._aux_streams = wanted if plan.max_aux_streams < 0 else min(wanted, plan.max_aux_streams)
+        _owned(self, context, size)  # the weights
+        self._life = _life_of(self, context.machine, "engines held", runtime._life)
+
+    @property
+    def num_aux_streams(self):
+        return self._aux_streams
 
     @property
     def device_memory_size_v2(self):
@@ -169,7 +191,8 @@ class Engine:
     @logged(None)
     def create_execution_context(self, strategy=trt.ExecutionContextAllocationStrategy.STATIC):
         require(Context.current() is self._context, "the engine is on another GPU")
-        context = ExecutionContext(self)
+        refuse_during_capture()
+        context = (RtxExecutionContext if self._plan.flavor == "rtx" else ExecutionContext)(self)
         if getattr(strategy, "_strategy", strategy).name == "STATIC":
             context._scratch = _owned(context, self._context, self.device_memory_size_v2).address
         return context
@@ -189,7 +212,14 @@ class Engine:
 
 class ExecutionContext:
     def __init__(self, engine):
-        self._engine, self._plan, self._logger = engine, engine._plan, engine._logger
+        # A copy, since a context does not keep its engine alive.
+        self._engine, self._plan, self._logger = copy.copy(engine), engine._plan, engine._logger
+        gpu, size = engine._context, engine._context.machine.settings.context_bytes
+        gpu.take(size)
+        _when_dropped(self, gpu.take, -size)
+        self._life = _life_of(self, gpu.machine, "contexts held", engine._life)
+        self._given_streams, self._own_streams = [], []
+        _when_dropped(self, _destroy_all, self._own_streams)
         self._inputs = {name: shape for name, (_, shape) in self._plan.inputs.items()}
         self._addresses, self._scratch, self._inferred, self._ran_at = {}, None, None, None
         self._plugins = [
@@ -219,6 +249,13 @@ class ExecutionContext:
         self._addresses = self._addresses | {name: int(memory)}
         return True
 
+    @logged(None)
+    def set_aux_streams(self, aux_streams):
+        handles = list(map(int, aux_streams))[: self._engine.num_aux_streams]
+        require(all(handle > 2 for handle in handles), "an auxiliary stream is the default stream")
+        require(len(set(handles)) == len(handles), "an auxiliary stream is given twice")
+        self._given_streams = handles
+
     def get_tensor_shape(self, name):
         if name in self._inputs:
             return trt.Dims(self._inputs[name])
@@ -238,12 +275,29 @@ class ExecutionContext:
         require(self._scratch and len(self._addresses) == len(engine._tensors), "an address is not set")
         require(self._infer(), "the input shapes do not fit together")
         changed = self._ran_at != self._inputs
-        if stream.capture and (changed or not stream.context.machine.settings.capturable):
+        if stream.capture and (changed or not self._is_capturable()):
             stream.capture.refuse()  # the first run at a shape does set-up of its own
         steps = [self._enqueue_plugin(index, stream, changed) for index in range(len(self._plugins))]
         self._ran_at = self._inputs
+        branches = self._branches(stream)
+        for branch in branches:
+            branch.follow(stream)
         stream.submit(_Run(self, steps, bool(stream.capture)), {"engine runs": 1})
+        for branch in branches:
+            stream.follow(branch)
         return True
+
+    def _is_capturable(self):
+        return self._engine._context.machine.settings.capturable
+
+    def _branches(self, stream):
+        """The auxiliary streams that were given, then blocking ones of its own for the rest."""
+        given = list(map(Stream.of, self._given_streams))
+        require(stream not in given, "an auxiliary stream is the main stream")
+        missing = self._engine.num_aux_streams - len(given)
+        while len(self._own_streams) < missing:
+            self._own_streams.append(Stream(stream.context, blocking=True))
+        return given + self._own_streams[:missing]
 
     def _enqueue_plugin(self, index, stream, changed):
         """The layer as a function of arrays. Its tensors and its workspace lie in the scratch memory."""
@@ -277,6 +331,11 @@ class ExecutionContext:
         return step
 
 
+class RtxExecutionContext(ExecutionContext):
+    def is_stream_capturable(self, stream):
+        return self._is_capturable()
+
+
 def _array(address, shape, dtype, context):
     dtype = np.dtype(plans.DTYPES[dtype])
     size = math.prod(shape) * dtype.itemsize
@@ -289,7 +348,7 @@ class _Run:
     def __init__(self, owner, steps, captured):
         engine = owner._engine
         self._owner, self._steps, self._captured = weakref.ref(owner), steps, captured
-        self._plan, self._context, self._weights = owner._plan, engine._context, engine._weights
+        self._plan, self._context, self.life = owner._plan, engine._context, owner._life
         self._inputs, self._outputs, self._addresses = owner._inputs, owner._inferred[0], owner._addresses
         self._scratch = owner._scratch, engine.device_memory_size_v2
 

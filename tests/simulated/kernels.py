@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.simulated.faults import planted
 from tests.simulated.memory import MEMORY, RANGE_BYTES, CudaError
 from tests.simulated.streams import Handled
 
@@ -100,9 +101,9 @@ class Function(Handled):
             raise CudaError("NOT_FOUND")
         super().__init__()
         self.context, self.most_shared_bytes = module.context, 48 << 10
-        self._library = host_library(module.source, name, module.defines)
+        self._source, self._entry = module.source, (name, module.defines)
         sizes = (ctypes.c_uint * 256)()
-        self._sizes = sizes[: self._library.host_parameter_sizes(sizes)]
+        self._sizes = sizes[: host_library(self._source, *self._entry).host_parameter_sizes(sizes)]
 
     def bind(self, grid, block, shared_bytes, parameters):
         """The launch as a piece of work. As in CUDA, the parameters are copied now."""
@@ -113,9 +114,11 @@ class Function(Handled):
         values = self._copied(parameters)
 
         def work():
+            edit = planted(self.context.machine, "upload", "preprocessing", "selection")
+            library = host_library(edit(self._source) if edit else self._source, *self._entry)
             pointers = (ctypes.c_char_p * len(values))(*values)
             numbers = (*grid, *block, MEMORY.base, RANGE_BYTES, MEMORY.map_address, self.context.index + 1)
-            if fault := self._library.host_launch(pointers, (ctypes.c_uint64 * len(numbers))(*numbers)):
+            if fault := library.host_launch(pointers, (ctypes.c_uint64 * len(numbers))(*numbers)):
                 raise CudaError(_FAULTS[fault], "in a kernel")
 
         return work

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from tests.simulated.faults import FAULTS
+
 VARIABLE = "SIMULATED_GPU"
 SITE = Path(__file__).with_name("site")
 CAPABILITIES = {"T4": 75, "A100": 80, "A10": 86, "L4": 89, "L40S": 89, "H100": 90, "RTX 5090": 120}
@@ -29,8 +31,17 @@ class Settings:
     """A process reads it once, so change it only for a child."""
     nvjpeg: bool = True
     """Whether nvJPEG starts."""
+    nvjpeg_version: tuple = (13, 0, 0)
+    context_bytes: int = 64 << 10
+    """The device memory that an execution context takes, beside its scratch memory."""
+    graph_bytes: int = 16 << 10
+    """The device memory that an instantiated graph takes."""
+    aux_streams: int = 1
+    """How many auxiliary streams an engine uses, if its builder allowed so many. Read when the engine loads."""
     capturable: bool = True
     """Whether engines can be captured in a CUDA graph."""
+    wrong: str | None = None
+    """A key of `faults.FAULTS`."""
     wrong_by: float = 0
     """Engines add this to every floating-point output."""
     wrong_at_batch: int | None = None
@@ -41,6 +52,10 @@ class Settings:
     """Work is checked and counted but never done, and memory reads as zeros: for timing the host's side."""
     plans: str = "plans"
     """The folder, from the machine's own, that holds the network of each plan."""
+
+    def __post_init__(self):
+        if self.wrong is not None and self.wrong not in FAULTS:
+            raise ValueError(f"There is no fault {self.wrong!r}: use one of {list(FAULTS)}")
 
 
 def write_atomically(path, content):
@@ -114,6 +129,23 @@ class Machine:
         entry = self._tally[size * len(self._counters) :][:size]
         entry[: len(name)] = name.encode()
         return entry[_NAME_BYTES:].cast("q")
+
+
+class Life:
+    """Of an object that is counted as `counter` while it lives, and must be destroyed before its `parents`."""
+
+    def __init__(self, machine, counter, parents=()):
+        self._machine, self._counter, self._parents, self._children = machine, counter, parents, set()
+        for parent in parents:
+            parent._children.add(self)
+        machine.count(counter)
+
+    def end(self):
+        if self._children:
+            self._machine.count("destroyed out of order")
+        for parent in self._parents:
+            parent._children.discard(self)
+        self._machine.count(self._counter, -1)
 
 
 class State:

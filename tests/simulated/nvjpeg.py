@@ -7,6 +7,7 @@ import logging
 import numpy as np
 from PIL import Image
 
+from tests.simulated.faults import planted
 from tests.simulated.machine import State
 from tests.simulated.memory import MEMORY, CudaError
 from tests.simulated.streams import LOCK, Context, Handled, Stream, refuse_during_capture
@@ -73,6 +74,13 @@ def _opened(data, length):
     return Image.open(io.BytesIO(ctypes.string_at(data, length)), formats=["JPEG"])
 
 
+@_offered(_Int, _Pointer)
+def nvjpegGetProperty(type, value):
+    if not 0 <= type < 3 or not value:
+        return _INVALID_PARAMETER
+    _Int.from_address(value).value = State.machine.settings.nvjpeg_version[type]
+
+
 @_offered(_Int, _Pointer, _Pointer, ctypes.c_uint, _Pointer)
 def nvjpegCreateEx(backend, dev_allocator, pinned_allocator, flags, handle):
     if not Context.current().machine.settings.nvjpeg:
@@ -124,6 +132,8 @@ def nvjpegDecode(handle, jpeg_handle, data, length, output_format, destination, 
         return _INVALID_PARAMETER
     if not queue.context.machine.settings.idle:
         pixels, state.busy = np.asarray(image.convert("RGB")), True
+        if fault := planted(queue.context.machine, "decoder"):
+            pixels = fault(pixels, image)
 
     def work():
         state.busy = False

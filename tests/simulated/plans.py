@@ -31,6 +31,8 @@ class Plan:
     plugins: list = field(default_factory=list)
     network: bytes = b""
     """A pickled `NetworkRecord`."""
+    max_aux_streams: int = -1
+    """As the builder had it: -1 sets no limit."""
 
     def corner(self, index):
         return {name: self.profiles.get(name, [shape] * 3)[index] for name, (_, shape) in self.inputs.items()}

@@ -5,9 +5,10 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from tests.simulated.machine import CAPABILITIES
+from tests.simulated.faults import planted
+from tests.simulated.machine import CAPABILITIES, Life
 from tests.simulated.memory import MEMORY, CudaError
 
 LOCK = threading.RLock()
@@ -65,14 +66,10 @@ class Context(Handled):
 
     def allocate(self, size, *, pinned=False):
         refuse_during_capture()
-        settings = self.machine.settings
         if size <= 0:
             raise CudaError("INVALID_VALUE", "an empty block")
-        if not pinned and self.used + size > settings.memory:
-            raise CudaError("OUT_OF_MEMORY", f"{size} bytes were asked for, and {self.used} are in use")
-        block = MEMORY.allocate(size, self, pinned=pinned, poisoned=not settings.idle)
-        self._account(block, 1)
-        return block
+        self.take(size, pinned)
+        return MEMORY.allocate(size, self, pinned=pinned, poisoned=not self.machine.settings.idle)
 
     def free(self, block):
         """Waits for the GPU first, as the driver does."""
@@ -82,11 +79,23 @@ class Context(Handled):
         for stream in list(self.streams):
             stream.run()
         MEMORY.free(block)
-        self._account(block, -1)
+        self.take(-block.size, block.pinned)
 
-    def _account(self, block, sign):
-        self.used += 0 if block.pinned else sign * block.size
-        self.machine.count("pinned bytes held" if block.pinned else "device bytes held", sign * block.size)
+    def take(self, size, pinned=False):
+        """Counts memory as used or, with a negative size, as free again."""
+        if not pinned:
+            if size > 0 and self.used + size > self.machine.settings.memory:
+                raise CudaError("OUT_OF_MEMORY", f"{size} bytes were asked for, and {self.used} are in use")
+            self.used += size
+        self.machine.count("pinned bytes held" if pinned else "device bytes held", size)
+
+    def use_legacy_stream(self):
+        """It waits for every blocking stream, and none can be waited for while it is part of a capture."""
+        self.machine.count("legacy stream uses")
+        if captures := [stream.capture for stream in self.streams if stream.blocking and stream.capture]:
+            for capture in captures:
+                capture.invalid = True
+            raise CudaError("STREAM_CAPTURE_IMPLICIT", "a blocking stream is part of a capture")
 
     def perform(self, work):
         if self.error:
@@ -152,8 +161,11 @@ class Stream(Handled):
 
     @classmethod
     def of(cls, handle, *, even_if_failed=False):
-        """0, 1 and 2 are the current context's default stream."""
-        stream = Context.current().default_stream if int(handle or 0) <= 2 else super().of(handle)
+        """0 and 1 are the current context's legacy stream. It stands in for 2, the thread's own, as well."""
+        number = int(handle or 0)
+        stream = Context.current().default_stream if number <= 2 else super().of(handle)
+        if number < 2:
+            stream.context.use_legacy_stream()
         if not even_if_failed:
             stream.context.healthy()
         return stream
@@ -225,6 +237,14 @@ class Stream(Handled):
         elif event.stream:
             self.submit(lambda stream=event.stream, mark=event.mark: stream.run(mark))
 
+    def follow(self, other):
+        event = Event(timed=False)
+        try:
+            event.record(other)
+            self.wait(event)
+        finally:
+            event.destroy()
+
     def destroy(self):
         self.run()
         self.context.streams.remove(self)
@@ -255,17 +275,38 @@ class Event(Handled):
         return self
 
 
-class Graph(Handled):
-    def __init__(self, context, work, counts):
+class _Captured(Handled):
+    """Among its nodes, an engine's run has the `life` of its execution context."""
+
+    def __init__(self, context, nodes, counts):
         super().__init__()
-        self.context, self.work, self.counts = context, work, counts
+        self.context, self.nodes, self.counts = context, nodes, counts
+        self._life = Life(context.machine, "graphs held", [x.life for x in nodes if hasattr(x, "life")])
+
+    def destroy(self):
+        super().destroy()
+        self._life.end()
 
 
-class Executable(Handled):
+class Graph(_Captured):
+    """What a capture yields."""
+
+
+class Executable(_Captured):
     def __init__(self, graph):
-        super().__init__()
-        self.context, self._work, self.counts = graph.context, graph.work, graph.counts
+        self._size = graph.context.machine.settings.graph_bytes
+        graph.context.take(self._size)
+        super().__init__(graph.context, graph.nodes, graph.counts)
 
     def replay(self):
-        for work in self._work:
-            work()
+        if fault := planted(self.context.machine, "capture"):
+            for node in fault(self.nodes):
+                with suppress(CudaError):  # it may follow a stale address, and the fault must stay silent
+                    node()
+        else:
+            for node in self.nodes:
+                node()
+
+    def destroy(self):
+        super().destroy()
+        self.context.take(-self._size)

@@ -23,7 +23,7 @@ CLASSES = {
         "IRuntimeConfig": [engines.RtxRuntimeConfig],
         "IRuntimeCache": [engines.RuntimeCache],
         "ICudaEngine": [engines.Engine],
-        "IExecutionContext": [engines.ExecutionContext],
+        "IExecutionContext": [engines.RtxExecutionContext],
     },
     "lean": {
         "Runtime": [engines.Runtime],
