@@ -14,7 +14,7 @@ PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
 CUDA_12 = {
     "cuda-bindings": "cuda-bindings>=12.9,<13",
     "nvidia-cuda-nvrtc": "nvidia-cuda-nvrtc-cu12>=12.8",
-    "nvidia-nvjpeg": "nvidia-nvjpeg-cu12>=12.3",
+    "nvidia-nvjpeg": "",  # left out: before 13.0, a crafted JPEG can exploit it
     "tensorrt": "tensorrt-cu12{}",
     "tensorrt-lean-cu13": "tensorrt-lean-cu12{}",
     "tensorrt-rtx": "tensorrt-rtx-cu12{}",
@@ -27,7 +27,7 @@ def for_cuda_12(requirement: str) -> str:
     name = re.split(r"[^\w.-]", package)[0]
     if name not in CUDA_12:
         return requirement
-    return CUDA_12[name].format(package.removeprefix(name)) + semicolon + marker
+    return CUDA_12[name] and CUDA_12[name].format(package.removeprefix(name)) + semicolon + marker
 
 
 def main() -> None:
@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--extras", nargs="+", choices=list(extras), default=[])
     asked = parser.parse_args()
     for requirement in project["dependencies"] + [line for name in asked.extras for line in extras[name]]:
-        print(for_cuda_12(requirement) if asked.cuda == "12" else requirement)
+        if wanted := for_cuda_12(requirement) if asked.cuda == "12" else requirement:
+            print(wanted)
 
 
 if __name__ == "__main__":

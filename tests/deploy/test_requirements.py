@@ -33,12 +33,13 @@ def test_cuda_13_is_what_pip_would_install(flavor, more):
     assert in_the_image(FLAVOR=flavor, CUDA="13").stdout.splitlines() == wanted
 
 
-def test_cuda_12_replaces_each_package_that_is_built_for_cuda_13():
+def test_cuda_12_replaces_each_package_that_is_built_for_cuda_13_and_leaves_nvjpeg_out():
     old, new = (
         [Requirement(line) for line in in_the_image(FLAVOR="tensorrt", CUDA=cuda).stdout.splitlines()]
         for cuda in ("12", "13")
     )
-    assert [r.marker for r in old] == [r.marker for r in new]
+    assert not [r for r in old if "nvjpeg" in r.name]
+    assert [r.marker for r in old] == [r.marker for r in new if r.name != "nvidia-nvjpeg"]
     assert all(r.name.endswith("-cu12") for r in old if r.name.startswith(("nvidia-", "tensorrt")))
     versions = {r.name: r.specifier for r in old}
     assert list(versions["cuda-bindings"].filter(["12.9.4", "13.0.0"])) == ["12.9.4"]
