@@ -7,10 +7,10 @@ import os
 from cuda.bindings import driver as real
 
 from tests.simulated.kernels import Function, Module
+from tests.simulated.lock import LOCK
 from tests.simulated.machine import CAPABILITIES, State
 from tests.simulated.memory import MEMORY, CudaError, view
 from tests.simulated.streams import (
-    LOCK,
     THREAD,
     Capture,
     Context,
@@ -227,7 +227,7 @@ def _side(address, size):
 
 
 def _copy(target, source, size, stream, to_device=None, from_device=None):
-    """Pageable memory is read at once, and a copy into it has ended when the call returns."""
+    """Pageable memory is staged at once and arrives in the stream's order. A copy into it ends with the call."""
     if not size:
         return
     into, out_of = _side(target, size), _side(source, size)
@@ -269,10 +269,13 @@ def cuMemcpyDtoDAsync(dstDevice, srcDevice, ByteCount, hStream):
 
 @offered()
 def cuMemcpyHtoD(dstDevice, srcHost, ByteCount):
-    stream = Stream.of(0)
+    """From pageable memory it waits only for earlier work, and returns once the bytes are staged."""
+    stream, source = Stream.of(0), _address(srcHost)
     refuse_during_capture()
-    _copy(int(dstDevice), _address(srcHost), ByteCount, stream, to_device=True)
     stream.synchronize()
+    _copy(int(dstDevice), source, ByteCount, stream, to_device=True)
+    if not MEMORY.is_pageable(source):
+        stream.synchronize()
 
 
 @offered()

@@ -12,9 +12,10 @@ import numpy as np
 import tensorrt_rtx as trt
 
 from tests.simulated import efficient_nms, plans, plugins
+from tests.simulated.lock import LOCK, unlocked
 from tests.simulated.machine import Life, Settings, State
 from tests.simulated.memory import MEMORY, CudaError, is_poison, poison
-from tests.simulated.streams import LOCK, Context, Stream, refuse_during_capture
+from tests.simulated.streams import Context, Stream, refuse_during_capture
 
 _LEAST_SCRATCH = 4096
 
@@ -128,7 +129,8 @@ class Runtime:
     @logged(None)
     def deserialize_cuda_engine(self, serialized_engine):
         context = Context.current()
-        plan = plans.load(path := plans.path_of(context.machine.plans, serialized_engine))
+        with unlocked():
+            plan = plans.load(path := plans.path_of(context.machine.plans, serialized_engine))
         require(
             plan, "Serialization assertion failed. (The simulated device does not know this plan's network.)"
         )
@@ -202,7 +204,8 @@ class Engine:
         path = self._path.with_suffix("." + hashlib.sha256(repr(inputs).encode()).hexdigest()[:16])
         if (found := plans.load(path)) is None:
             try:
-                found = self._plan.shapes(inputs, self._plugins)
+                with unlocked():
+                    found = self._plan.shapes(inputs, self._plugins)
             except Exception as error:
                 raise ValueError(f"Shape calculation failed: {error}") from error
             if self._plan.profiles:
@@ -245,7 +248,7 @@ class ExecutionContext:
     @logged(False)
     def set_tensor_address(self, name, memory):
         require(name in self._engine._tensors, f"there is no tensor {name}")
-        require(int(memory) % (256 if name in self._inputs else 16) == 0, f"{name} is not aligned")
+        require(int(memory) % 256 == 0, f"{name} is not aligned")
         self._addresses = self._addresses | {name: int(memory)}
         return True
 

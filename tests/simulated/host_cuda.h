@@ -1,11 +1,11 @@
-// Enough of CUDA to run a kernel's own source on an x86-64 host. Blocks run in order. A block's threads are
-// coroutines that take turns at each barrier, backwards in every other block, so that a missing barrier shows.
-// Every access is checked against the live blocks of memory. It includes no header, to compile quickly.
+// Enough of CUDA to run a kernel's own source on an x86-64 host. Blocks run one at a time, and a block's threads are
+// coroutines that take turns at each barrier. A seed shuffles both, so that a missing barrier shows. Shared memory
+// starts poisoned, and every access is checked against the live blocks. It includes no header, to compile quickly.
 
 #define __device__
 #define __global__
 #define __host__
-#define __shared__ static
+#define __shared__ static __attribute__((used, section("shared_memory")))
 #define __constant__ static
 #define __grid_constant__
 #define __forceinline__ inline
@@ -26,6 +26,7 @@ static uint3 threadIdx, blockIdx, blockDim, gridDim;
 constexpr int warpSize = 32;
 
 extern "C" char __ehdr_start, _end;  // this library's own memory: stacks, parameters and shared memory
+extern "C" char __start_shared_memory[], __stop_shared_memory[];
 extern "C" void switch_stacks(void** save, void* resume);
 asm(R"(.text
 switch_stacks:
@@ -40,8 +41,9 @@ enum Status { READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, DONE };
 struct Thread { void* stack; Status status; unsigned mask; size_t offered; uint3 index; };
 
 static Thread threads[1024];
-static unsigned current, count, votes, last_votes;
-static size_t exchanged[1024][2], base, range, gpu;
+static unsigned order[1024], current, count, votes, last_votes;
+static size_t exchanged[1024][2], base, range, gpu, random_state;
+__shared__ unsigned so_that_the_section_exists;
 static const unsigned short* map;
 static void* scheduler;
 static Fault fault;
@@ -175,7 +177,24 @@ UNCHECKED static bool release_warp(unsigned first) {
   return released;
 }
 
-UNCHECKED static void run_block(void (*start)(), bool backwards) {
+UNCHECKED __attribute__((always_inline)) inline unsigned random_below(unsigned limit) {
+  random_state = random_state * 6364136223846793005 + 1442695040888963407;
+  return (random_state >> 32) * limit >> 32;
+}
+UNCHECKED static void shuffle_threads() {
+  for (unsigned i = 0; i < count; ++i) {
+    unsigned other = random_below(i + 1);
+    order[i] = order[other], order[other] = i;
+  }
+}
+UNCHECKED static bool are_coprime(size_t a, size_t b) { return b ? are_coprime(b, a % b) : a == 1; }
+UNCHECKED static void fill(void* at, size_t size, unsigned word) {
+  size /= 4;
+  asm volatile("rep stosl" : "+D"(at), "+c"(size) : "a"(word) : "memory");
+}
+
+UNCHECKED static void run_block(void (*start)()) {
+  shuffle_threads();
   for (unsigned i = 0; i < count; ++i) {
     void** top = (void**)(stacks[i] + sizeof stacks[i]);
     top[-2] = (void*)start;
@@ -185,7 +204,7 @@ UNCHECKED static void run_block(void (*start)(), bool backwards) {
   for (;;) {
     unsigned with[4] = {};
     for (unsigned turn = 0; turn < count && !fault; ++turn) {
-      current = backwards ? count - 1 - turn : turn;
+      current = order[turn];
       if (threads[current].status == READY) {
         threadIdx = threads[current].index;
         switch_stacks(&scheduler, threads[current].stack);
@@ -203,6 +222,7 @@ UNCHECKED static void run_block(void (*start)(), bool backwards) {
       if (threads[i].status == AT_BLOCK_BARRIER) threads[i].status = READY;
     last_votes = votes;
     votes = 0;
+    shuffle_threads();
   }
 }
 
@@ -228,9 +248,17 @@ template <class Kernel> UNCHECKED int launch(void (*start)(), const char** value
   count = blockDim.x * blockDim.y * blockDim.z, fault = NONE, votes = 0;
   for (unsigned i = 0; i < count; ++i)
     threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
-  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x && !fault; ++blockIdx.x) run_block(start, blockIdx.x % 2);
+  random_state = (numbers[10] + 1) * 0x9E3779B97F4A7C15;
+  // A step that shares no factor with the number of blocks visits each of them once.
+  size_t blocks = numbers[0] * numbers[1] * numbers[2], at = random_below(blocks), step = random_below(blocks);
+  while (!are_coprime(step, blocks)) ++step;
+  for (size_t done = 0; done < blocks && !fault; ++done) {
+    at = (at + step) % blocks;
+    blockIdx = {unsigned(at % gridDim.x), unsigned(at / gridDim.x % gridDim.y), unsigned(at / gridDim.x / gridDim.y)};
+    fill(__start_shared_memory, __stop_shared_memory - __start_shared_memory, numbers[12]);
+    fill(dynamic_shared, numbers[11] + 3, numbers[12]);
+    run_block(start);
+  }
   return fault;
 }
 }  // namespace host

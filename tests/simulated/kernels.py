@@ -9,10 +9,12 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 from tests.simulated.faults import planted
-from tests.simulated.memory import MEMORY, RANGE_BYTES, CudaError
+from tests.simulated.lock import unlocked
+from tests.simulated.memory import MEMORY, POISON, RANGE_BYTES, CudaError
 from tests.simulated.streams import Handled
 
 _MARK = b"\0simulated source\0"
@@ -22,9 +24,12 @@ _FLAGS = (
     "-std=c++17 -O1 -shared -fPIC -w -pipe -nostdlib -fvisibility=hidden -fno-strict-aliasing -fno-exceptions "
     "-fno-threadsafe-statics -fno-stack-protector -fcf-protection=none -fsanitize=kernel-address,alignment,bounds "
     "--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 "
+    "-fno-weak "  # or an inline function's shared memory could not share a section with the rest
     "-Wl,-Bsymbolic"  # or `_end` would be the interpreter's
 )
 _FAULTS = {1: "ILLEGAL_ADDRESS", 2: "MISALIGNED_ADDRESS", 3: "LAUNCH_TIMEOUT"}
+_turns = {}
+"""A lock for each library, whose threads and shared memory are static."""
 
 
 def nvrtc_functions(real):
@@ -103,7 +108,8 @@ class Function(Handled):
         self.context, self.most_shared_bytes = module.context, 48 << 10
         self._source, self._entry = module.source, (name, module.defines)
         sizes = (ctypes.c_uint * 256)()
-        self._sizes = sizes[: host_library(self._source, *self._entry).host_parameter_sizes(sizes)]
+        with unlocked():
+            self._sizes = sizes[: host_library(self._source, *self._entry).host_parameter_sizes(sizes)]
 
     def bind(self, grid, block, shared_bytes, parameters):
         """The launch as a piece of work. As in CUDA, the parameters are copied now."""
@@ -118,7 +124,10 @@ class Function(Handled):
             library = host_library(edit(self._source) if edit else self._source, *self._entry)
             pointers = (ctypes.c_char_p * len(values))(*values)
             numbers = (*grid, *block, MEMORY.base, RANGE_BYTES, MEMORY.map_address, self.context.index + 1)
-            if fault := library.host_launch(pointers, (ctypes.c_uint64 * len(numbers))(*numbers)):
+            numbers += self.context.machine.settings.seed, shared_bytes, int.from_bytes(POISON, "little")
+            with _turns.setdefault(library._name, threading.Lock()):
+                fault = library.host_launch(pointers, (ctypes.c_uint64 * len(numbers))(*numbers))
+            if fault:
                 raise CudaError(_FAULTS[fault], "in a kernel")
 
         return work

@@ -3,13 +3,13 @@
 import json
 import mmap
 import os
-import threading
 import uuid
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tests.simulated.faults import FAULTS
+from tests.simulated.lock import LOCK
 
 VARIABLE = "SIMULATED_GPU"
 SITE = Path(__file__).with_name("site")
@@ -40,6 +40,8 @@ class Settings:
     """How many auxiliary streams an engine uses, if its builder allowed so many. Read when the engine loads."""
     capturable: bool = True
     """Whether engines can be captured in a CUDA graph."""
+    seed: int = 0
+    """Decides the order of a kernel's blocks, and of each block's threads."""
     wrong: str | None = None
     """A key of `faults.FAULTS`."""
     wrong_by: float = 0
@@ -77,7 +79,7 @@ class Machine:
         (self.folder / "counts").mkdir(parents=True, exist_ok=True)
         self._revision = _mapped(self.folder / "revision", 8).cast("q")
         self._read_at, self._settings = None, Settings()
-        self._tally, self._counters, self._lock = None, {}, threading.RLock()
+        self._tally, self._counters = None, {}
 
     @property
     def settings(self):
@@ -107,7 +109,7 @@ class Machine:
         self._revision[0] += 1
 
     def count(self, name, amount=1):
-        with self._lock:
+        with LOCK:
             if name not in self._counters:
                 self._counters[name] = self._new_counter(name)
             self._counters[name][0] += amount

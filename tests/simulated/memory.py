@@ -5,6 +5,8 @@ import ctypes
 import mmap
 from dataclasses import dataclass
 
+from tests.simulated.lock import LOCK
+
 POISON = bytes([0x7F, 0x7E, 0xC1, 0x7F])  # NaN in FP32 and in FP16, and in no image
 RANGE_BYTES, GRANULE = 1 << 37, 256
 _NO_RESERVE = 0x4000
@@ -58,10 +60,10 @@ class Memory:
     def allocate(self, size, context, *, pinned=False, poisoned=True):
         if self._next + size >= self.base + RANGE_BYTES:
             raise CudaError("OUT_OF_MEMORY", "the simulation has used up its addresses")
-        block = Block(self._next, size, context, pinned)
-        self._next += size + -size % mmap.PAGESIZE + mmap.PAGESIZE
+        address, self._next = self._next, self._next + size + -size % mmap.PAGESIZE + mmap.PAGESIZE
+        block = Block(address, size, context, pinned)
         self.blocks[block.address] = block
-        self._starts.append(block.address)
+        bisect.insort(self._starts, block.address)
         owner = 0 if pinned else (context.index + 1) * 512
         first, (whole, rest) = (block.address - self.base) // GRANULE, divmod(size, GRANULE)
         self._map_pages[2 * first : 2 * (first + whole)] = (owner + GRANULE).to_bytes(2, "little") * whole
@@ -71,8 +73,8 @@ class Memory:
         return block
 
     def free(self, block):
-        del self.blocks[block.address]
         self._starts.remove(block.address)
+        del self.blocks[block.address]
         first, granules = (block.address - self.base) // GRANULE, block.size // GRANULE + 1
         self._map_pages[2 * first : 2 * (first + granules)] = bytes(2 * granules)
         self._pages.madvise(mmap.MADV_DONTNEED, block.address - self.base, block.size)
@@ -81,8 +83,9 @@ class Memory:
 
     def find(self, address, size, status="ILLEGAL_ADDRESS"):
         """The live block that holds all of these bytes."""
-        place = bisect.bisect(self._starts, address) - 1
-        block = self.blocks[self._starts[place]] if place >= 0 else None
+        with LOCK:
+            place = bisect.bisect(self._starts, address) - 1
+            block = self.blocks[self._starts[place]] if place >= 0 else None
         if block is None or address + size > block.address + block.size:
             raise CudaError(status, f"{size} bytes at {address:#x} are not inside a live block")
         return block

@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 
 from tests.simulated.faults import planted
+from tests.simulated.lock import LOCK, unlocked
 from tests.simulated.machine import State
 from tests.simulated.memory import MEMORY, CudaError
-from tests.simulated.streams import LOCK, Context, Handled, Stream, refuse_during_capture
+from tests.simulated.streams import Context, Handled, Stream, refuse_during_capture
 
 _NOT_INITIALIZED, _INVALID_PARAMETER, _BAD_JPEG, _NOT_SUPPORTED, _EXECUTION_FAILED = 1, 2, 3, 4, 6
 _RGBI, _BGRI = 5, 6
@@ -131,7 +132,13 @@ def nvjpegDecode(handle, jpeg_handle, data, length, output_format, destination, 
     if not address or pitch < 3 * width:
         return _INVALID_PARAMETER
     if not queue.context.machine.settings.idle:
-        pixels, state.busy = np.asarray(image.convert("RGB")), True
+        state.busy = True  # already, so that two threads that share a state collide
+        try:
+            with unlocked():
+                pixels = np.asarray(image.convert("RGB"))
+        except OSError:
+            state.busy = False
+            raise
         if fault := planted(queue.context.machine, "decoder"):
             pixels = fault(pixels, image)
 

@@ -1,4 +1,7 @@
-"""Contexts, streams, events and capture. Work is a function that stays queued until something waits for it."""
+"""Contexts, streams, events and capture. Work is a function that stays queued until something waits for it.
+
+The thread that waits does the work. Each stream does one piece at a time, and several streams may work at once.
+"""
 
 import itertools
 import logging
@@ -8,11 +11,11 @@ from collections import Counter, deque
 from contextlib import contextmanager, suppress
 
 from tests.simulated.faults import planted
+from tests.simulated.lock import LOCK, unlocked
 from tests.simulated.machine import CAPABILITIES, Life
 from tests.simulated.memory import MEMORY, CudaError
 
-LOCK = threading.RLock()
-"""The device does one thing at a time."""
+_progress = threading.Condition(LOCK)
 _log = logging.getLogger("simulated")
 _numbers = itertools.count(0x1000, 0x10)
 _handles = {}
@@ -21,9 +24,22 @@ _handles = {}
 class _Thread(threading.local):
     def __init__(self):
         self.contexts, self.captures, self.capture_mode = [], [], "GLOBAL"
+        self.working, self.put_off = False, []
 
 
 THREAD = _Thread()
+
+
+def _not_during_work(method):
+    """The garbage collector may interrupt a piece of work, and a call that waited then could wait for itself."""
+
+    def call(*arguments):
+        if THREAD.working:
+            THREAD.put_off.append(lambda: method(*arguments))
+        else:
+            method(*arguments)
+
+    return call
 
 
 class Handled:
@@ -44,9 +60,6 @@ class Handled:
 
 
 class Context(Handled):
-    running = False
-    _after_running = deque()  # noqa: RUF012
-
     def __init__(self, machine, index, kind):
         super().__init__()
         self.machine, self.index, self.kind, self.capability = machine, index, kind, CAPABILITIES[kind]
@@ -71,11 +84,9 @@ class Context(Handled):
         self.take(size, pinned)
         return MEMORY.allocate(size, self, pinned=pinned, poisoned=not self.machine.settings.idle)
 
+    @_not_during_work
     def free(self, block):
         """Waits for the GPU first, as the driver does."""
-        if Context.running:  # the garbage collector has interrupted a piece of work
-            Context._after_running.append(lambda: self.free(block))
-            return
         for stream in list(self.streams):
             stream.run()
         MEMORY.free(block)
@@ -100,19 +111,15 @@ class Context(Handled):
     def perform(self, work):
         if self.error:
             return
-        outer, Context.running = Context.running, True
+        outer, THREAD.working = THREAD.working, True
         try:
-            work()
+            with unlocked():
+                work()
         except Exception as error:
             self.error = getattr(error, "status", "LAUNCH_FAILED")
             _log.exception("The simulated GPU has had a fatal error")
         finally:
-            Context.running = outer
-
-    @staticmethod
-    def catch_up():
-        while Context._after_running and not Context.running:
-            Context._after_running.popleft()()
+            THREAD.working = outer
 
 
 class Capture:
@@ -156,7 +163,7 @@ class Stream(Handled):
         super().__init__()
         self.context, self.blocking, self.capture = context, blocking, None
         self._queue, self._done, self.submitted = deque(), 0, 0
-        self._diverted, self._polled = None, False
+        self._diverted, self._polled, self._worker = None, False, None
         context.streams.append(self)
 
     @classmethod
@@ -201,9 +208,21 @@ class Stream(Handled):
             self._diverted = None
 
     def run(self, until=None):
-        while self._queue and (until is None or self._done < until):
-            self._done += 1
-            self.context.perform(self._queue.popleft())
+        """Does the work up to the mark `until`, or waits while another thread does it."""
+        with LOCK:
+            until, thread = self.submitted if until is None else until, threading.get_ident()
+            while self._done < until and self._worker != thread:
+                if self._worker:
+                    _progress.wait(1)  # the garbage collector may let the notice slip by
+                    continue
+                self._worker = thread
+                try:
+                    self.context.perform(self._queue.popleft())
+                finally:
+                    self._worker, self._done = None, self._done + 1
+                    _progress.notify_all()
+            while THREAD.put_off and not THREAD.working:
+                THREAD.put_off.pop(0)()
 
     def has_reached(self, mark):
         return self._done >= mark
@@ -212,12 +231,12 @@ class Stream(Handled):
         if self.capture and until is None:
             self.capture.refuse()
         self.run(until)
-        Context.catch_up()
         self.context.healthy()
 
     def poll(self, until=None):
-        """Queued work is not ready the first time that someone asks."""
-        self._polled = not self._polled and self._done < (self.submitted if until is None else until)
+        """Queued work is not ready the first time that someone asks, nor while another thread is doing it."""
+        is_queued = self._done < (self.submitted if until is None else until)
+        self._polled = is_queued and (not self._polled or self._worker is not None)
         if self._polled and not self.capture and not self.context.machine.settings.idle:
             raise CudaError("NOT_READY")
         self.synchronize(until)
@@ -245,6 +264,7 @@ class Stream(Handled):
         finally:
             event.destroy()
 
+    @_not_during_work
     def destroy(self):
         self.run()
         self.context.streams.remove(self)
@@ -253,7 +273,7 @@ class Stream(Handled):
     def _implicitly_ordered(self):
         default = self.context.default_stream
         others = [s for s in self.context.streams if s.blocking] if self is default else [default]
-        return [other for other in others if self.blocking and other is not self and other._queue]
+        return [x for x in others if self.blocking and x is not self and not x.has_reached(x.submitted)]
 
 
 class Event(Handled):

@@ -2,12 +2,15 @@
 
 import ctypes
 import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import trtbuild
 from tests.simulated.memory import is_poison
+from tests.simulated.streams import Stream
 from tests.support.graphs import document, node
 from trtbuild.gpu import call, driver, gpus
 from trtbuild.runtime.buffers import DriverAllocator
@@ -16,9 +19,9 @@ from trtbuild_plugins.cuda import compile_source
 pytestmark = pytest.mark.gpu
 # Each block sorts its numbers, and adds their sum and how many are odd to the totals.
 SORT = """
-extern "C" __global__ void sort(int* numbers, int* totals, int count) {
+extern "C" __global__ void run(int* numbers, int* totals) {
   extern __shared__ int own[];
-  int at = blockIdx.x * blockDim.x + threadIdx.x, value = at < count ? numbers[at] : 0;
+  int at = blockIdx.x * blockDim.x + threadIdx.x, value = numbers[at];
   own[threadIdx.x] = value;
   BARRIER;
   int rank = 0, sum = value;
@@ -53,6 +56,20 @@ def begin_capture(stream):
 def follow(stream, leader):
     call("cuEventRecord", event := call("cuEventCreate", 0), leader)
     call("cuStreamWaitEvent", stream, event, 0)
+
+
+def on_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1, initializer=call, initargs=("cuCtxSetCurrent", gpus()[0].context)) as pool:
+        pool.submit(function, *arguments).result()
+
+
+def launch(source, blocks, threads, *arrays):
+    """Of the kernel `run`, on arrays in pinned memory, with 256 bytes of dynamic shared memory."""
+    module = call("cuModuleLoadData", compile_source(source, "sm_89"))
+    values = tuple(array.ctypes.data for array in arrays), (ctypes.c_void_p,) * len(arrays)
+    kernel = call("cuModuleGetFunction", module, b"run")
+    call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 256, 0, values, 0)
+    call("cuCtxSynchronize")
 
 
 def test_a_call_needs_a_context(simulated):
@@ -121,11 +138,96 @@ def test_a_kernel_with_shared_memory_warps_and_atomics(barrier, allocator):
     numbers, totals = allocator.pinned(4 * 192).view(np.int32), allocator.pinned(12).view(np.int32)
     numbers[:], totals[:] = np.random.default_rng(0).permutation(192), 0
     expected = np.sort(numbers.reshape(3, 64)).ravel()
-    module = call("cuModuleLoadData", compile_source(SORT.replace("BARRIER", barrier), "sm_89"))
-    values = (numbers.ctypes.data, totals.ctypes.data, 192), (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-    call("cuLaunchKernel", call("cuModuleGetFunction", module, b"sort"), 3, 1, 1, 64, 1, 1, 256, 0, values, 0)
-    call("cuCtxSynchronize")
+    launch(SORT.replace("BARRIER", barrier), 3, 64, numbers, totals)
     assert (np.array_equal(numbers, expected) and totals.tolist() == [191 * 96, 96, 92]) == bool(barrier)
+
+
+def test_the_seed_shuffles_blocks_and_threads(allocator, simulated):
+    source = """extern "C" __global__ void run(int* arrivals, int* count) {
+      arrivals[atomicAdd(count, 1)] = blockIdx.x * blockDim.x + threadIdx.x;
+    }"""
+
+    def order(seed):
+        simulated.change(seed=seed)
+        arrivals, count = allocator.pinned(4 * 30 * 8).view(np.int32), allocator.pinned(4).view(np.int32)
+        count[:] = 0
+        launch(source, 30, 8, arrivals, count)
+        assert sorted(arrivals) == list(range(30 * 8))
+        return tuple(arrivals[::8] // 8), tuple(arrivals % 8)
+
+    orders = list(map(order, range(4)))
+    assert order(0) == orders[0]
+    assert [len(set(each)) for each in zip(*orders, strict=True)] == [4, 4]
+    assert len({orders[0][1][at : at + 8] for at in range(0, 30 * 8, 8)}) > 20
+
+
+def test_shared_memory_is_poison_in_every_block(allocator):
+    source = """
+    __device__ inline int& in_a_helper() { __shared__ int own; return own; }
+    extern "C" __global__ void run(int* seen) {
+      __shared__ int fixed[3];
+      extern __shared__ int sized[];
+      int* places[] = {fixed + 2, sized + 63, &in_a_helper()};
+      for (int i = 0; i < 3; ++i) seen[3 * blockIdx.x + i] = atomicExch(places[i], 0);
+    }"""
+    seen = allocator.pinned(4 * 3 * 2)
+    seen[:] = 0
+    launch(source, 2, 1, seen)
+    assert is_poison(seen)
+
+
+@pytest.mark.parametrize("waits", [True, False], ids=["in the stream's order", "without a wait"])
+def test_a_synchronous_copy_from_pageable_memory_is_only_staged(waits, allocator):
+    block, host, stream = allocator.device(16), allocator.pinned(16), new_stream()
+    call("cuMemcpyHtoD", block.address, source := np.full(16, 7, np.uint8), 16)
+    source[:] = 8
+    if waits:
+        follow(stream, 0)
+    call("cuMemcpyDtoHAsync", host, block.address, 16, stream)
+    call("cuStreamSynchronize", stream)
+    assert (host == 7).all() if waits else is_poison(host)
+
+
+def test_a_thread_that_waits_stops_only_those_that_wait_for_the_same_work(allocator):
+    host, slow, other = allocator.pinned(16), new_stream(), new_stream()
+    started, may_end = threading.Event(), threading.Event()
+    Stream.of(slow).submit(lambda: (started.set(), may_end.wait(10)))
+    with ThreadPoolExecutor(2) as pool:
+        waiters = [pool.submit(call, "cuStreamSynchronize", slow) for _ in range(2)]
+        started.wait(10)
+        begin_capture(other)
+        call("cuMemsetD8Async", host.ctypes.data, 7, 16, other)
+        call("cuGraphLaunch", call("cuGraphInstantiate", call("cuStreamEndCapture", other), 0), other)
+        call("cuStreamSynchronize", other)
+        for _ in range(2):
+            with refused("NOT_READY"):
+                call("cuStreamQuery", slow)
+        assert (host == 7).all() and not any(waiter.done() for waiter in waiters)
+        may_end.set()
+    assert [waiter.exception() for waiter in waiters] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda address: call("cuMemcpyHtoD", address, bytes(16), 16),
+        lambda address: call("cuMemcpyDtoH", bytearray(16), address, 16),
+        lambda address: call("cuMemcpyAsync", address, address + 8, 8, 1),
+        lambda address: follow(new_stream(), 0),
+        lambda address: follow(0, new_stream()),
+        lambda address: call("cuStreamSynchronize", 0),
+    ],
+    ids=["upload", "download", "copy", "record", "wait", "synchronize"],
+)
+def test_the_legacy_stream_spoils_another_threads_capture_of_a_blocking_stream(use, allocator, simulated):
+    block = allocator.device(16)
+    begin_capture(stream := call("cuStreamCreate", 0))
+    with refused("STREAM_CAPTURE_IMPLICIT"):
+        on_another_thread(use, block.address)
+    with refused("INVALIDATED"):
+        call("cuStreamEndCapture", stream)
+    on_another_thread(use, block.address)
+    assert simulated.counts()["legacy stream uses"] == 2
 
 
 def test_one_gpu_cannot_reach_anothers_memory(simulated):

@@ -1,0 +1,60 @@
+"""Each planted fault changes an answer without an error, from the moment that it is set until it is taken away."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import trtbuild
+from tests.simulated.faults import FAULTS, Edit
+from tests.support import shapes
+from tests.support.detections import rows
+from trtbuild.gpu import call, gpus
+from trtbuild.tasks.thresholds import Thresholds
+
+pytestmark = pytest.mark.gpu
+PICTURE, OTHER = (shapes.scene(seed)[0] for seed in range(2))
+
+
+def with_gaps_between_rows(picture):
+    wide = np.hstack([picture, np.zeros_like(picture)])
+    with gpus()[0].current():
+        call("cuMemcpyHtoD", address := int(call("cuMemAlloc", wide.nbytes)), wide, wide.nbytes)
+    interface = wide[:, : picture.shape[1]].__array_interface__
+    return SimpleNamespace(__cuda_array_interface__=interface | {"data": (address, False)})
+
+
+def in_one_batch(model, *confs):
+    pipeline, recipe = model._pipeline, model.manifest.letterbox
+    wanted = (Thresholds.of(model.manifest, conf=conf) for conf in confs)
+    return pipeline._run_batch(recipe, [pipeline.prepare_picture(PICTURE, recipe, x)[1] for x in wanted])
+
+
+def test_every_fault(bundle, simulated):
+    special = {
+        "preprocessing: rows with gaps are taken to be packed": with_gaps_between_rows(PICTURE),
+        "decoder: red and blue are swapped": shapes.encode(PICTURE, "JPEG", subsampling=0),
+        "decoder: subsampled chroma is misplaced": shapes.encode(PICTURE, "JPEG", subsampling=2),
+        "decoder: grey fills only the red channel": shapes.encode(Image.fromarray(PICTURE).convert("L"), "JPEG"),
+    }  # fmt: skip
+
+    def answer(name, fault):
+        simulated.change(wrong=None)
+        model.predict([OTHER, OTHER], conf=0.5)  # what a fault leaves in place must not be right already
+        simulated.change(wrong=fault)
+        if name in special:
+            return rows(model.predict(special[name], conf=0.001)[0]).tolist()
+        return [rows(result).tolist() for result in in_one_batch(model, 0.001, 0.99999)]
+
+    with trtbuild.load(bundle, "cuda") as model:
+        for name in FAULTS:
+            before, wrong, after = (answer(name, fault) for fault in (None, name, None))
+            assert before == after != wrong, name
+
+
+def test_a_fault_that_cannot_be_planted_is_an_error(simulated):
+    with pytest.raises(ValueError, match="There is no fault"):
+        simulated.change(wrong="upload")
+    with pytest.raises(AssertionError, match="no longer has"):
+        Edit("upload.cu", "a line that is gone", "")("")
