@@ -74,6 +74,10 @@ class Config(RtxConfig):
         return self._caches[0]
 
 
+class BuilderFlags(Wrapper):
+    _lacks = ("REQUIRE_USER_ALLOCATION",)
+
+
 class PluginLayer:
     def __init__(self, inputs, outputs):
         self._inputs, self._outputs = inputs, outputs
@@ -202,6 +206,7 @@ class RtxBuilder(Wrapper):
             capabilities = [int(each.name.removeprefix("SM")) for each in chosen] or PORTABLE
             plan = describe(network, _profiles(network, config), "rtx", capabilities)
             plan.max_aux_streams = config.max_aux_streams
+            plan.allocates = not config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             plans.save(plans.path_of(State.plans, content), plan)
         return content
 

@@ -291,7 +291,7 @@ class ExecutionContext:
         return True
 
     def _is_capturable(self):
-        return self._engine._context.machine.settings.capturable
+        return self._engine._context.machine.settings.capturable and not self._plan.allocates
 
     def _branches(self, stream):
         """The auxiliary streams that were given, then blocking ones of its own for the rest."""

@@ -32,10 +32,11 @@ class SimulatedMachine(Machine):
         if State.machine is self and settings.keys() & {"gpus", "driver", "tensorrt"}:
             plug_in(self)
 
-    def teach(self, bundle, network=None):
+    def teach(self, bundle, network=None, *, user_allocation=False):
         """Let a plan that was built elsewhere load. `network` is its `INetworkDefinition`.
 
-        By default that is lowered again from the bundle's source, by today's code.
+        By default that is lowered again from the bundle's source, by today's code. A plan does not show whether
+        TensorRT-RTX built it with `REQUIRE_USER_ALLOCATION`, so it cannot be captured unless `user_allocation` says so.
         """
         from tests.simulated import builder, plans
         from tests.support.networks import network_of
@@ -49,6 +50,7 @@ class SimulatedMachine(Machine):
             plan = builder.describe(
                 network, profiles, manifest.flavor, [int(x[2:]) for x in manifest.targets]
             )
+        plan.allocates = manifest.flavor == "rtx" and not user_allocation
         plans.save(plans.path_of(self.plans, bundle.plan), plan)
 
 
@@ -110,6 +112,7 @@ def simulated(request, tmp_path_factory, monkeypatch):
 
         simulated.change(gpus=["L4", "H100"], driver=12080, memory=64 << 20, tensorrt=True)
         simulated.change(wrong_by=0.5, wrong_at_batch=4)   # a wrong engine: build first, or verification sees it
+        simulated.change(wrong="selection: nothing is suppressed")   # or another key of `faults.FAULTS`
         simulated.change(fatal=True)                       # or idle=True, nvjpeg=False, capturable=False
 
     Children inherit the machine through `os.environ`, so make a `Server` inside the test. For an environment of

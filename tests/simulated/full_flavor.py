@@ -2,7 +2,7 @@
 
 import tensorrt_rtx
 
-from tests.simulated.builder import Builder, OnnxParser
+from tests.simulated.builder import Builder, BuilderFlags, OnnxParser
 from tests.simulated.engines import Runtime, version_of
 from tests.simulated.plugins import DimsExprs, get_plugin_registry, init_libnvinfer_plugins
 
@@ -11,6 +11,7 @@ _ONLY_IN_RTX = (
     "ComputeCapability", "CudaGraphStrategy", "DynamicShapesKernelSpecializationStrategy",
     "EngineInvalidityDiagnostics", "EngineValidity", "IRuntimeCache", "IWeightsManager",
 )  # fmt: skip
+BuilderFlag = BuilderFlags(tensorrt_rtx.BuilderFlag)
 
 
 def __getattr__(name):

@@ -33,6 +33,8 @@ class Plan:
     """A pickled `NetworkRecord`."""
     max_aux_streams: int = -1
     """As the builder had it: -1 sets no limit."""
+    allocates: bool = False
+    """While it runs, as TensorRT-RTX does unless it was built with `REQUIRE_USER_ALLOCATION`."""
 
     def corner(self, index):
         return {name: self.profiles.get(name, [shape] * 3)[index] for name, (_, shape) in self.inputs.items()}

@@ -80,6 +80,14 @@ def test_an_engines_own_streams_expose_its_capture_to_the_legacy_stream():
         captured(own, upload)
 
 
+def test_rtx_is_captured_only_if_it_was_built_not_to_allocate():
+    flagged, plain = loaded(plan()), loaded(plan(flags=()))
+    assert flagged.context.is_stream_capturable(flagged.stream) and captured(flagged)
+    assert not plain.context.is_stream_capturable(plain.stream)
+    with refused("INVALIDATED"):
+        captured(plain)
+
+
 def test_contexts_and_graphs_take_memory(simulated):
     parts = loaded(plan())
     simulated.change(context_bytes=1 << 20, graph_bytes=1 << 10)

@@ -39,18 +39,20 @@ def test_every_fault(bundle, simulated):
         "decoder: grey fills only the red channel": shapes.encode(Image.fromarray(PICTURE).convert("L"), "JPEG"),
     }  # fmt: skip
 
-    def answer(name, fault):
+    def answer(case, fault=None):
         simulated.change(wrong=None)
         model.predict([OTHER, OTHER], conf=0.5)  # what a fault leaves in place must not be right already
         simulated.change(wrong=fault)
-        if name in special:
-            return rows(model.predict(special[name], conf=0.001)[0]).tolist()
+        if case:
+            return rows(model.predict(special[case], conf=0.001)[0]).tolist()
         return [rows(result).tolist() for result in in_one_batch(model, 0.001, 0.99999)]
 
     with trtbuild.load(bundle, "cuda") as model:
+        right = {case: answer(case) for case in (None, *special)}
         for name in FAULTS:
-            before, wrong, after = (answer(name, fault) for fault in (None, name, None))
-            assert before == after != wrong, name
+            case = name if name in special else None
+            assert answer(case, name) != right[case], name
+        assert {case: answer(case) for case in right} == right
 
 
 def test_a_fault_that_cannot_be_planted_is_an_error(simulated):

@@ -101,6 +101,7 @@ def test_the_tensorrt_module():
         assert_same_signature(function, getattr(rtx, function.__name__))
     assert not any(hasattr(full_flavor, name) for name in ("ComputeCapability", "IRuntimeCache"))
     assert not hasattr(lean, "IRuntimeCache")
+    assert not hasattr(full_flavor.BuilderFlag, "REQUIRE_USER_ALLOCATION")
     # No library that installs has these.
     assert public(builder.Network) - public(rtx.INetworkDefinition) == {"add_plugin_v2", "add_plugin_v3"}
 
