@@ -15,6 +15,7 @@ from trtbuild.quality.evaluation.dataset import Subject
 from trtbuild.quality.evaluation.formats import read_dataset
 from trtbuild.quality.evaluation.scoring import Predict, score
 from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.vision.decode import Picture
 
 CONF, IOU = 0.001, 0.7  # with one class for each anchor, which is all that Ultralytics' `predict` offers
@@ -69,9 +70,10 @@ def ours(precision: Any) -> tuple[trtbuild.Model, str]:
     if gpus():
         return trtbuild.load(bundle, "cuda"), f"the engine on {gpus()[0].name}"
     graph = for_tensorrt(load_graph(bundle.source), bundle.manifest.options)
-    return trtbuild.Model(
-        bundle.manifest, ReferenceExecutor(graph)
-    ), "the rewritten graph on the CPU, no engine"
+    return (
+        trtbuild.Model(Pipeline(bundle.manifest, ReferenceExecutor(graph))),
+        "the rewritten graph on the CPU, no engine",
+    )
 
 
 def measure() -> Iterator[Difference]:

@@ -23,6 +23,7 @@ from trtbuild.quality.evaluation.scoring import Predict, score
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import read_network
 from trtbuild.reference.stored import SelectingExecutor
+from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.vision.decode import Picture
 from trtbuild.vision.letterbox import letterbox
 
@@ -70,8 +71,11 @@ def ours(bundle: trtbuild.Bundle) -> Iterator[tuple[str, trtbuild.Model]]:
     source, toolchain, *_ = prepare(bundle, None, None, {})
     with source.define_head(toolchain) as net:
         network = ReadBack(read_network(net.trt, net.definition))
-    executor = SelectingExecutor(bundle.manifest, network, dict)
-    yield "fp16 (TensorRT's network on the CPU, no engine)", trtbuild.Model(bundle.manifest, executor)
+    executor = SelectingExecutor(bundle.manifest, network)
+    yield (
+        "fp16 (TensorRT's network on the CPU, no engine)",
+        trtbuild.Model(Pipeline(bundle.manifest, executor)),
+    )
 
 
 def measure(size: int = 800, images: int = 128) -> Iterator[Difference]:

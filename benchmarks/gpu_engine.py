@@ -43,7 +43,10 @@ def measure() -> Iterator[Ratio]:
     pipeline = GpuPipeline(bundle.manifest, plans)
     recipe, pictures = pipeline.recipe(None), [read_image(path) for path in photos()[:runs]]
     batch, _ = letterbox(pictures[:1], recipe)
-    engines = onnx_route(toolchain, side), Plans(raw, kit, gpu).for_tensors, plans.for_tensors
+    engines = [onnx_route(toolchain, side)]
+    engines += [
+        EngineExecutor(x.plan, kit, gpu, x.manifest.inputs, x.manifest.outputs) for x in (raw, bundle)
+    ]
     for engine in engines:
         engine.infer({"images": batch})
     timers = [functools.partial(engine.time_engine, [batch.shape], runs) for engine in engines]

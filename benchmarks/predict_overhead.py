@@ -45,6 +45,7 @@ def measure() -> Iterator[Ratio]:
             with plugged_in(machine):
                 bundle = trtbuild.build(WEIGHTS, size=640, nms=nms, verify=False).save(folder / nms)
             variables = os.environ | machine.environment | {"TRTBUILD_CACHE_DIR": str(folder / "cache")}
+            variables["TRTBUILD_SELF_CHECK"] = "off"  # an idle device computes nothing
             variables["PYTHONPATH"] = os.pathsep.join(
                 [str(code), str(code / "plugins"), variables["PYTHONPATH"]]
             )

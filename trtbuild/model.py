@@ -1,9 +1,8 @@
 """`load`: a bundle, ready to run."""
 
-import functools
 import io
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -14,14 +13,15 @@ from trtbuild.compiler import installed_flavors, toolkit
 from trtbuild.compiler.flavors import INSTALL_HINTS
 from trtbuild.errors import DeviceError, InputError
 from trtbuild.gpu import Gpu, select_gpu
-from trtbuild.quality.verification.selfcheck import check_engine
+from trtbuild.quality.verification.selfcheck import checked_pipeline
 from trtbuild.reference.stored import cpu_executor
-from trtbuild.runtime.gpu_pipeline import GpuPipeline, served_batches
+from trtbuild.runtime.gpu_pipeline import GpuPipeline
+from trtbuild.runtime.jpeg import JpegDecoder, jpeg_decoder
 from trtbuild.runtime.pictures import device_images
 from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.runtime.plans import Plans
 from trtbuild.runtime.streaming import Streams
-from trtbuild.runtime.tensors import Executor, TensorLike, cuda_interface
+from trtbuild.runtime.tensors import TensorLike, cuda_interface
 from trtbuild.runtime.tiled import predict_tiled, tiling_for
 from trtbuild.tasks.results import Result
 from trtbuild.tasks.thresholds import Thresholds
@@ -34,11 +34,11 @@ _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or u
 class Model:
     """Made by `load`. Safe to share between threads."""
 
-    def __init__(self, manifest: Manifest, executor: Executor) -> None:
-        self.manifest = manifest
-        self.device = executor.device
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.manifest = pipeline.manifest
+        self.device = pipeline.device
         """`cuda:N` is the TensorRT engine, and `cpu` the reference executor, or ONNX Runtime for ONNX."""
-        self._executor, self._pipeline = executor, pipeline_for(manifest, executor)
+        self._executor, self._pipeline = pipeline.executor, pipeline
         self._closed = False
 
     def predict(
@@ -147,28 +147,28 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
 
     `device` is auto, cuda, cuda:N or cpu; auto is the CPU only where there is no NVIDIA driver.
     `buffers` is who allocates GPU memory: auto, which is the CUDA driver, torch or pycuda.
-    The first load of a plan on a kind of GPU checks its answers, and raises `DeviceError` if they are wrong.
+    On a GPU the model checks itself, and raises `DeviceError` if its answers are wrong.
     """
     gpu = select_gpu(device)
     if not isinstance(bundle, Bundle):
         bundle = Bundle.open(bundle)
-    return Model(bundle.manifest, open_executor(bundle, gpu, buffers))
+    return Model(open_pipeline(bundle, gpu, buffers))
 
 
-def open_executor(bundle: Bundle, gpu: Gpu | None, buffers: str = "auto") -> Executor:
-    if gpu is None:
-        return cpu_executor(bundle)
+def open_pipeline(
+    bundle: Bundle,
+    gpu: Gpu | None,
+    buffers: str = "auto",
+    jpeg: Callable[[Gpu], JpegDecoder | None] = jpeg_decoder,
+) -> Pipeline:
     manifest = bundle.manifest
+    if gpu is None:
+        return Pipeline(manifest, cpu_executor(bundle))
     check_loadable(manifest, gpu)
-    open_plans = functools.partial(Plans, bundle, toolkit(manifest.flavor), gpu, buffers)
-    options = manifest.options
-    batches = [*served_batches(options.max_batch), options.opt_batch or 1]
-    check_engine(bundle, gpu, open_plans, batches)
-    return open_plans()
-
-
-def pipeline_for(manifest: Manifest, executor: Executor) -> Pipeline:
-    return GpuPipeline(manifest, executor) if isinstance(executor, Plans) else Pipeline(manifest, executor)
+    kit = toolkit(manifest.flavor)
+    return checked_pipeline(
+        bundle, lambda graphs: GpuPipeline(manifest, Plans(bundle, kit, gpu, buffers, graphs), jpeg)
+    )
 
 
 def check_loadable(manifest: Manifest, gpu: Gpu) -> None:

@@ -8,12 +8,11 @@ from trtbuild.bundle.files import Bundle
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
-from trtbuild.model import check_loadable, open_executor
+from trtbuild.model import check_loadable, open_pipeline
 from trtbuild.runtime.batcher import Batcher
 from trtbuild.runtime.gpu_pipeline import GpuPipeline
 from trtbuild.runtime.jpeg import jpeg_decoder
 from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.runtime.plans import Plans
 
 
 class Replica(NamedTuple):
@@ -40,13 +39,9 @@ class Devices:
         replicas = []
         with ExitStack() as on_failure:
             for gpu in devices:
-                executor = on_failure.enter_context(closing(open_executor(bundle, gpu)))
-                pipeline: Pipeline
-                if isinstance(executor, Plans):
-                    pipeline = GpuPipeline(bundle.manifest, executor, self._jpeg.get)
+                pipeline = on_failure.enter_context(closing(open_pipeline(bundle, gpu, jpeg=self._jpeg.get)))
+                if isinstance(pipeline, GpuPipeline):
                     pipeline.warm_up_infer()
-                else:
-                    pipeline = Pipeline(bundle.manifest, executor)
                 replicas.append(
                     Replica(pipeline, on_failure.enter_context(closing(pipeline.start_batching())))
                 )

@@ -37,6 +37,7 @@ def benchmark(
 
 
 STEPS = (
+    Step("main_job", 15, tests="tests/api/test_main_job.py", needs_data=True),
     Step("doctor", 2, command="-m trtbuild_api doctor"),
     Step("runtime", 8, tests="tests/runtime"),
     Step("plugins", 5, tests="tests/plugins"),
@@ -65,4 +66,4 @@ def arguments(step: Step, table: Sequence[Step]) -> list[str]:
     own, named = step.tests.split(), [path for other in table for path in other.tests.split()]
     ignored = [f"--ignore={path}" for path in named if path.startswith(tuple(f"{x}/" for x in own))]
     line_for_each_test = ["-v", "--color=no", "-o", "console_output_style=classic"]
-    return ["-m", "pytest", "--gpu", *line_for_each_test, "--tb=short", *own, *ignored]
+    return ["-m", "pytest", "--gpu", *line_for_each_test, "--tb=short", "-rP", *own, *ignored]

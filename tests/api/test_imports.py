@@ -27,8 +27,9 @@ print("torch" in sys.modules)
 """
 
 
-def test_a_gpu_is_served_without_torch_and_loads_without_a_frontend(simulated, tmp_path):
-    bundle = trtbuild.build(shapes.WEIGHTS, size=64, verify=False)
+def test_a_gpu_is_served_without_torch_and_loads_without_a_frontend(simulated, tmp_path, monkeypatch):
+    bundle = trtbuild.build(shapes.WEIGHTS, size=64)
+    monkeypatch.setenv("TRTBUILD_SELF_CHECK", "warn")  # it runs, and fails
     simulated.change(idle=True)  # a simulated engine that did its work would need torch itself
     (image := tmp_path / "a.jpg").write_bytes(shapes.encode(shapes.scene(0)[0], "JPEG"))
     command = [sys.executable, "-c", SERVE, bundle.save(tmp_path / "bundle"), image]

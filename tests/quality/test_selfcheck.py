@@ -1,8 +1,6 @@
 """The check at load. Engines here run on the simulated device."""
 
 import logging
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -81,22 +79,6 @@ def test_a_bundle_with_no_answers_loads_with_a_log_line(simulated, tensors, capl
     with caplog.at_level(logging.INFO, "trtbuild.selfcheck"):
         trtbuild.load(unverified, "cuda").close()
     assert "keeps no answers" in caplog.text and SELF_CHECK not in unverified.files()
-
-
-def test_checking_imports_no_torch(bundle, tmp_path):
-    """The simulated engine needs torch itself, so here an engine that finds nothing stands in."""
-    script = """if True:
-        import sys, numpy as np, trtbuild
-        from trtbuild.quality.verification.selfcheck import _faults
-        bundle = trtbuild.Bundle.open(sys.argv[1])
-        def infer(inputs):
-            return {y.name: np.zeros((len(inputs["images"]), *y.shape[1:]), y.dtype) for y in bundle.manifest.outputs}
-        print(_faults(bundle, infer, "fp16", [4])[-1], "torch" in sys.modules)
-    """
-    done = subprocess.run(
-        [sys.executable, "-c", script, bundle.save(tmp_path / "b")], capture_output=True, text=True
-    )
-    assert done.stdout == "at batch 4, detections: share missed is 1, over 0.05 False\n", done.stderr
 
 
 def test_calibration_images_stay_out_of_the_bundle(bundle):

@@ -23,6 +23,7 @@ from trtbuild.passes.pipeline import as_layers
 from trtbuild.quantize.budget import _fewest
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import layers_of, read_network
+from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.vision import samples
 
 UNSEEN = shapes.scene(9)[0]
@@ -48,7 +49,8 @@ def test_the_network_is_8_bit_and_finds_what_fp32_does(precision, request, model
         network = ReadBack(read_network(net.trt, net.definition))
         network.device = "read back"
         built, served, exact = (
-            rows(m.predict(UNSEEN)[0]) for m in (trtbuild.Model(manifest, network), simulated, model)
+            rows(m.predict(UNSEEN)[0])
+            for m in (trtbuild.Model(Pipeline(manifest, network)), simulated, model)
         )
     assert_same(built, served, iou=0.9, score=0.05)
     assert_same(served, exact, iou=0.9, score=0.05)

@@ -53,7 +53,8 @@ def test_every_batch_size_runs_in_a_cuda_graph_and_matches_the_reference(on_gpu,
         ):
             assert found.device == "cuda:0"
             assert_same(rows(found), rows(expected), **FP16)
-    assert all("images" in x.graphs for x in on_gpu._executor.for_images.lanes[0].bindings.values())
+    bindings = on_gpu._executor.for_images.lanes[0].bindings
+    assert all("images" in bindings[((count, 3, 160, 160),)].graphs for count in (1, 4))
 
 
 def test_new_threads_get_their_own_answers(on_gpu, thorough):
@@ -144,9 +145,9 @@ def test_pycuda_runs_without_torch(bundle, tmp_path):
 
 
 def test_a_damaged_plan_is_an_error(bundle):
-    damaged = dataclasses.replace(bundle, plan=bundle.plan[:5000])
-    with pytest.raises(trtbuild.DeviceError, match="cannot load the plan"), trtbuild.load(damaged) as loaded:
-        loaded.infer({"images": letterbox(PICTURES[:1], bundle.manifest.letterbox)[0]})
+    damaged = dataclasses.replace(bundle, _others=bundle._others | {"head.engine": bundle.head_plan[:5000]})
+    with pytest.raises(trtbuild.DeviceError, match="cannot load the plan"):
+        trtbuild.load(damaged)
 
 
 def test_doctor_runs_an_engine():

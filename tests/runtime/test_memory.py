@@ -10,7 +10,7 @@ import pytest
 import trtbuild
 from tests.support import shapes
 from tests.support.graphs import document, node
-from trtbuild.gpu import gpus
+from trtbuild.gpu import call, gpus
 from trtbuild.runtime.buffers import BlockPool, DriverAllocator
 from trtbuild.runtime.jpeg import JpegDecoder
 from trtbuild.runtime.stream import Stream
@@ -107,7 +107,7 @@ def test_a_pool_keeps_only_so_much_and_gives_it_up_when_memory_is_short(simulate
 def test_a_block_may_be_dropped_during_a_capture(simulated):
     with gpus()[0].current():
         blocks = [DriverAllocator(gpus()[0]).device(MIB)]
-        assert Stream().capture(blocks.clear) is not None
+        call("cuGraphExecDestroy", Stream().capture(blocks.clear))
     assert held(simulated) == (0, 0)
 
 

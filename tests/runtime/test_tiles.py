@@ -34,7 +34,7 @@ def test_the_image_is_uploaded_once_and_its_tiles_share_batches(simulated, built
         work = simulated.counts() - before
         plans = model._executor
         staged = plans.for_images.on_a_lane(lambda lane: TRANSFER.unpack_from(plans.call_of(lane)._table)[2])
-    assert (work["cuMemcpyHtoD"], work["bytes host to device"], work["cuGraphLaunch"]) == (
+    assert (work["cuMemcpyAsync"], work["bytes host to device"], work["cuGraphLaunch"]) == (
         1,
         PICTURE.nbytes,
         2,

@@ -155,8 +155,9 @@ def test_no_graph_is_captured_while_the_callers_iterator_runs(built, simulated, 
         Stream, "capture", lambda *x: threads.append(threading.current_thread()) or capture(*x)
     )
     with trtbuild.load(built, "cuda") as loaded:
+        threads.clear()
         assert len(loaded.predict(iter(PICTURES[:4]))) == 4
-    assert threads == [threading.current_thread()] * 2
+    assert threads == [threading.current_thread()]  # for the second lane
 
 
 def test_a_capture_that_a_kernel_cannot_join_runs_without_a_graph(built, on_cpu, simulated, monkeypatch):
@@ -170,11 +171,12 @@ def test_a_capture_that_a_kernel_cannot_join_runs_without_a_graph(built, on_cpu,
     assert not simulated.counts().get("cuGraphLaunch")
 
 
-def test_a_server_has_both_plans_ready(built, simulated):
+def test_a_server_is_ready_for_tensors_with_one_engine(built, simulated):
     (replica,) = Devices(gpus(), gpu_jpeg=False).load(built)
     ready = simulated.counts()
-    replica.pipeline.infer({"images": letterbox(PICTURES[:1], built.manifest.letterbox)[0]})
-    assert ready["deserialize_cuda_engine"] == 2
+    for count in (1, 2):
+        replica.pipeline.infer({"images": letterbox(PICTURES[:count], built.manifest.letterbox)[0]})
+    assert simulated.counts()["deserialize_cuda_engine"] == 1
     assert simulated.counts()["cuGraphInstantiate"] == ready["cuGraphInstantiate"]
     replica.close()
 
@@ -183,10 +185,11 @@ def test_files_are_decoded_on_the_gpu_in_order_and_all_is_given_back(built, simu
     files = [shapes.encode(picture, "JPEG", quality=95) for picture in PICTURES[:4]]
     (tmp_path / "a.jpg").write_bytes(files[0])
     with trtbuild.load(built, "cuda") as loaded:
+        before = simulated.counts()
         found = loaded.predict([tmp_path / "a.jpg", *files[1:], shapes.encode(PICTURES[4])])
         for result, (_, boxes, labels) in zip(found, SCENES, strict=True):
             assert_finds(rows(result), boxes, labels)
-        assert simulated.counts()["JPEG decodes"] == 4
+        assert (simulated.counts() - before)["JPEG decodes"] == 4
         with pytest.raises(trtbuild.InputError, match="Image 1 is truncated"):
             loaded.predict(iter([files[0], files[1][:900]]))
         assert loaded.predict([]) == loaded.predict(iter([])) == []
@@ -227,17 +230,40 @@ def test_images_on_the_device_that_cannot_be_used(built, on_cpu, simulated):
                 model.predict(image)
 
 
-def test_the_second_plan_is_loaded_and_counted_when_infer_needs_it(built, simulated):
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_infer_sees_every_candidate_and_has_the_self_contained_plans_outputs(device, on_cpu):
+    few, native = small(max_batch=2, max_candidates=2), small(max_batch=2, nms="native")
+    inputs = {"images": letterbox(PICTURES[:2], few.manifest.letterbox)[0]}
+    expected = trtbuild.load(native, "cpu").infer(inputs)
+    assert expected["num_dets"].max() > 2
+    with trtbuild.load(few, device) as loaded:
+        loaded.predict(PICTURES[:2], conf=0.9, max_det=1)
+        answers = [loaded.infer(inputs)]
+        if device == "cuda":
+            answers.append({name: to_host(y) for name, y in loaded.infer(inputs, on_device=True).items()})
+    for found in answers:
+        assert [(name, y.dtype) for name, y in found.items()] == [
+            (y.name, y.dtype) for y in few.manifest.outputs
+        ]
+        for name, y in expected.items():
+            np.testing.assert_allclose(found[name], y, atol=0.1 if name == "bboxes" else 0.005)
+
+
+def test_thresholds_that_differ_only_in_their_values_are_each_applied(on_gpu, on_cpu):
+    asked = [{"conf": 0.25, "iou": 0.7}, {"conf": 0.001, "iou": 0.99}, {"conf": 0.25, "max_det": 1}]
+    expected = [on_cpu.predict(PICTURES[0], **each)[0] for each in asked]
+    assert len(set(map(len, expected))) == 3
+    assert_equal([on_gpu.predict(PICTURES[0], **each)[0] for each in asked], expected)
+
+
+def test_spare_rows_do_not_read_the_last_calls_images(built, on_cpu, simulated):
+    """Those may have been freed."""
     with trtbuild.load(built, "cuda") as loaded:
-        (result,) = loaded.predict(PICTURES[0])
-        before = loaded._pipeline.memory_bytes
-        assert simulated.counts()["deserialize_cuda_engine"] == 1
-        assert before >= simulated.counts()["device bytes held"]
-        outputs = loaded.infer({"images": letterbox(PICTURES[:1], built.manifest.letterbox)[0]})
-        assert outputs["num_dets"].item() == len(result)
-        assert simulated.counts()["deserialize_cuda_engine"] == 2
-        assert loaded._pipeline.memory_bytes >= before + len(built.plan)
-    assert simulated.counts()["device bytes held"] == 0
+        pipeline, recipe = loaded._pipeline, built.manifest.letterbox
+        loaded.predict([OnDevice(x) for x in PICTURES[:2]])
+        gc.collect()
+        found = pipeline._run_images([pipeline.prepare_picture(PICTURES[2], recipe)[1]], recipe, 2)
+    assert_equal(found, on_cpu.predict(PICTURES[2]))
 
 
 def test_outputs_on_the_device_outlive_later_calls_and_the_model():

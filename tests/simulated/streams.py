@@ -266,8 +266,9 @@ class Stream(Handled):
 
     @_not_during_work
     def destroy(self):
-        self.run()
-        self.context.streams.remove(self)
+        """It does not wait: what is queued is done when something else waits for it."""
+        if self.has_reached(self.submitted):
+            self.context.streams.remove(self)
         super().destroy()
 
     def _implicitly_ordered(self):

@@ -13,6 +13,7 @@ from trtbuild.reference.executor import ReferenceExecutor
 from trtbuild.reference.network.readback import ReadBack
 from trtbuild.reference.network.record import read_network
 from trtbuild.runtime.engine import EngineExecutor
+from trtbuild.runtime.pipeline import Pipeline
 
 
 def run_read_back(graph, *input_sets):
@@ -55,4 +56,4 @@ def read_back_model(bundle):
     with network_of(bundle) as net:
         executor = ReadBack(read_network(net.trt, net.definition))
         executor.device = "read back"
-        yield trtbuild.Model(bundle.manifest, executor)
+        yield trtbuild.Model(Pipeline(bundle.manifest, executor))

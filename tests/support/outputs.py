@@ -4,6 +4,7 @@ import numpy as np
 
 import trtbuild
 from trtbuild.bundle.preparation import Letterbox
+from trtbuild.runtime.pipeline import Pipeline
 
 SIZE = (64, 96)
 PICTURE = np.full((100, 300, 3), 40, np.uint8)
@@ -66,4 +67,4 @@ def manifest_for(task, bundle, size=SIZE):
 
 
 def model_for(task, bundle, outputs=None, size=SIZE):
-    return trtbuild.Model(manifest_for(task, bundle, size), Fixed(outputs or outputs_for(task)))
+    return trtbuild.Model(Pipeline(manifest_for(task, bundle, size), Fixed(outputs or outputs_for(task))))

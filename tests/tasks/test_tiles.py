@@ -14,6 +14,7 @@ import trtbuild
 from tests.support import shapes
 from tests.support.outputs import NAMES, manifest_for, model_for
 from trtbuild import Result
+from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.tasks import FIRST_FRAME, merging
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild.vision.boxes import pairwise_iou
@@ -75,7 +76,7 @@ def painted(boxes=BOXES, height=192, width=256):
 
 
 def painter(task, bundle):
-    return trtbuild.Model(manifest_for(task, bundle, (SIDE, SIDE)), Painted(task))
+    return trtbuild.Model(Pipeline(manifest_for(task, bundle, (SIDE, SIDE)), Painted(task)))
 
 
 @pytest.mark.parametrize("overlap", [0, 0.2, 0.9])

@@ -188,6 +188,16 @@ class Manifest(_Part):
         return self.options.nms == "kernel"
 
     @property
+    def infer_selects(self) -> bool:
+        """`outputs` are detections, which `infer` gets from the head plan and the selection kernel."""
+        return self.head_plan is not None and self.adapter is None
+
+    @property
+    def shares_batches(self) -> bool:
+        """Requests for tensors can be joined and split along the first axis, which a head's `anchors` lack."""
+        return self.batchable and not self.plan_is_head
+
+    @property
     def is_onnx(self) -> bool:
         """Built from an ONNX model, which ONNX Runtime runs on the CPU."""
         return ONNX_SOURCE in self.files

@@ -45,13 +45,14 @@ class ContextFactory:
     """Makes execution contexts that use the caller's scratch memory, and on RTX a runtime cache."""
 
     def __init__(self, kit: Toolkit, engine: Any, cache_name: str) -> None:
-        self._engine = engine
+        self._engine, self._is_rtx = engine, kit.flavor == "rtx"
         self._cache = None
+        self.aux_streams: int = engine.num_aux_streams
         self.scratch_size: int = engine.device_memory_size_v2
         self.lock = threading.Lock()
         self._path = cache_dir() / "runtime" / (cache_name + "-no-tf32" * tf32_is_overridden())
         self._settings = own_memory = kit.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if kit.flavor == "rtx":
+        if self._is_rtx:
             self._settings = config = engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(own_memory)
             # Lazy specialisation would leave the slower generic kernels in the captured CUDA graph.
@@ -66,6 +67,16 @@ class ContextFactory:
     def create(self) -> Any:
         return self._engine.create_execution_context(self._settings)
 
+    def can_capture(self, context: Any, stream: int) -> bool:
+        """Only RTX can be asked. It says no for control flow, and for a plan that allocates while it runs."""
+        return not self._is_rtx or bool(context.is_stream_capturable(stream))
+
     def save_cache(self) -> None:
         if self._cache is not None:
             _save(self._path, self._cache)
+
+    def close(self) -> None:
+        """Destroys the engine. Its contexts must have gone."""
+        self._settings = None
+        self._cache = None
+        self._engine = None

@@ -23,6 +23,8 @@ def configure(net: Network, profiles: Profiles, toolchain: Toolchain, reports: b
     if reports:
         config.progress_monitor = net.keep(make_monitor(net.trt))
     config.clear_flag(net.trt.BuilderFlag.TF32)
+    if toolchain.kit.flavor == "rtx":  # or it allocates while it runs, which no CUDA graph can capture
+        config.set_flag(net.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if workspace := _workspace_bytes(toolchain):
         config.set_memory_pool_limit(net.trt.MemoryPoolType.WORKSPACE, workspace)
     if toolchain.suits_other_models:

@@ -43,7 +43,7 @@ class Toolkit:
         self.version: str = self.trt.__version__
         self.release = tuple(map(int, self.version.split(".")[:2]))
         self._check_release()
-        self._listeners: dict[object, list[str]] = {}
+        self._listeners: dict[object, tuple[int, list[str]]] = {}
         self._listeners_lock = threading.Lock()
         self.logger = self._make_logger()
         if flavor == "tensorrt":
@@ -66,12 +66,12 @@ class Toolkit:
         )
 
     @contextmanager
-    def errors(self) -> Iterator[list[str]]:
-        """Collect what TensorRT logs as errors: a failed call itself returns only `None` or `False`."""
+    def errors(self, level: int = logging.ERROR) -> Iterator[list[str]]:
+        """Collect what TensorRT logs at `level` or above: a failed call itself returns only `None` or `False`."""
         messages: list[str] = []
         token = object()
         with self._listeners_lock:
-            self._listeners[token] = messages
+            self._listeners[token] = level, messages
         try:
             yield messages
         finally:
@@ -82,9 +82,9 @@ class Toolkit:
         # Severities run from 0, an internal error, to 4, verbose.
         level = (logging.ERROR, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)[int(severity)]
         _log.log(level, "%s", message)
-        if level == logging.ERROR:
-            with self._listeners_lock:
-                for messages in self._listeners.values():
+        with self._listeners_lock:
+            for least, messages in self._listeners.values():
+                if level >= least:
                     messages.append(message)
 
     def _make_logger(self) -> Any:

@@ -71,18 +71,6 @@ def up_to_head(graph: Graph) -> Graph:
     return prune(g)
 
 
-def after_head(graph: Graph) -> Graph:
-    """The rest of a detector, whose inputs are the outputs of `up_to_head`."""
-    node, tensors = _head_reader(graph), head_tensors(graph)
-    g = Graph(graph.ops)
-    moved = {x: g.input(name, x.dtype, x.profile) for name, x in tensors.items()}
-    moved.update(
-        zip(node.outputs, g.node(node.op, [moved[x] for x in node.inputs], **node.attrs), strict=True)
-    )
-    g.outputs = {name: moved[y] for name, y in graph.outputs.items()}
-    return g
-
-
 def lower_detection(graph: Graph, *, efficient: bool) -> Graph:
     def lower(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
         if node.op == "decode" and node.attrs.get("decoded"):

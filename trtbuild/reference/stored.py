@@ -8,20 +8,24 @@ from trtbuild.bundle.manifest import Manifest
 from trtbuild.reference.onnx import require_extra
 from trtbuild.reference.selection import select
 from trtbuild.runtime.tensors import Executor, Outputs, TensorLike
-from trtbuild.tasks.selection import Selected, kernel_head
+from trtbuild.tasks.selection import Selected, as_outputs, kernel_head
 from trtbuild.tasks.thresholds import Thresholds
 
 
 class SelectingExecutor:
-    """For a bundle with a head plan. The model is run once, to its head, and `finish` does the rest of `infer`."""
+    """For a bundle with a head plan. The model runs as far as its head, and numpy selects."""
 
     device = "cpu"
 
-    def __init__(self, manifest: Manifest, head: Executor, finish: Callable[[Outputs], Outputs]) -> None:
-        self._settings, self._head, self._finish = kernel_head(manifest), head, finish
+    def __init__(self, manifest: Manifest, head: Executor) -> None:
+        self._manifest, self._settings, self._head = manifest, kernel_head(manifest), head
 
     def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs:
-        return self._finish(self._head.infer(inputs))
+        manifest, outputs = self._manifest, self._head.infer(inputs)
+        if manifest.infer_selects:
+            built = [Thresholds.of(manifest)] * len(outputs["class_logits"])
+            outputs |= as_outputs([image.rows for image in select(self._settings, outputs, built)], manifest)
+        return {y.name: outputs[y.name].astype(y.dtype, copy=False) for y in manifest.outputs}
 
     def select(self, inputs: Mapping[str, TensorLike], thresholds: Sequence[Thresholds]) -> list[Selected]:
         """One answer for each of `thresholds`, which are those of the batch's first images."""
@@ -57,19 +61,14 @@ def cpu_executor(bundle: Bundle) -> Executor:
         require_extra()
         return _onnx_executor(bundle)
     from trtbuild.ops import load_graph
-    from trtbuild.passes.detection import after_head, up_to_head
+    from trtbuild.passes.detection import up_to_head
     from trtbuild.passes.pipeline import for_cpu
     from trtbuild.reference.executor import ReferenceExecutor
 
     graph = for_cpu(load_graph(bundle.source), manifest.options, manifest.quantization)
     if manifest.head_outputs is None:
         return ReferenceExecutor(graph, fuse=True)
-
-    def as_the_plan_gives(head: Outputs) -> Outputs:
-        return {y.name: head[y.name].astype(y.dtype, copy=False) for y in manifest.outputs}
-
-    finish = as_the_plan_gives if manifest.plan_is_head else ReferenceExecutor(after_head(graph)).infer
-    return SelectingExecutor(manifest, ReferenceExecutor(up_to_head(graph), fuse=True), finish)
+    return SelectingExecutor(manifest, ReferenceExecutor(up_to_head(graph), fuse=True))
 
 
 def _onnx_executor(bundle: Bundle) -> Executor:

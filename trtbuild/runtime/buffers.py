@@ -1,6 +1,7 @@
 """Device and pinned memory, from the CUDA driver, torch or pycuda. Each block is freed when its object is dropped."""
 
 import ctypes
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -42,6 +43,27 @@ def outside_capture(gpu: Gpu) -> Iterator[None]:
         if mode is not None:
             stack.callback(driver().cuThreadExchangeStreamCaptureMode, mode)
         yield
+
+
+class MemoryMeter:
+    """Adds up the GPU memory that the driver loses inside each `with`. TensorRT tells no other way."""
+
+    _turn = threading.RLock()  # or loads that overlap would count each other's
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def __enter__(self) -> None:
+        self._turn.acquire()
+        self._before = self._free()
+
+    def __exit__(self, *_: object) -> None:
+        self.bytes += max(self._before - self._free(), 0)
+        self._turn.release()
+
+    @staticmethod
+    def _free() -> int:
+        return int(driver().cuMemGetInfo()[1] or 0)
 
 
 class DriverAllocator:

@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import logging
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -14,12 +16,15 @@ from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.errors import DeviceError
 from trtbuild.gpu import Gpu
 from trtbuild.graph import Graph, Shape
-from trtbuild.runtime.buffers import make_allocator
+from trtbuild.runtime.buffers import MemoryMeter, make_allocator, outside_capture
 from trtbuild.runtime.lane import Lane, buffer_size
 from trtbuild.runtime.tensors import TensorLike, is_torch, shape_and_dtype
+from trtbuild_plugins.cuda import CudaError
 
 LANES = 2
 _T = TypeVar("_T")
+_OTHER_MODEL = "different models of devices"
+"""In TensorRT's warning about a plan that was built for one model of GPU alone."""
 
 
 class EngineExecutor:
@@ -31,20 +36,30 @@ class EngineExecutor:
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
         buffers: str = "auto",
+        graphs: bool = True,
     ) -> None:
         self.device, self.gpu, self._inputs = f"cuda:{gpu.index}", gpu, inputs
-        with gpu.current(), kit.errors() as errors:
+        weights = MemoryMeter()
+        with gpu.current():
             self.allocator = make_allocator(buffers, gpu)
-            self._runtime = kit.trt.Runtime(kit.logger)
-            engine = self._runtime.deserialize_cuda_engine(plan)
-            if engine is None:
-                raise DeviceError(
-                    f"{kit.flavor} {kit.version} cannot load the plan on {gpu.name}: {reasons(errors)}"
-                )
+            with weights, kit.errors() as errors, kit.errors(logging.WARNING) as warnings:
+                runtime = [kit.trt.Runtime(kit.logger)]
+                if (engine := runtime[0].deserialize_cuda_engine(plan)) is None:
+                    raise DeviceError(
+                        f"{kit.flavor} {kit.version} cannot load the plan on {gpu.name}: {reasons(errors)}"
+                    )
             contexts = ContextFactory(kit, engine, f"{hashlib.sha256(plan).hexdigest()[:32]}-{gpu.target}")
-            self._new_lane: Any = functools.partial(Lane, kit, contexts, self.allocator, inputs, outputs)
-            self.lanes: list[Lane] = [self._new_lane()]
-        self.memory_bytes = len(plan) + LANES * (contexts.scratch_size + buffer_size([*inputs, *outputs]))
+            del engine  # so that `contexts` decides when it goes
+            self.lanes: list[Lane] = []
+            self._destroy = weakref.finalize(self, _destroy, gpu, self.lanes, contexts, runtime)
+            self._destroy.atexit = False
+            self._new_lane: Any = functools.partial(
+                Lane, kit, gpu, contexts, self.allocator, inputs, outputs, graphs
+            )
+            self.lanes.append(self._new_lane())
+        self.is_for_another_model = any(_OTHER_MODEL in warning for warning in warnings)
+        lane_bytes = contexts.scratch_size + buffer_size([*inputs, *outputs])
+        self._fixed_bytes = max(len(plan), weights.bytes) + LANES * lane_bytes
         self._closing = threading.Lock()
         # Last in, first out: a caller with one thread never pays for the second lane.
         self._idle: list[Lane | None] = [*[None] * (LANES - 1), *self.lanes]
@@ -60,10 +75,22 @@ class EngineExecutor:
         )
         return cls(plan, toolchain.kit, toolchain.gpu, inputs, outputs)
 
-    def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
+    @property
+    def memory_bytes(self) -> int:
+        """With every lane in use. It grows with each execution context and graph."""
+        return self._fixed_bytes + sum(
+            x.memory.bytes for lane in self.lanes for x in [*lane.bindings.values()]
+        )
+
+    def infer(
+        self,
+        inputs: Mapping[str, TensorLike],
+        on_device: bool = False,
+        run: Callable[..., dict[str, Any]] = Lane.infer,
+    ) -> dict[str, Any]:
         tensors = {name: x.detach().contiguous() if is_torch(x) else x for name, x in inputs.items()}
         shapes = tuple(shape_and_dtype(tensors[info.name])[0] for info in self._inputs)
-        return self.on_a_lane(Lane.infer, shapes, tensors, on_device)
+        return self.on_a_lane(run, shapes, tensors, on_device)
 
     def time_engine(self, shapes: Sequence[Shape], runs: int) -> float:
         """GPU seconds for one run of the bare engine, on whatever the last call left in its inputs."""
@@ -84,6 +111,8 @@ class EngineExecutor:
                 if lane is None:
                     self.lanes.append(lane := new_lane())
                 return work(lane, *arguments)
+        except CudaError as error:
+            raise DeviceError(f"The kernels around the engine failed: {error}") from error
         finally:
             self._idle.append(lane)
             self._turns.put(None)
@@ -107,13 +136,20 @@ class EngineExecutor:
                 self._turns.get()
             try:
                 self._idle = [None] * LANES
+                self._destroy()
                 with self.gpu.current():
-                    while self.lanes:
-                        self.lanes.pop().close()
                     if drop_others:
                         drop_others()
-                    self._runtime = None
                     self.allocator.close()
             finally:
                 for _ in range(LANES):
                     self._turns.put(None)
+
+
+def _destroy(gpu: Gpu, lanes: list[Lane], contexts: ContextFactory, runtime: list[Any]) -> None:
+    """In the order that TensorRT requires, whether the executor was closed or dropped."""
+    with outside_capture(gpu):
+        while lanes:
+            lanes.pop().close()
+        contexts.close()
+        runtime.clear()

@@ -102,6 +102,10 @@ class GpuPipeline(Pipeline):
     def prepare_picture(self, picture: Any, recipe: Letterbox, thresholds: Thresholds | None = None) -> Work:
         return recipe, self._job(picture, recipe, thresholds or self.defaults), 1
 
+    def decode_on_cpu(self) -> None:
+        """From now on."""
+        self._jpeg = functools.cache(lambda _: None)
+
     def close(self) -> None:
         super().close()
         self._jpeg.cache_clear()
@@ -114,9 +118,8 @@ class GpuPipeline(Pipeline):
     def _warm_up_tensors(self, lane: Lane) -> None:
         for rows in self._batches:
             batch = (rows,) * self.manifest.batchable
-            lane.bare_run(
-                lane.binding(tuple(batch + x.opt_shape[len(batch) :] for x in self.manifest.inputs))
-            )
+            shapes = tuple(batch + x.opt_shape[len(batch) :] for x in self.manifest.inputs)
+            self.executor.prepare_infer(lane, shapes)
 
     def _capture_now(self, recipe: Letterbox, rows: int) -> None:
         """In the caller's thread. Its iterator may wait for the whole device, which CUDA forbids during a capture."""

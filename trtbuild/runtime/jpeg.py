@@ -16,6 +16,7 @@ from trtbuild.runtime.pictures import MOST_IDLE_BYTES, DevicePicture, upright_vi
 from trtbuild.runtime.stream import Stream
 
 _DEFAULT_BACKEND, _INTERLEAVED_RGB = 0, 5
+_MAJOR_VERSION, _FIRST_SAFE = 0, 13
 _INTERPOLATE_CHROMA = 1 << 5  # as libjpeg does. nvJPEG's default repeats each chroma sample.
 _State = tuple[ctypes.c_void_p, Stream]
 _log = logging.getLogger("trtbuild.runtime")
@@ -39,6 +40,12 @@ class JpegDecoder:
             self._library: Any = ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
         except (RuntimeError, OSError) as error:
             raise DeviceError(f"nvJPEG does not load: {str(error).splitlines()[0]}") from error
+        major = ctypes.c_int()
+        if self._library.nvjpegGetProperty(_MAJOR_VERSION, ctypes.byref(major)) or major.value < _FIRST_SAFE:
+            raise DeviceError(
+                f"nvJPEG {major.value} is not safe for untrusted files (CVE-2025-23272, 23273 and 23275). "
+                f"Version {_FIRST_SAFE} is, and needs CUDA {_FIRST_SAFE}."
+            )
         self._blocks = BlockPool(DriverAllocator(gpu), MOST_IDLE_BYTES)
         with gpu.current():
             if status := self._library.nvjpegCreateEx(

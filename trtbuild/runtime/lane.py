@@ -16,11 +16,11 @@ from trtbuild.bundle.manifest import TensorInfo
 from trtbuild.compiler.caches import ContextFactory
 from trtbuild.compiler.flavors import Toolkit, reasons
 from trtbuild.errors import DeviceError, InputError
-from trtbuild.gpu import driver
+from trtbuild.gpu import Gpu, driver
 from trtbuild.graph import Shape
-from trtbuild.runtime.buffers import Allocator
+from trtbuild.runtime.buffers import Allocator, MemoryMeter
 from trtbuild.runtime.stream import Stream
-from trtbuild.runtime.tensors import DeviceArray, cuda_interface, to_host
+from trtbuild.runtime.tensors import DeviceArray, Outputs, cuda_interface, to_host
 
 MAX_CUDA_GRAPHS = 32
 _ALIGNMENT = 256
@@ -55,6 +55,8 @@ class Binding:
     context: Any
     inputs: dict[str, Slot]
     outputs: dict[str, Slot]
+    memory: MemoryMeter
+    """What the context and its graphs take."""
     runs: dict[str, Callable[[], None]] = field(default_factory=dict)
     graphs: dict[str, Any] = field(default_factory=dict)
     """Of those of `runs` that could be captured."""
@@ -75,25 +77,30 @@ class Lane:
     def __init__(
         self,
         kit: Toolkit,
+        gpu: Gpu,
         contexts: ContextFactory,
         allocator: Allocator,
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
+        graphs: bool,
     ) -> None:
-        self._kit, self._contexts, self._allocator = kit, contexts, allocator
-        self._inputs, self._outputs = inputs, outputs
+        self._kit, self._gpu, self._contexts, self._allocator = kit, gpu, contexts, allocator
+        self._inputs, self._outputs, self._graphs = inputs, outputs, graphs
         size = buffer_size([*inputs, *outputs])
         self._on_device, self._pinned = allocator.device(size), allocator.pinned(size)
         self._scratch = allocator.device(contexts.scratch_size)
         self.stream = Stream()
+        # TensorRT's own would block on the legacy stream, so any use of that would spoil a capture.
+        self._aux_streams = [Stream() for _ in range(contexts.aux_streams)]
         self.bindings: OrderedDict[tuple[Shape, ...], Binding] = OrderedDict()
 
     def binding(self, shapes: tuple[Shape, ...]) -> Binding:
         if shapes not in self.bindings:
             if len(self.bindings) >= MAX_CUDA_GRAPHS:
                 self._evict()
-            with self._contexts.lock:  # the contexts share one runtime cache
-                binding = self._bind(shapes)
+            memory = MemoryMeter()
+            with memory, self._contexts.lock:  # the contexts share one runtime cache
+                binding = self._bind(shapes, memory)
                 self.enqueue(binding)  # the first run does set-up that cannot be captured
                 self.stream.synchronize()
                 self._contexts.save_cache()
@@ -103,15 +110,18 @@ class Lane:
 
     def captured(self, binding: Binding, name: str, enqueue: Callable[[], None]) -> Callable[[], None]:
         """`enqueue`, which runs the engine, as one launch. It is kept in `binding.runs` under `name`."""
-        with self._contexts.lock:
-            graph = self.stream.capture(enqueue)
-            if graph is None:  # another thread's wait for the whole device spoils a capture
-                graph = self.stream.capture(enqueue)
         binding.forget(name)
+        binding.runs[name] = enqueue
+        if not self._graphs:
+            return enqueue
+        graph = None
+        with binding.memory, self._contexts.lock:
+            if self._contexts.can_capture(binding.context, self.stream.handle):
+                # Twice, because another thread's wait for the whole device spoils a capture.
+                graph = self.stream.capture(enqueue) or self.stream.capture(enqueue)
         if graph is None:
             shapes = [slot.staged.shape for slot in binding.inputs.values()]
             _log.warning("The engine cannot be captured in a CUDA graph at %s, and runs without one", shapes)
-            binding.runs[name] = enqueue
         else:
             binding.graphs[name], binding.runs[name] = graph, functools.partial(self.stream.launch, graph)
         return binding.runs[name]
@@ -120,52 +130,74 @@ class Lane:
         """What launches the engine alone."""
         return binding.runs.get("engine") or self.captured(binding, "engine", lambda: self.enqueue(binding))
 
-    def upload(self, slot: Slot, tensor: Any) -> None:
-        if cuda_interface(tensor):
-            self.stream.copy_device_array(slot.address, tensor)
-        else:
-            np.copyto(slot.staged, to_host(tensor))
-            self.stream.copy(slot.address, slot.pinned_address, slot.staged.nbytes)
+    def run(self, binding: Binding, launch: Callable[[], None], inputs: Mapping[str, Any]) -> None:
+        """Upload the inputs, launch and wait."""
+        try:
+            for name, slot in binding.inputs.items():
+                if cuda_interface(tensor := inputs[name]):
+                    self.stream.copy_device_array(slot.address, tensor, f"The input {name}", self._gpu)
+                else:
+                    np.copyto(slot.staged, to_host(tensor))
+                    self.stream.copy(slot.address, slot.pinned_address, slot.staged.nbytes)
+            launch()
+        finally:
+            self.stream.synchronize()
 
     def download(self, slots: Sequence[Slot]) -> None:
         """The slots are neighbours, so one copy fetches all."""
         if slots:
             self.stream.copy(slots[0].pinned_address, slots[0].address, _span(slots))
 
+    def read(self, slots: Mapping[str, Slot]) -> Outputs:
+        """What the slots hold on the device now."""
+        self.download(list(slots.values()))
+        self.stream.synchronize()
+        return {name: slot.staged.copy() for name, slot in slots.items()}
+
     def infer(self, shapes: tuple[Shape, ...], inputs: Mapping[str, Any], on_device: bool) -> dict[str, Any]:
         binding = self.binding(shapes)
-        run, slots = self.bare_run(binding), list(binding.outputs.values())
-        # Not from a pool: freeing waits for whatever still reads the block, on any of the caller's streams.
-        block = self._allocator.device(_span(slots)) if on_device else None
-        try:
-            for name, slot in binding.inputs.items():
-                self.upload(slot, inputs[name])
-            run()
-            if block:
-                self.stream.copy(block.address, slots[0].address, _span(slots))
-            else:
-                self.download(slots)
-        finally:
-            self.stream.synchronize()
-        if block is None:
-            return {name: slot.staged.copy() for name, slot in binding.outputs.items()}
-        shift = block.address - slots[0].address
-        return {
-            name: DeviceArray(slot.staged.shape, slot.staged.dtype, slot.address + shift, block)
-            for name, slot in binding.outputs.items()
+        engine = self.bare_run(binding)
+        if on_device:
+            self.run(binding, engine, inputs)
+            return self.device_arrays(binding.outputs)
+
+        def launch() -> None:
+            engine()
+            self.download(list(binding.outputs.values()))
+
+        self.run(binding, launch, inputs)
+        return {name: slot.staged.copy() for name, slot in binding.outputs.items()}
+
+    def device_arrays(self, outputs: Mapping[str, Slot | NDArray[Any]]) -> dict[str, Any]:
+        """Copies that the caller keeps, of slots or of C-contiguous arrays."""
+        sources = {
+            name: (y.staged, y.address) if isinstance(y, Slot) else (y, y.ctypes.data)
+            for name, y in outputs.items()
         }
+        # Not from a pool: freeing waits for whatever still reads the block, on any of the caller's streams.
+        block = self._allocator.device(sum(aligned(y.nbytes) for y, _ in sources.values()))
+        arrays, address = {}, block.address
+        for name, (y, source) in sources.items():
+            self.stream.copy(address, source, y.nbytes)
+            arrays[name] = DeviceArray(y.shape, y.dtype, address, block)
+            address += aligned(y.nbytes)
+        self.stream.synchronize()
+        return arrays
 
     def close(self) -> None:
         while self.bindings:
             self._evict()
-        self.stream.close()
+        for stream in (self.stream, *self._aux_streams):
+            stream.close()
 
     def enqueue(self, binding: Binding) -> None:
         with self._kit.errors() as errors:
+            if self._aux_streams:  # they hold for one run
+                binding.context.set_aux_streams([stream.handle for stream in self._aux_streams])
             if not binding.context.execute_async_v3(self.stream.handle):
                 raise DeviceError(f"The engine failed to run: {reasons(errors)}")
 
-    def _bind(self, shapes: tuple[Shape, ...]) -> Binding:
+    def _bind(self, shapes: tuple[Shape, ...], memory: MemoryMeter) -> Binding:
         with self._kit.errors() as errors:
             context = self._contexts.create()
             if context is None:
@@ -193,9 +225,10 @@ class Lane:
             )
             context.set_tensor_address(info.name, self._on_device.address + offset)
             offset += aligned(staged.nbytes)
-        return Binding(context, dict(slots[: len(shapes)]), dict(slots[len(shapes) :]))
+        return Binding(context, dict(slots[: len(shapes)]), dict(slots[len(shapes) :]), memory)
 
     def _evict(self) -> None:
         _, binding = self.bindings.popitem(last=False)
         for name in list(binding.runs):
             binding.forget(name)
+        binding.context = None  # after its graphs, and even if a traceback still holds the binding

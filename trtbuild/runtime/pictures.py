@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trtbuild.errors import InputError
-from trtbuild.gpu import Gpu, call, driver
+from trtbuild.gpu import Gpu
 from trtbuild.runtime.buffers import BlockPool, DeviceBlock
-from trtbuild.runtime.stream import Event, producer_of
+from trtbuild.runtime.stream import Event, copy_and_wait, when_written
 from trtbuild.runtime.tensors import TensorLike, is_torch
 from trtbuild.vision.decode import Picture, check_array
 
@@ -72,28 +72,19 @@ class DevicePicture:
         view = View(0, steps[0], steps[1], steps[2] if math.prod(shape[2:]) > 1 else 0, *shape[:2])
         if max(map(abs, view)) >= 2**31:
             raise InputError(f"{label} has a stride of 2 GiB or more. Make a contiguous copy first.")
-        # A kernel that read another GPU's memory would be a fatal error, for every model in the process.
-        ordinal = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        failed, index = driver().cuPointerGetAttribute(ordinal, address)
-        if failed or index != gpu.index:
-            where = "not in a GPU's memory" if failed else f"on cuda:{index}"
-            raise InputError(f"{label} is {where}, and the model is on cuda:{gpu.index}. Copy it there.")
-        producer = producer_of(array)
+        written = when_written(array, label, gpu)
         if copies is None:
-            return cls(DeviceBlock(address, array), view, Event(producer))
+            return cls(DeviceBlock(address, array), view, written)
         lowest, size = view.span()
         block = copies.device(size)
-        call("cuMemcpyAsync", block.address, address + lowest, size, producer)
-        written = Event(producer)
-        call("cuEventSynchronize", written.handle)  # the array's next writer may use any stream
+        copy_and_wait(block.address, address + lowest, size, written)
         return cls(block, view._replace(origin=-lowest))
 
     @classmethod
     def uploaded(cls, picture: Picture, blocks: BlockPool) -> Self:
-        block = blocks.device(picture.nbytes)
-        call("cuMemcpyHtoD", block.address, np.ascontiguousarray(picture), picture.nbytes)
-        # From pageable memory, that call may return while the last bytes are still on their way.
-        return cls(block, upright_view(picture.shape[0], picture.shape[1]), Event(driver().CUstream(0)))
+        block, packed = blocks.device(picture.nbytes), np.ascontiguousarray(picture)
+        copy_and_wait(block.address, packed.ctypes.data, packed.nbytes)
+        return cls(block, upright_view(picture.shape[0], picture.shape[1]))
 
     def window(self, top: int, left: int, height: int, width: int) -> Self:
         """A part of it, as an image of its own. Nothing is copied."""
@@ -107,9 +98,8 @@ class DevicePicture:
 
     def to_host(self) -> Picture:
         view, (lowest, size) = self.view, self.view.span()
-        if self.written:
-            call("cuEventSynchronize", self.written.handle)
-        call("cuMemcpyDtoH", flat := np.empty(size, np.uint8), self.block.address + lowest, size)
+        flat = np.empty(size, np.uint8)
+        copy_and_wait(flat.ctypes.data, self.block.address + lowest, size, self.written)
         steps = view.row_step, view.column_step, view.channel_step
         return np.ascontiguousarray(np.ndarray(self.shape, np.uint8, flat, view.origin - lowest, steps))
 

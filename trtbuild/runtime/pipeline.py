@@ -128,8 +128,7 @@ class Pipeline:
         """The job's answer is the outputs by name."""
         self._check(tensors)
         rows = {x.shape[:1] for x in tensors.values()}
-        # A head plan's `anchors` has no batch axis, so its outputs cannot be split between requests.
-        if not self.manifest.batchable or self.manifest.plan_is_head or len(rows) > 1:
+        if not self.manifest.shares_batches or len(rows) > 1:
             return object(), tensors, self.most_rows
         return tuple(tensors[info.name].shape[1:] for info in self.manifest.inputs), tensors, rows.pop()[0]
 

@@ -4,7 +4,8 @@ All that differs between calls is data, in a table in pinned memory, so one grap
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +13,16 @@ from numpy.typing import NDArray
 from trtbuild.bundle.head import HEAD_TENSORS
 from trtbuild.bundle.manifest import Manifest
 from trtbuild.bundle.preparation import Letterbox
-from trtbuild.errors import DeviceError
+from trtbuild.graph import Shape
 from trtbuild.runtime.buffers import Allocator, DeviceBlock
 from trtbuild.runtime.lane import Binding, Lane, aligned
 from trtbuild.runtime.pictures import DevicePicture
 from trtbuild.runtime.pipeline import ImageJob
+from trtbuild.runtime.stream import copy_and_wait
 from trtbuild.runtime.tensors import Outputs
-from trtbuild.tasks.selection import Selected, kernel_head, kernel_thresholds
+from trtbuild.tasks.selection import Selected, as_outputs, kernel_head, kernel_thresholds
 from trtbuild.tasks.thresholds import MOST_DETECTIONS, Thresholds
-from trtbuild_plugins.cuda import CudaError, Program
+from trtbuild_plugins.cuda import Program
 from trtbuild_plugins.launch import Launch
 from trtbuild_plugins.letterbox import PICTURE, TRANSFER, letterbox_launch, paired_rows, upload_launch
 from trtbuild_plugins.selection import selection_steps
@@ -64,14 +66,21 @@ class WholeCall:
 
     def prepare(self, recipe: Letterbox, batch: int) -> tuple[Binding, Callable[[], None]]:
         binding = self._lane.binding((recipe.input_shape(batch),))
-        try:
-            return binding, binding.runs.get("images") or self._capture(binding, recipe, batch)
-        except CudaError as error:
-            raise DeviceError(f"The kernels around the engine do not load: {error}") from error
+        return binding, binding.runs.get("images") or self._capture(binding, recipe, batch)
 
     def outputs(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> Outputs:
         """Rows of `batch` beyond the jobs hold nothing of use."""
         return {name: slot.staged.copy() for name, slot in self._run(jobs, recipe, batch).outputs.items()}
+
+    def upload_is_intact(self) -> bool:
+        """Whether the device holds the table and the images that the last call staged."""
+        staged = self._uploads.pinned[: 16 * TRANSFER.unpack_from(self._table)[2]]
+        for sent, block in ((self._pinned_table, self._table_on_device), (staged, self._uploads.block)):
+            arrived = np.empty_like(sent)
+            copy_and_wait(arrived.ctypes.data, block.address, sent.nbytes)
+            if not np.array_equal(arrived, sent):
+                return False
+        return True
 
     @staticmethod
     def _usual_upload_bytes(manifest: Manifest) -> int:
@@ -84,8 +93,6 @@ class WholeCall:
         try:
             self._describe(jobs, recipe, batch)
             launch()
-        except CudaError as error:
-            raise DeviceError(f"The kernels around the engine failed: {error}") from error
         finally:
             self._lane.stream.synchronize()
         return binding
@@ -105,8 +112,7 @@ class WholeCall:
         for pixels, at, _ in jobs:
             area = whole or (at.top, at.left, at.scaled_height, at.scaled_width)
             if type(pixels) is DevicePicture:
-                if pixels.written:
-                    self._lane.stream.wait_for(pixels.written)
+                self._lane.stream.wait_for(pixels.written)
                 origin, *walk = pixels.view
                 PICTURE.pack_into(self._table, entry, pixels.block.address + origin, *walk, False, *area)
             else:
@@ -152,6 +158,7 @@ class SelectingCall(WholeCall):
         self._nothing = head.thresholds(1, 1, 0).tobytes()
         self._words = functools.lru_cache(256)(lambda wanted: kernel_thresholds(head, wanted).tobytes())
         super().__init__(lane, allocator, manifest, len(self._nothing))
+        self._manifest, self._built = manifest, Thresholds.of(manifest)
         self._asked: tuple[list[Thresholds], int] = [], 0
         self._others = [y.name for y in manifest.head_outputs or () if y.name not in HEAD_TENSORS]
         self._workspace: DeviceBlock = allocator.device(self._workspace_bytes(manifest))
@@ -165,9 +172,7 @@ class SelectingCall(WholeCall):
 
     def select(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Selected]:
         """The rows are good only until the lane's next call."""
-        if (asked := ([job.thresholds for job in jobs], batch)) != self._asked:
-            self._set_thresholds(*asked)
-            self._asked = asked
+        self._set_thresholds([job.thresholds for job in jobs], batch)
         slots = self._run(jobs, recipe, batch).outputs
         return [
             Selected(
@@ -176,9 +181,38 @@ class SelectingCall(WholeCall):
             for i, (kept, found) in enumerate(self._summary[: len(jobs)].tolist())
         ]
 
-    def _set_thresholds(self, thresholds: Sequence[Thresholds], batch: int) -> None:
-        words = b"".join(map(self._words, thresholds)) + (batch - len(thresholds)) * self._nothing
-        self._table[self._extra_at : self._extra_at + len(words)] = words
+    def prepare_infer(self, shapes: tuple[Shape, ...]) -> tuple[Binding, Callable[[], None]]:
+        lane, binding = self._lane, self._lane.binding(shapes)
+        if "tensors" not in binding.runs:
+            select, table = self._selection(binding, shapes[0][0]), self._pinned_table
+
+            def enqueue() -> None:
+                lane.stream.copy(self._table_on_device.address, table.ctypes.data, table.size)
+                lane.enqueue(binding)
+                select()
+
+            lane.captured(binding, "tensors", enqueue)
+        return binding, binding.runs["tensors"]
+
+    def infer(self, shapes: tuple[Shape, ...], inputs: Mapping[str, Any], on_device: bool) -> dict[str, Any]:
+        """The outputs of the self-contained plan, with no bound of its own on the candidates."""
+        lane, batch, (binding, launch) = self._lane, shapes[0][0], self.prepare_infer(shapes)
+        self._set_thresholds([self._built] * batch, batch)
+        lane.run(binding, launch, inputs)
+        kept = [self._rows[i, :count] for i, count in enumerate(self._summary[:batch, 0])]
+        outputs, others = (
+            as_outputs(kept, self._manifest),
+            {name: binding.outputs[name] for name in self._others},
+        )
+        if on_device:
+            return lane.device_arrays({**outputs, **others})
+        return outputs | (lane.read(others) if others else {})
+
+    def _set_thresholds(self, thresholds: list[Thresholds], batch: int) -> None:
+        if (thresholds, batch) != self._asked:
+            words = b"".join(map(self._words, thresholds)) + (batch - len(thresholds)) * self._nothing
+            self._table[self._extra_at : self._extra_at + len(words)] = words
+            self._asked = thresholds, batch
 
     def time_selection(self, recipe: Letterbox, batch: int, runs: int) -> float:
         """GPU seconds for the selection alone, on the tensors and thresholds that the last call left."""

@@ -1,6 +1,7 @@
 """Between a manifest and the selection kernel: what it is compiled for, and the result that its rows are."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,13 +52,21 @@ def kernel_thresholds(head: Head, wanted: Thresholds) -> Array:
 def columns_of(rows: Array, manifest: Manifest) -> dict[str, Array]:
     """By the names of the self-contained plan's outputs. They are copies, since `rows` may be a reused buffer."""
     columns = {
-        "bboxes": rows[:, :4].copy(),
-        "scores": rows[:, 4].copy(),
-        "labels": rows[:, 5].astype(np.int32),
+        "bboxes": rows[..., :4].copy(),
+        "scores": rows[..., 4].copy(),
+        "labels": rows[..., 5].astype(np.int32),
     }
     if (head := manifest.head) and head.extra:
-        columns[head.extra] = rows[:, 6:].reshape(len(rows), *head.extra_shape).copy()
+        columns[head.extra] = rows[..., 6:].reshape(*rows.shape[:-1], *head.extra_shape).copy()
     return columns
+
+
+def as_outputs(images: Sequence[Array], manifest: Manifest) -> dict[str, Array]:
+    """Each image's kept rows, padded with zeros as a self-contained plan pads them."""
+    padded = np.zeros((len(images), manifest.options.max_det, images[0].shape[1]), np.float32)
+    for own, rows in zip(padded, images, strict=True):
+        own[: len(rows)] = rows
+    return {"num_dets": np.array([[len(rows)] for rows in images], np.int32), **columns_of(padded, manifest)}
 
 
 def result_of_rows(

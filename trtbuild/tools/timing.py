@@ -10,7 +10,7 @@ import numpy as np
 from trtbuild.bundle.files import Bundle
 from trtbuild.errors import InputError
 from trtbuild.gpu import select_gpu
-from trtbuild.model import open_executor, pipeline_for
+from trtbuild.model import open_pipeline
 from trtbuild.tasks import gives_results
 from trtbuild.vision.decode import read_image
 
@@ -34,13 +34,12 @@ def time_stages(
         inputs[info.name] = np.asarray(
             random.random(shape) * (255 if info.dtype == "uint8" else 1), info.dtype
         )
-    with closing(open_executor(bundle, select_gpu(device))) as executor:
-        pipeline = pipeline_for(manifest, executor)
+    with closing(open_pipeline(bundle, select_gpu(device))) as pipeline:
         infer = _time(lambda: pipeline.infer(inputs), runs)  # first: the engine is timed on what this leaves
         seconds = {"engine": pipeline.time_engine([x.shape for x in inputs.values()], runs), "infer": infer}
         if gives_results(manifest):
             seconds["predict"] = _time(lambda: pipeline.predict([picture] * batch), runs)
-    return executor.device, {
+    return pipeline.device, {
         stage: {
             "median_ms": 1e3 * float(np.median(times)),
             "p99_ms": 1e3 * float(np.percentile(times, 99)),

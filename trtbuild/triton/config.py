@@ -27,7 +27,7 @@ def sections(manifest: Manifest) -> dict[str, str]:
     """What every version of a model must agree on, because they share one config."""
     # With max_batch_size above 0, Triton joins requests along the first axis of every tensor.
     batching = "max_batch_size: 0\n"
-    if _batches(manifest):
+    if manifest.shares_batches:
         batching = f"max_batch_size: {manifest.inputs[0].max_shape[0]}\ndynamic_batching {{ }}\n"
     letterbox = manifest.letterbox
     return {
@@ -51,23 +51,18 @@ def labels_file(manifest: Manifest) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def _batches(manifest: Manifest) -> bool:
-    """A head plan's anchors have no batch axis."""
-    return manifest.batchable and not manifest.plan_is_head
-
-
 def _tensor(kind: str, x: TensorInfo, manifest: Manifest) -> str:
     if not x.shape or 0 in x.shape:
         raise InputError(
             f"The {kind} {x.name!r} has the shape {list(x.shape)}, and Triton takes no scalar or empty tensor. "
             "Give it the shape [1] in the model, or use `trtbuild serve`."
         )
-    dims = list(x.shape[1:] if _batches(manifest) else x.shape)
+    dims = list(x.shape[1:] if manifest.shares_batches else x.shape)
     fields = [f"name: {_quoted(x.name)}", f"data_type: TYPE_{DATATYPES[x.dtype]}", f"dims: {dims or [1]}"]
     if not dims:  # only the batch axis, and `dims` may not be empty
         fields.append("reshape { }")
     # Triton ranks all of a row's values, or all of the tensor's when it does not batch.
-    ranks_classes = task_for(manifest).ranks_classes and (_batches(manifest) or x.shape[0] == 1)
+    ranks_classes = task_for(manifest).ranks_classes and (manifest.shares_batches or x.shape[0] == 1)
     if kind == "output" and ranks_classes and manifest.names:
         fields.append(f"label_filename: {_quoted(LABELS)}")
     return "\n  ".join([f"{kind} {{", *fields]) + "\n}\n"

@@ -37,7 +37,7 @@ class Served:
 
     @property
     def memory_bytes(self) -> int:
-        return self._replicas[0].pipeline.memory_bytes
+        return max(replica.pipeline.memory_bytes for replica in self._replicas)
 
     @property
     def waiting(self) -> int:

@@ -38,7 +38,7 @@ class ModelConfig(BaseModel):
 
     @classmethod
     def of(cls, name: str, manifest: Manifest) -> "ModelConfig":
-        batchable, letterbox = manifest.batchable, manifest.letterbox
+        batchable, letterbox = manifest.shares_batches, manifest.letterbox
         parameters = {
             "names": manifest.names and json.dumps(manifest.names),
             "letterbox": letterbox and letterbox.model_dump_json(),

@@ -1,6 +1,5 @@
 """A head plan followed by selection has the outputs of a self-contained plan, so the same checks judge both."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from trtbuild.bundle.manifest import Check, Manifest
 from trtbuild.quality.verification.compare import Outputs, Run
 from trtbuild.reference.selection import select
-from trtbuild.tasks.selection import Selected, columns_of, kernel_head
+from trtbuild.tasks.selection import as_outputs, kernel_head
 from trtbuild.tasks.thresholds import Thresholds
 from trtbuild_plugins.selection import MOST_CANDIDATES
 
@@ -25,7 +24,7 @@ def with_selection(run: Run, manifest: Manifest) -> Run:
     def selected(inputs: Outputs) -> Outputs:
         raw, batch = run(inputs), len(inputs[manifest.inputs[0].name])
         images = select(head, raw, [built] * batch, manifest.options.max_candidates or MOST_CANDIDATES)
-        outputs = as_outputs(images, manifest)
+        outputs = as_outputs([image.rows for image in images], manifest)
         if "anchors" in raw:
             outputs["anchors"] = np.stack([raw["anchors"]] * batch)
         if manifest.adapter:
@@ -33,14 +32,6 @@ def with_selection(run: Run, manifest: Manifest) -> Run:
         return {**raw, **outputs}
 
     return selected
-
-
-def as_outputs(images: Sequence[Selected], manifest: Manifest) -> dict[str, NDArray[Any]]:
-    """Each image's kept rows, padded as a self-contained plan pads them."""
-    most = manifest.options.max_det
-    columns = [columns_of(np.pad(rows, [(0, most - len(rows)), (0, 0)]), manifest) for rows, *_ in images]
-    outputs = {name: np.stack([each[name] for each in columns]) for name in columns[0]}
-    return outputs | {"num_dets": np.array([[len(rows)] for rows, *_ in images])}
 
 
 def of_the_file(name: str) -> str:

@@ -1,7 +1,7 @@
 """Small inputs with the reference's answers: what a bundle keeps for the check at load, and how it is judged."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,7 +112,7 @@ def image_probe(image: Picture, before_nms: Outputs, manifest: Manifest) -> Prob
     return Probe({"images": image}, {}, answers, {}, candidates)
 
 
-def _canvas(image: Picture, recipe: Letterbox) -> Picture:
+def probe_canvas(image: Picture, recipe: Letterbox) -> Picture:
     """The image in two opposite corners of a grey input. Nothing is scaled, so every machine makes the same."""
     canvas, (height, width, _) = np.full((*recipe.size, 3), recipe.fill, np.uint8), image.shape
     if canvas.shape[0] >= 2 * height or canvas.shape[1] >= 2 * width:
@@ -122,7 +122,9 @@ def _canvas(image: Picture, recipe: Letterbox) -> Picture:
 
 
 def image_input(image: Picture, recipe: Letterbox) -> Array:
-    return input_batch([Placed(_canvas(image, recipe), Placement.centred(*recipe.size, recipe.size))], recipe)
+    return input_batch(
+        [Placed(probe_canvas(image, recipe), Placement.centred(*recipe.size, recipe.size))], recipe
+    )
 
 
 def _inputs(probe: Probe, manifest: Manifest) -> Outputs:
@@ -155,25 +157,6 @@ def compare_probes(
             checks += _detection_checks(Kept.of(actual, 0), probe, manifest.options, TOLERANCES[arithmetic])
     raised = {(check.what, check.metric): check.limit for check in built}
     return with_limits(worst_of([*comparison.checks(), *checks]), raised)
-
-
-def compare_detections(
-    probes: Sequence[Probe],
-    detect: Callable[[list[Picture]], Outputs],
-    manifest: Manifest,
-    arithmetic: str,
-    rows: int,
-) -> list[Check]:
-    """The same for something that starts from images, in one batch of `rows`, and gives only detections."""
-    assert manifest.letterbox
-    used = list(itertools.islice(itertools.cycle(probe for probe in probes if probe.candidates), rows))
-    found = detect([_canvas(probe.inputs["images"], manifest.letterbox) for probe in used]) if used else {}
-    checks = [
-        check
-        for row, probe in enumerate(used)
-        for check in _detection_checks(Kept.of(found, row), probe, manifest.options, TOLERANCES[arithmetic])
-    ]
-    return with_limits(worst_of(checks), {(x.what, x.metric): x.limit for x in manifest.verification.checks})
 
 
 def _answers_for(probe: Probe, actual: Outputs, manifest: Manifest) -> Outputs:

@@ -1,11 +1,10 @@
-"""Before a plan first serves on a kind of GPU, it must give the answers that its bundle keeps."""
+"""Before a bundle serves on a GPU, its engine and every stage around it must give the right answers there."""
 
-import functools
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from trtbuild.bundle.files import PLAN, SELF_CHECK, Bundle
@@ -13,67 +12,94 @@ from trtbuild.compiler import Toolchain, toolkit
 from trtbuild.errors import DeviceError, InputError, listed
 from trtbuild.files import cache_dir, write_file
 from trtbuild.gpu import Gpu, call
-from trtbuild.quality.verification.compare import Outputs, Run, arithmetic_of, describe_failure, failures
-from trtbuild.quality.verification.heads import as_outputs, with_selection
-from trtbuild.quality.verification.probes import compare_detections, compare_probes, load_probes
-from trtbuild.runtime.lane import Lane
-from trtbuild.runtime.pipeline import ImageJob
+from trtbuild.quality.verification.compare import Run, arithmetic_of, describe_failure, failures
+from trtbuild.quality.verification.heads import with_selection
+from trtbuild.quality.verification.probes import Probe, compare_probes, load_probes
+from trtbuild.quality.verification.stages import StageError, check_stages
+from trtbuild.runtime.gpu_pipeline import GpuPipeline, served_batches
 from trtbuild.runtime.plans import Plans
-from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.tasks import gives_results
 from trtbuild.version import __version__
-from trtbuild.vision.decode import Picture
-from trtbuild.vision.placement import Placement
 
 SETTING = "TRTBUILD_SELF_CHECK"
 _PASSED, _MOST_FAULTS = "passed", 12
+_REBUILD = "Rebuild it on this GPU, with precision=fp32 or another TensorRT version if need be."
+_REPORT = "The fault is not the model's. Try another driver, and send us the output of `make gpu-report`."
 _log = logging.getLogger("trtbuild.selfcheck")
 
 
-def check_engine(bundle: Bundle, gpu: Gpu, open_plans: Callable[[], Plans], batches: Sequence[int]) -> None:
-    """Raise `DeviceError` if either plan is wrong. They are opened only if the outcome is not remembered."""
+def checked_pipeline(bundle: Bundle, open_pipeline: Callable[[bool], GpuPipeline]) -> GpuPipeline:
+    """One that has passed, or else `DeviceError`. `open_pipeline` is told whether to use CUDA graphs."""
     if (mode := os.environ.get(SETTING) or "on") not in ("on", "warn", "off"):
         raise InputError(f"{SETTING} is {mode!r}. Use on, warn or off.")
-    manifest, stored = bundle.manifest, bundle._others.get(SELF_CHECK)
-    if mode == "off" or stored is None:
-        why = (
-            f"{SETTING} is off"
-            if mode == "off"
-            else "its bundle keeps no answers. A verified rebuild adds them"
-        )
-        _log.info("The engine is not checked on the %s: %s.", gpu.name, why)
-        return
-    kit = toolkit(manifest.flavor)
-    arithmetic = arithmetic_of(manifest.options, Toolchain(kit, manifest.targets, gpu))
-    memory = _memory(bundle, gpu, arithmetic)
-    if not (outcome := _recall(memory)):
-        with closing(open_plans()) as plans:
-            run = with_selection(plans.infer, manifest) if manifest.plan_is_head else plans.infer
-            faults = _faults(bundle, run, arithmetic, batches)
-            if manifest.head_plan:
-                own = _faults(bundle, with_selection(plans.for_images.infer, manifest), arithmetic, batches)
-                faults += [f"in the head plan, {fault}" for fault in own]
-            if plans.selects and not faults:
-                faults = _kernel_faults(bundle, plans, arithmetic, max(batches))
-        heading = (
-            f"The engine failed its self-check on the {gpu.name}: its answers differ from the reference's"
-        )
-        outcome = listed(heading, faults[:_MOST_FAULTS]) if faults else _PASSED
+    failed = []
+    for graphs in (True, False):
+        with ExitStack() as unless_passed:
+            pipeline = unless_passed.enter_context(closing(open_pipeline(graphs)))
+            gpu = pipeline.executor.gpu
+            if mode == "off" and not pipeline.executor.for_images.is_for_another_model:
+                _log.info("Nothing is checked on the %s: %s is off.", gpu.name, SETTING)
+            elif failure := _failure(bundle, pipeline, graphs):
+                failed.append(failure)
+                continue
+            elif failed:
+                _log.warning("CUDA graphs give wrong answers, so it is served without them. %s", failed[0])
+            unless_passed.pop_all()
+            return pipeline
+    if mode != "warn":
+        raise DeviceError(f"{failed[-1]} To serve it anyway, set {SETTING}=warn.")
+    _log.warning("%s\nIt is served anyway, because %s is warn.", failed[-1], SETTING)
+    return open_pipeline(True)
+
+
+def _failure(bundle: Bundle, pipeline: GpuPipeline, graphs: bool) -> str:
+    """What is wrong and what to do about it, if anything is."""
+    manifest, plans, gpu = bundle.manifest, pipeline.executor, pipeline.executor.gpu
+    arithmetic = arithmetic_of(manifest.options, Toolchain(toolkit(manifest.flavor), manifest.targets, gpu))
+    probes = load_probes(stored) if (stored := bundle._others.get(SELF_CHECK)) else []
+    try:
+        if probes:
+            _check_engine(bundle, plans, probes, arithmetic, _memory(bundle, gpu, arithmetic, graphs))
+        elif plans.for_images.is_for_another_model:
+            why = "it was built for another model of GPU, and keeps no answers to show that it is right on this one"
+            raise StageError("engine", [why])
+        else:
+            _log.info("The engine is not checked: its bundle keeps no answers. A verified rebuild adds them.")
+        if gives_results(manifest):
+            check_stages(pipeline, probes[:1], arithmetic, graphs)
+    except StageError as error:
+        faults = listed(f"The {error.stage} failed its self-check on the {gpu.name}", error.faults)
+        return f"{faults}\n{error.advice or (_REBUILD if error.stage == 'engine' else _REPORT)}"
+    _log.info("The self-check has passed on the %s.", gpu.name)
+    return ""
+
+
+def _check_engine(bundle: Bundle, plans: Plans, probes: list[Probe], arithmetic: str, memory: Path) -> None:
+    """At every batch size that is served. That takes a context for each, so the outcome is remembered."""
+    outcome = ""
+    with suppress(OSError):
+        outcome = memory.read_text("utf-8", "replace")
+    if not outcome:
+        manifest, engine = bundle.manifest, plans.for_images.infer
+        batches = [*served_batches(manifest.options.max_batch), manifest.options.opt_batch or 1]
+        run = with_selection(engine, manifest) if plans.selects else engine
+        faults = _faults(bundle, probes, run, arithmetic, batches)
+        if plans.open_second:
+            with closing(plans.open_second()) as second:
+                own = _faults(bundle, probes, second.infer, arithmetic, batches)
+            faults += [f"in the plan for infer, {fault}" for fault in own]
+        outcome = "\n".join(faults[:_MOST_FAULTS]) or _PASSED
         with suppress(OSError):  # then it is checked again next time
             write_file(memory, outcome.encode())
-    if outcome == _PASSED:
-        _log.info("The engine has passed its self-check on the %s.", gpu.name)
-    elif mode == "warn":
-        _log.warning("%s\nIt is served anyway, because %s is warn.", outcome, SETTING)
-    else:
-        raise DeviceError(
-            f"{outcome}\nRebuild it on this GPU, with precision=fp32 or another TensorRT version if need be. "
-            f"To serve it anyway, set {SETTING}=warn. To check again, delete {memory.parent.name}/{memory.name} "
-            "in the cache folder."
-        )
+    if outcome != _PASSED:
+        again = f"To check again, delete {memory.parent.name}/{memory.name} in the cache folder."
+        raise StageError("engine", outcome.splitlines(), f"{_REBUILD} {again}")
 
 
-def _faults(bundle: Bundle, run: Run, arithmetic: str, batches: Iterable[int]) -> list[str]:
-    manifest, probes = bundle.manifest, load_probes(bundle._others[SELF_CHECK])
+def _faults(
+    bundle: Bundle, probes: list[Probe], run: Run, arithmetic: str, batches: Iterable[int]
+) -> list[str]:
+    manifest = bundle.manifest
     # Where rows affect each other, each probe is a whole batch.
     sizes = sorted(set(batches)) if manifest.batchable or manifest.letterbox else []
     runs = [([probe], 0) for probe in probes] + [(probes, rows) for rows in sizes if rows > 1]
@@ -86,37 +112,9 @@ def _faults(bundle: Bundle, run: Run, arithmetic: str, batches: Iterable[int]) -
     return list(dict.fromkeys(faults))
 
 
-def _kernel_faults(bundle: Bundle, plans: Plans, arithmetic: str, rows: int) -> list[str]:
-    """The whole call, as `predict` makes it. Our own kernels are compiled for this GPU too."""
-    manifest, recipe = bundle.manifest, bundle.manifest.letterbox
-    assert recipe
-    at, built = Placement.centred(*recipe.size, recipe.size), Thresholds.of(manifest)
-
-    def detect(lane: Lane, images: list[Picture]) -> Outputs:
-        jobs = [ImageJob(image, at, built) for image in images]
-        return as_outputs(plans.call_of(lane).select(jobs, recipe, len(jobs)), manifest)
-
-    probes, on_gpu = (
-        load_probes(bundle._others[SELF_CHECK]),
-        functools.partial(plans.for_images.on_a_lane, detect),
-    )
-    checks = compare_detections(probes, on_gpu, manifest, arithmetic, rows)
-    return [f"through the letterbox and selection kernels, {describe_failure(x)}" for x in failures(checks)]
-
-
-def _memory(bundle: Bundle, gpu: Gpu, arithmetic: str) -> Path:
+def _memory(bundle: Bundle, gpu: Gpu, *settings: object) -> Path:
     """A new driver may compile the plan differently, and a new release may judge it differently."""
     manifest = bundle.manifest
     plans = manifest.files[PLAN], manifest.head_plan
-    facts = *plans, manifest.self_check, gpu.name, gpu.target, call("cuDriverGetVersion")
-    return (
-        cache_dir()
-        / "selfcheck"
-        / hashlib.sha256(repr((*facts, arithmetic, __version__)).encode()).hexdigest()[:32]
-    )
-
-
-def _recall(memory: Path) -> str:
-    with suppress(OSError):
-        return memory.read_text("utf-8", "replace")
-    return ""
+    facts = *plans, manifest.self_check, gpu.name, gpu.target, call("cuDriverGetVersion"), __version__
+    return cache_dir() / "selfcheck" / hashlib.sha256(repr((*facts, *settings)).encode()).hexdigest()[:32]
