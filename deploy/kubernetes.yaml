@@ -43,7 +43,7 @@ spec:
           startupProbe:
             httpGet: {path: /healthz, port: http}
             failureThreshold: 30
-          livenessProbe: # only a restart clears a fatal CUDA error
+          livenessProbe: # for a hang: after a fatal CUDA error, the server exits by itself
             httpGet: {path: "/readyz?store=false", port: http}
             timeoutSeconds: 5
           readinessProbe: # loaded engines keep answering while the database is down

@@ -2,20 +2,25 @@
 
 import asyncio
 import gc
+import logging
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from trtbuild import InputError
+from trtbuild import DeviceError, InputError
+from trtbuild.facade import Gpu
 from trtbuild_api.problems import problem
 from trtbuild_api.settings import Settings
 
 _MOST_HEAD_BYTES = 1 << 20
+_GPU_CHECK_SECONDS = 0.5
+_log = logging.getLogger("trtbuild_api")
 
 
 class _JoinedWrites:
@@ -87,7 +92,11 @@ class _Connection(HttpToolsProtocol):
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Settings, on_drain: Callable[[], None]) -> None:
+    exit_status = 0
+
+    def __init__(
+        self, app: ASGIApp, settings: Settings, gpus: Sequence[Gpu], on_drain: Callable[[], None]
+    ) -> None:
         """`on_drain` is called when the server stops taking requests, before it waits for those that it has."""
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
         seconds = settings.drain_seconds
@@ -96,11 +105,13 @@ class Server(uvicorn.Server):
                 app, http=_Connection, proxy_headers=False, timeout_graceful_shutdown=seconds, **quiet
             )
         )
-        self._settings, self._on_drain = settings, on_drain
+        self._settings, self._gpus, self._on_drain = settings, gpus, on_drain
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         gc.freeze()  # what is imported stays, so no collection need walk it
         await super().startup(sockets)
+        if self._gpus:
+            threading.Thread(target=self._stop_on_fatal_error, name="gpu-health", daemon=True).start()
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
@@ -112,6 +123,19 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._on_drain()
         await super().shutdown(sockets)
+
+    def _stop_on_fatal_error(self) -> None:
+        """Only a new process clears one, and a supervisor restarts only a process that exits."""
+        while not self.should_exit:
+            # A check would make the context of a GPU that is not in use yet, which takes its memory.
+            for gpu in (gpu for gpu in self._gpus if "context" in vars(gpu)):
+                try:
+                    gpu.check_health()
+                except DeviceError as error:
+                    if "OUT_OF_MEMORY" not in str(error):  # the first check makes a stream
+                        _log.error("This process stops, after a fatal error on cuda:%d. %s", gpu.index, error)
+                        self.exit_status, self.should_exit = 1, True
+            time.sleep(_GPU_CHECK_SECONDS)
 
 
 def bind(settings: Settings, port: int, *, joining: bool = False) -> socket.socket:

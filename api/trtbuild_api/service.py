@@ -29,10 +29,6 @@ class FrontEnd:
         self.workshop = Workshop(settings)
         self.engines = EnginePool(catalog, settings, gpus, self.workshop)
 
-    def check_gpus(self) -> None:
-        for gpu in self.gpus:
-            gpu.check_health()
-
 
 class Service(FrontEnd):
     def __init__(self, settings: Settings) -> None:

@@ -26,6 +26,13 @@ def test_compose_accepts_the_single_host_file():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("file", ["compose.yaml", "compose.cluster.yaml"])
+def test_compose_restarts_a_container_that_exits(file):
+    """The server exits after a fatal CUDA error. A Kubernetes Deployment restarts its containers unasked."""
+    services = yaml.safe_load((ROOT / file).read_text())["services"]
+    assert {service.get("restart") for service in services.values()} == {"unless-stopped"}
+
+
 @pytest.mark.parametrize("name", PASSWORDS)
 def test_no_password_has_a_default(name):
     done = compose_config("compose.cluster.yaml", PASSWORDS | {name: ""})

@@ -40,4 +40,6 @@ def serve(
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
     url, device = f"http://{address}:{settings.port}", describe_device(app.state.service.device)
     logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device)
-    Server(app, settings, app.state.service.drain).run([listener])
+    server = Server(app, settings, app.state.service.gpus, app.state.service.drain)
+    server.run([listener])
+    raise typer.Exit(server.exit_status)

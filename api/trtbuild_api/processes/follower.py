@@ -22,7 +22,6 @@ from trtbuild_api.rules import Rules
 from trtbuild_api.schemas import Engine
 from trtbuild_api.server import Server, bind
 from trtbuild_api.service import FrontEnd
-from trtbuild_api.settings import Settings
 
 _REFRESH_SECONDS = 1
 
@@ -46,9 +45,8 @@ class _FirstsCatalog:
 class Follower:
     """An ASGI app."""
 
-    def __init__(self, settings: Settings, meeting: Meeting, number: int, listener: socket.socket) -> None:
-        self._meeting, self._number, self._listener = meeting, number, listener
-        self._front = FrontEnd(settings, select_gpus(settings.device), _FirstsCatalog(meeting))
+    def __init__(self, front: FrontEnd, meeting: Meeting, number: int, listener: socket.socket) -> None:
+        self._front, self._meeting, self._number, self._listener = front, meeting, number, listener
         self._rules = Rules([inference.router, predict.router])
         self._gate = Gate(self, self._front, self._rules)
 
@@ -64,7 +62,6 @@ class Follower:
         await receive()
         handlers: dict[str, Any] = {
             "metrics": self._metrics,
-            "health": self._check_health,
             "load": lambda _, engine_id: self._front.engines.load(engine_id),
         }
         answering = await self._meeting.answer(self._number, handlers)
@@ -81,9 +78,6 @@ class Follower:
     async def _metrics(self, _: Link) -> list[Any]:
         return list(observe.REGISTRY.collect())
 
-    async def _check_health(self, _: Link) -> None:
-        self._front.check_gpus()
-
     async def _keep_fresh(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
@@ -95,7 +89,9 @@ def main() -> None:
     settings, folder, number = pickle.load(sys.stdin.buffer)
     observe.configure_logging(is_first=False)
     listener = bind(settings, settings.port, joining=True)
-    server = Server(Follower(settings, Meeting(folder), number, listener), settings, lambda: None)
+    meeting = Meeting(folder)
+    front = FrontEnd(settings, select_gpus(settings.device), _FirstsCatalog(meeting))
+    server = Server(Follower(front, meeting, number, listener), settings, front.gpus, lambda: None)
 
     def stop_when_told() -> None:
         os.read(sys.stdin.fileno(), 1)
@@ -105,6 +101,7 @@ def main() -> None:
     server.run([listener])
     if os.getppid() != first:  # it was killed
         shutil.rmtree(folder, ignore_errors=True)
+    sys.exit(server.exit_status)
 
 
 if __name__ == "__main__":

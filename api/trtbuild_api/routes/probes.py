@@ -2,7 +2,6 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
@@ -12,7 +11,6 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from trtbuild import __version__
 from trtbuild_api import observe
-from trtbuild_api.problems import UnavailableError
 from trtbuild_api.schemas import Health
 from trtbuild_api.service import Running, Service
 
@@ -30,7 +28,7 @@ async def alive(service: Running) -> Health:
 
 @router.get("/readyz")
 async def ready(service: Running, store: Store = True) -> Health:
-    """503 when the records cannot be read, or after a fatal CUDA error, which only a restart clears."""
+    """503 when the records cannot be read, or a GPU cannot be used."""
     await check_ready(service, store)
     return Health(device=service.device, version=__version__)
 
@@ -45,9 +43,8 @@ async def metrics(service: Running) -> PlainTextResponse:
 
 
 async def check_ready(service: Service, with_store: bool) -> None:
-    service.check_gpus()
-    with suppress(UnavailableError, TimeoutError):  # a process that died is being replaced
-        await asyncio.wait_for(service.followers.ask_all("health"), _READY_SECONDS)
+    for gpu in service.gpus:
+        gpu.check_health()
     if with_store:
         try:
             counting = asyncio.wrap_future(_checking.submit(service.store.builds.count_queued))
