@@ -1,4 +1,4 @@
-"""A real RTSP server (MediaMTX) on loopback, and cameras that publish to it."""
+"""A real RTSP or RTMP server (MediaMTX) on loopback, and cameras that publish to it."""
 
 import json
 import threading
@@ -13,12 +13,13 @@ from tests.support.services import PASSWORD, program, tethered
 
 
 @contextmanager
-def rtsp_server(folder):
+def media_server(folder, scheme):
     """Gives its URL, with the password that it asks for."""
-    off = ("rtmp", "hls", "webrtc", "srt", "api", "metrics", "pprof", "playback")
+    off = ("rtsp", "rtmp", "hls", "webrtc", "srt", "api", "metrics", "pprof", "playback")
     user = {"user": "viewer", "pass": PASSWORD, "permissions": [{"action": x} for x in ("publish", "read")]}
     settings = dict.fromkeys(off, False) | {
-        "rtspAddress": "127.0.0.1:0",
+        scheme: True,
+        f"{scheme}Address": "127.0.0.1:0",
         "rtspTransports": ["tcp"],
         "authInternalUsers": [user],
         "paths": {"all_others": {}},
@@ -32,7 +33,7 @@ def rtsp_server(folder):
 
         (only,) = wait_for(listening)
         assert only.laddr.ip == "127.0.0.1"
-        yield f"rtsp://viewer:{PASSWORD}@127.0.0.1:{only.laddr.port}"
+        yield f"{scheme}://viewer:{PASSWORD}@127.0.0.1:{only.laddr.port}"
 
 
 class Camera:
@@ -43,7 +44,8 @@ class Camera:
 
     def start(self):
         self._stopped = threading.Event()
-        container = av.open(self.url, "w", "rtsp", {"rtsp_transport": "tcp"})
+        format = "rtsp" if self.url.startswith("rtsp") else "flv"
+        container = av.open(self.url, "w", format, {"rtsp_transport": "tcp"})
         stream = container.add_stream("h264", 10, {"preset": "ultrafast", "tune": "zerolatency", "g": "5"})
         stream.height, stream.width, stream.codec_context.thread_count = videos.HEIGHT, videos.WIDTH, 1
         container.start_encoding()

@@ -23,13 +23,15 @@ def moving(count, shapes=(0, 1), height=HEIGHT, width=WIDTH, sway=20):
         yield picture
 
 
-def write(path, pictures, *, times=None, codec="h264", options=None, turn=None, sound_seconds=0):
+def write(path, pictures, *, times=None, codec="h264", options=None, turn=None, sound_seconds=0, key_every=0):
     """At 25 frames a second, or at `times` in milliseconds. `turn` is degrees anticlockwise and two flips."""
     pictures = list(pictures)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"preset": "veryfast"} if codec == "h264" else {})
         stream.height, stream.width = pictures[0].shape[:2]
         stream.codec_context.thread_count = 1
+        if key_every:
+            stream.codec_context.gop_size = key_every
         if times:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
         if turn:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import av.logging
 import pytest
 
-from tests.support.rtsp import Camera, rtsp_server
+from tests.support.rtsp import Camera, media_server
 from tests.support.server import wait_for
 from tests.support.services import PASSWORD, program
 from trtbuild import InputError
@@ -24,7 +24,7 @@ def url(tmp_path_factory):
         program("mediamtx")
     except FileNotFoundError:
         pytest.skip("needs conda-forge's mediamtx, on PATH or in TRTBUILD_TEST_SERVICES")
-    with rtsp_server(tmp_path_factory.mktemp("rtsp")) as address:
+    with media_server(tmp_path_factory.mktemp("rtsp"), "rtsp") as address:
         yield address
 
 

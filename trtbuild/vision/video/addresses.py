@@ -36,6 +36,8 @@ class Address:
     format: str | None = None
     options: dict[str, str] = field(default_factory=dict)
     max_pixels: int | None = None
+    scheme: str = ""
+    """Of a URL."""
 
     @classmethod
     def of(cls, source: int | str | os.PathLike[str]) -> "Address":
@@ -65,7 +67,14 @@ class Address:
         host = _HOST.fullmatch(rest)
         options = {"rtsp_transport": "tcp"} if scheme == "rtsp" else {}  # lost UDP packets smear the frames
         label = f"{scheme}://{host[1] if host else '...'}"
-        return cls(f"{scheme}://{rest}", label, scheme in _LIVE_SCHEMES or None, options=options)
+        if scheme == "rtmps" and re.match(r"[^/?#]*@", rest):
+            raise InputError(
+                f"{label} has a password before its host, which FFmpeg would send on a second connection without "
+                "checking the certificate. Put it in the query, if the server takes that, or use rtsps."
+            )
+        return cls(
+            f"{scheme}://{rest}", label, scheme in _LIVE_SCHEMES or None, options=options, scheme=scheme
+        )
 
     @classmethod
     def _of_camera(cls, number: int) -> "Address":

@@ -1,5 +1,6 @@
 """One opened video, decoded by PyAV."""
 
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -13,12 +14,16 @@ from av.video.reformatter import VideoReformatter
 
 from trtbuild.errors import InputError, LimitError
 from trtbuild.vision.decode import Picture
+from trtbuild.vision.video import tls
 from trtbuild.vision.video.addresses import Address
+from trtbuild.vision.video.hls import Playlist
 
 WAIT_SECONDS = 10.0
 """The longest wait to connect, and for each frame of a live source."""
 _MOST_THREADS = 8
 _SLACK_SECONDS = 0.1
+# These formats open further URLs, and pass on no TLS option to them.
+_SELF_CONTAINED = ",".join(av.formats_available - {"concat", "dash", "hls", "image2", "imf", "mlv", "vobsub"})
 _log = logging.getLogger("trtbuild.video")
 
 
@@ -26,8 +31,9 @@ class Video:
     """FFmpeg's errors and log lines quote the URL, so neither is passed on."""
 
     def __init__(self, address: Address) -> None:
-        self._address, self._container = address, _open(address)
-        container = self._container
+        self._address = address
+        self._playlist: Playlist | None = None
+        container = self._container = self._open()
         cover = av.stream.Disposition.attached_pic
         streams = [x for x in container.streams.video if not x.disposition & cover]
         try:
@@ -165,9 +171,11 @@ class Video:
                 with av.logging.Capture():
                     packet = next(packets, None)
             except av.FFmpegError as error:
-                reason = _reason(error)
+                reason = self._reason(error)
                 break
             if packet is None:
+                if reason := self._playlist.fault if self._playlist else "":
+                    break
                 return
             if packet.size:
                 yield packet
@@ -199,29 +207,45 @@ class Video:
                 f"{self._address.label} is {width}x{height}, over the limit of {most:,} pixels. Scale it down."
             )
 
+    def _open(self) -> Any:
+        address = self._address
+        is_upload = not isinstance(address.target, str)
+        is_remote, deadline = address.is_live is not False, time.monotonic() + WAIT_SECONDS
+        try:
+            with av.logging.Capture():
+                return self._connect(WAIT_SECONDS if is_remote else None)
+        except (av.FFmpegError, OSError) as error:
+            reason = self._reason(error)
+            is_unknown = is_upload or isinstance(error, av.InvalidDataError | EOFError)
+            # FFmpeg gives a refused certificate no code of its own. A plain URL can redirect to TLS.
+            if error.errno == errno.EIO and not self._playlist and address.scheme.startswith(tls.SCHEMES):
+                reason = f"the host was not reached, or its certificate was refused. {tls.HOW_TO_TRUST}"
+        if is_unknown and not is_remote:
+            kinds = "an MP4, MOV, MKV, WebM, AVI or MPEG-TS file" if is_upload else "a video"
+            raise InputError(f"{address.label} is not {kinds}, or is truncated and has lost its index.")
+        if time.monotonic() >= deadline and not self._playlist:  # RTSP calls this invalid data
+            reason = f"no answer in {WAIT_SECONDS:g} seconds"
+        raise InputError(f"Cannot open {address.label}: {reason}.")
 
-def _open(address: Address) -> Any:
-    is_upload = not isinstance(address.target, str)
-    is_remote, deadline = address.is_live is not False, time.monotonic() + WAIT_SECONDS
-    try:
-        with av.logging.Capture():
-            return av.open(
-                address.target,
-                "r",
-                address.format,
-                address.options,
-                metadata_errors="replace",
-                timeout=WAIT_SECONDS if is_remote else None,
-            )
-    except (av.FFmpegError, OSError) as error:
-        reason, is_unknown = _reason(error), is_upload or isinstance(error, av.InvalidDataError | EOFError)
-    if is_unknown and not is_remote:
-        kinds = "an MP4, MOV, MKV, WebM, AVI or MPEG-TS file" if is_upload else "a video"
-        raise InputError(f"{address.label} is not {kinds}, or is truncated and has lost its index.")
-    if time.monotonic() >= deadline:  # RTSP calls this invalid data
-        reason = f"no answer in {WAIT_SECONDS:g} seconds"
-    raise InputError(f"Cannot open {address.label}: {reason}.")
+    def _connect(self, timeout: float | None) -> Any:
+        address, options = self._address, self._address.options
+        if address.scheme:
+            options = options | tls.ffmpeg_options() | {"format_whitelist": _SELF_CONTAINED}
 
+        def open_as(format: str | None) -> Any:
+            return av.open(address.target, "r", format, options, metadata_errors="replace", timeout=timeout)
 
-def _reason(error: Any) -> str:
-    return f"no answer in {WAIT_SECONDS:g} seconds" if isinstance(error, av.ExitError) else error.strerror
+        try:
+            return open_as(address.format)
+        except av.ArgumentError:  # the format is not in the list
+            if not address.scheme.startswith("http"):
+                raise
+        if str(address.target).lower().endswith((".jpg", ".jpeg")):  # a snapshot, which passes for `image2`
+            return open_as("jpeg_pipe")
+        self._playlist = Playlist(str(address.target), WAIT_SECONDS)
+        return self._playlist.open()
+
+    def _reason(self, error: Any) -> str:
+        if self._playlist and self._playlist.fault:
+            return self._playlist.fault
+        return f"no answer in {WAIT_SECONDS:g} seconds" if isinstance(error, av.ExitError) else error.strerror
