@@ -15,15 +15,17 @@ from pydantic_settings import BaseSettings
 
 import trtbuild
 import trtbuild_api
+import trtbuild_client
 import trtbuild_plugins
 from trtbuild_api.cli import app
 
 REQUIRES = " requires "
 METHODS = {
-    "Bundle": ("__init__", "files", "open", "save"),
-    "Model": ("__enter__", "__exit__", "close", "infer", "predict"),
-    "Result": ("__init__", "__len__", "draw", "filter", "to_dict"),
+    "Bundle": "__init__ files open save",
+    "Model": "__enter__ __exit__ close infer predict stream",
+    "Result": "__init__ __len__ crops draw filter from_dict to_coco to_dict to_supervision to_yolo",
 }
+PACKAGES = (trtbuild, trtbuild_client, trtbuild_plugins)
 
 
 def describe(openapi):
@@ -41,7 +43,7 @@ def breaks(released, present):
 
 
 def _python():
-    for package in (trtbuild, trtbuild_plugins):
+    for package in PACKAGES:
         for name in package.__all__:
             subject, value = f"{package.__name__}.{name}", getattr(package, name)
             yield f"{subject}: exists"
@@ -50,8 +52,10 @@ def _python():
             elif inspect.isclass(value) and issubclass(value, Exception):
                 bases = [b.__name__ for b in value.__mro__[1:] if b.__module__ == "builtins" or _is_public(b)]
                 yield from (f"{subject}: is a {base}" for base in bases)
+            elif package is trtbuild_client:
+                yield from _members(subject, value)
     for owner, names in METHODS.items():
-        for name in names:
+        for name in names.split():
             yield from _signature(f"trtbuild.{owner}.{name}", getattr(getattr(trtbuild, owner), name))
     for kind in (trtbuild.Bundle, trtbuild.Result):
         fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
@@ -61,7 +65,18 @@ def _python():
 
 
 def _is_public(kind):
-    return kind.__name__ in (*trtbuild.__all__, *trtbuild_plugins.__all__)
+    return any(kind.__name__ in package.__all__ for package in PACKAGES)
+
+
+def _members(subject, kind):
+    """Those that the client defines, and not those that pydantic lends it."""
+    for base in (base for base in kind.__mro__ if base.__module__.startswith("trtbuild_client")):
+        for name in {*vars(base), *inspect.get_annotations(base)}:
+            if name.startswith(("_", "model_")) and not (name == "__init__" and "Client" in kind.__name__):
+                continue
+            yield f"{subject}: has {name}"
+            if inspect.isfunction(member := getattr(kind, name, None)):
+                yield from _signature(f"{subject}.{name}", member)
 
 
 def _signature(subject, function):

@@ -1,4 +1,4 @@
-"""The models that a release is recorded with: the demo's detector, and tiny invented ones."""
+"""The models that a release is recorded with. They are invented, and tiny."""
 
 import json
 import math
@@ -26,12 +26,13 @@ def write_models(folder):
         return path, {"weights": tensors, **small, **options}, None
 
     return {
-        "detector": (shapes.WEIGHTS, shapes.OPTIONS | {"max_batch": 2}, None),
+        "detector": yolo("detect", max_batch=2),
+        "onnx-detector": (_onnx_detector(folder), {"head": "yolo", **small}, None),
         "int8": yolo("detect", precision="int8", **eight_bits),
         "fp8": yolo("detect", precision="fp8", **eight_bits),
         "patches": yolo("detect", patches="2x2", patch_layers=2, input="uint8"),
         "segment": yolo("segment"),
-        "pose": yolo("pose", min_size=32, max_size=96),
+        "pose": yolo("pose", nms="kernel", min_size=32, max_size=96),
         "obb": yolo("obb"),
         "classifier": (_classifier(folder), {"size": 64, "family": "yolov8-cls"}, None),
         "plugin": (*_with_plugin_ops(folder), {"x": onnx_models.draw(2, 6, 6, 2)}),
@@ -84,6 +85,20 @@ def _yolo(folder, task):
     ]
     nodes.append(("Detect", ["c2"], "y", {"prefix": "head"}))
     return _document(folder / task, [1, 3, 64, 64], nodes, tensors)
+
+
+def _onnx_detector(folder):
+    text = """(float[1,3,64,64] images) => (float[1,7,64] rows) {
+        c = Conv<strides=[8,8]>(images, taps)
+        s = Sigmoid(c)
+        flat = Reshape(s, shape)
+        rows = Mul(flat, ranges)
+    }"""
+    taps = _layers({"c": (7, 3, 8, 8)})["c.weight"]
+    ranges = np.float32([64, 64, 24, 24, 1, 1, 1])[:, None]
+    model = onnx_models.model(text, taps=taps, shape=np.int64([1, 7, 64]), ranges=ranges)
+    onnx.save(model, path := folder / "detector.onnx")
+    return path
 
 
 def _classifier(folder):

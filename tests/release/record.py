@@ -1,9 +1,12 @@
 """Pin a release. In a checkout of it, on a machine with no GPU:
 
-    PYTHONPATH=$PWD:$PWD/api:$PWD/plugins python -m tests.release.record
+    PYTHONPATH=$PWD:$PWD/api:$PWD/plugins:$PWD/client python -m tests.release.record [BUNDLE...]
 
 That writes `tests/release/VERSION/`, which the tests here then hold every later commit to. Never record a
 version again: a test that fails against it shows a broken promise.
+
+The bundles `detector` and `pose` are always recorded. Name the others in `models.py` that this release stores in a
+new way. Each one adds to the repository, and to every run of the tests.
 """
 
 import json
@@ -24,6 +27,7 @@ from tests.release.answers import ARCHIVE, answer, ask
 from tests.release.models import write_models, write_overflow
 from tests.support import shapes
 from tests.support.server import Server
+from trtbuild_api.store.bundles import zipped
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -41,7 +45,7 @@ def record_bundles(models, stored):
 
 
 def fill_store(server, models, overflow):
-    """Every way for a build to end, and a name that has moved."""
+    """Every way for a build to end, a name that has moved, and one that is protected."""
 
     def submit(model, weights=None, **fields):
         files = [("weights", (weights.name, weights.read_bytes()))] if weights else []
@@ -53,13 +57,25 @@ def fill_store(server, models, overflow):
     builds = [
         build("onnx", name="net", verify=False),
         build("pose", name="live", verify=False),
-        build("patches", name="live", target="sm86,sm89"),
+        build("onnx-detector", name="live", target="sm86,sm89"),
         build("onnx", name="net-again", verify=False),
         submit(*overflow, name="never"),
         server.http.delete(f"/v1/builds/{build('tensorflow', wait=False)['id']}").json(),
     ]
     assert [build["status"] for build in builds] == [*["succeeded"] * 4, "failed", "cancelled"], builds
+    server.http.put("/v1/names/net", json={"protected": True}).raise_for_status()
     return builds
+
+
+def evaluate(server, image):
+    files = {
+        "data.yaml": b"{val: images, names: [a, b, c]}",
+        "images/0.png": image,
+        "labels/0.txt": b"0 0.5 0.5 0.2 0.2",
+    }
+    done = server.http.post("/v1/engines/live/evaluations?wait=true", files={"dataset": zipped(files)}).json()
+    assert done["status"] == "succeeded", done
+    return f"/v1/evaluations/{done['id']}"
 
 
 def record_store(models, overflow, stored):
@@ -69,10 +85,13 @@ def record_store(models, overflow, stored):
     (inputs / "infer.json").write_text(json.dumps({"inputs": [tensor]}))
     with Server(stored, device="cpu", drain_seconds=1) as server:
         builds = fill_store(server, models, overflow)
+        jobs = [f"/v1/builds/{build['id']}" for build in builds]
+        jobs.append(evaluate(server, (inputs / "scene.png").read_bytes()))
         engines = sorted({engine for build in builds for engine in build["engine_ids"]})
         requests = [
-            *(f"GET /v1/builds/{build['id']}{part}" for build in builds for part in ("", "/log", "/events")),
+            *(f"GET {job}{part}" for job in jobs for part in ("", "/log", "/events")),
             *(f"GET /v1/engines/{ref}" for ref in (*engines, "net", "live?target=sm86", "live?target=sm89")),
+            *(f"GET /v1/names/{name}" for name in ("live", "net")),
             "GET /v2/models/net",
             "POST /v2/models/net/infer infer.json",
             "POST /v1/engines/live/predict scene.png",
@@ -80,14 +99,14 @@ def record_store(models, overflow, stored):
         ]
         responses = {request: ask(server.http, request, inputs) for request in requests}
         assert {response["status"] for response in responses.values()} == {200}, responses
-        lists = {
-            kind: server.http.get(f"/v1/{kind}").json()["items"] for kind in ("builds", "engines", "names")
-        }
+        kinds = ("builds", "engines", "evaluations", "names")
+        lists = {kind: server.http.get(f"/v1/{kind}").json()["items"] for kind in kinds}
         facts = interface.describe(server.http.get("/openapi.json").json())
         late = server.submit(
             models["tensorflow"][0], wait=False, name="late", verify=False, max_batch=2
         ).json()
     server.log.unlink()
+    (server.data_dir / "reserve").unlink()  # 4 MiB that do not compress, and that a server makes again
     with closing(sqlite3.connect(server.data_dir / "trtbuild.db", isolation_level=None)) as database:
         assert database.execute("SELECT build_id FROM parts").fetchall() == [(late["id"],)]
         database.execute("UPDATE workers SET host = 'recorder'")
@@ -119,14 +138,15 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         stored, recording, models = folder / "stored", folder / "recording", write_models(folder)
-        answers = record_bundles(models, stored)
+        chosen = {name: models[name] for name in ("detector", "pose", *sys.argv[1:])}
+        answers = record_bundles(chosen, stored)
         store, facts = record_store(models, write_overflow(folder), stored)
         (stored / "store.json").write_text(json.dumps(store))
         (stored / "answers.json").write_text(json.dumps(answers))
         recording.mkdir()
         pack(stored, recording / ARCHIVE)
         (recording / "interface.txt").write_text("".join(f"{fact}\n" for fact in sorted(facts)))
-        (recording / "bundles.txt").write_text("".join(f"{name}\n" for name in models))
+        (recording / "bundles.txt").write_text("".join(f"{name}\n" for name in chosen))
         shutil.copytree(recording, destination)
 
 
