@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.gpu_report.machine import is_simulated
-from trtbuild.gpu import gpus
+from trtbuild.runtime.device.gpu import gpus
 
 ONLY_BY_NAME = ("cluster",)  # it needs PostgreSQL, Valkey and MinIO
 

@@ -8,15 +8,15 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import data, weights
-from trtbuild.gpu import gpus
-from trtbuild.ops import load_graph
-from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import Predict, score
-from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.builder.ops import load_graph
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.reference.executor import ReferenceExecutor
+from trtbuild.core.images.decode import Pixels
+from trtbuild.evaluation.dataset import ModelInfo
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import Predict, score
+from trtbuild.runtime.device.gpu import gpus
 from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.vision.decode import Picture
 
 CONF, IOU = 0.001, 0.7  # with one class for each anchor, which is all that Ultralytics' `predict` offers
 TOLERANCE = 0.002
@@ -39,15 +39,15 @@ class Difference:
         )
 
 
-def peer() -> tuple[Predict, Subject]:
+def peer() -> tuple[Predict, ModelInfo]:
     from ultralytics import YOLO
 
     model = YOLO(weights())
     names = list(model.names.values())
 
-    def predict(pictures: list[Picture]) -> list[trtbuild.Result]:
-        (picture,) = pictures
-        bgr = np.ascontiguousarray(picture[..., ::-1])
+    def predict(images: list[Pixels]) -> list[trtbuild.Result]:
+        (image,) = images
+        bgr = np.ascontiguousarray(image[..., ::-1])
         (found,) = model.predict(bgr, rect=False, conf=CONF, iou=IOU, verbose=False, device="cpu")
         rows = found.boxes.data.numpy()
         result = trtbuild.Result(
@@ -55,13 +55,13 @@ def peer() -> tuple[Predict, Subject]:
             scores=rows[:, 4],
             labels=rows[:, 5].astype(np.int32),
             class_names=names,
-            width=picture.shape[1],
-            height=picture.shape[0],
+            width=image.shape[1],
+            height=image.shape[0],
             device="cpu",
         )
         return [result]
 
-    return predict, Subject("detect", names)
+    return predict, ModelInfo("detect", names)
 
 
 def ours(precision: Any) -> tuple[trtbuild.Model, str]:

@@ -25,12 +25,12 @@ from tests.support.load import drive, post
 from tests.support.running import MODEL, SHAPES, Running, trtbuild_server
 from tests.support.services import AWS_SETTINGS, S3, Postgres, Valkey, tethered
 from trtbuild.facade import local_offers
-from trtbuild_api.jobs.offers import queues_of
-from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store
-from trtbuild_api.store.builds import NewPart
-from trtbuild_api.store.database import Database
-from trtbuild_api.store.tables import BuildRow, EngineRow, NameRow, PartRow
+from trtbuild_api.service.jobs.offers import queues_of
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store
+from trtbuild_api.service.store.builds import NewPart
+from trtbuild_api.service.store.database import Database
+from trtbuild_api.service.store.tables import BuildRow, EngineRow, NameRow, PartRow
 
 MANY, FEW, WORKERS, QUEUED = 10_000, 100, 100, 100
 LEASE = timedelta(seconds=Settings.model_fields["lease_seconds"].default)
@@ -105,10 +105,10 @@ def many_records(many: Running, few: Running) -> Iterator[Ratio]:
         turns = [functools.partial(get_ms, *pair) for pair in zip((many, few), paths, strict=True)]
         ours, peer = medians_in_turn(*turns, rounds=50)
         yield Ratio(f"{what}, among {MANY:,} and {FEW}", "ms", ours, peer, at_most=1.5)
-    picture = io.BytesIO()
-    Image.fromarray(draw_scene(np.random.default_rng(0), 200, 260)[0]).save(picture, "JPEG")
+    image = io.BytesIO()
+    Image.fromarray(draw_scene(np.random.default_rng(0), 200, 260)[0]).save(image, "JPEG")
     for what, request in {
-        "predict": post("/v1/engines/shapes/predict", picture.getvalue(), "image/jpeg"),
+        "predict": post("/v1/engines/shapes/predict", image.getvalue(), "image/jpeg"),
         "a trivial engine at /v2": post("/v2/models/relu/infer", BODY, "application/json"),
     }.items():
         ours, peer = medians_in_turn(

@@ -15,17 +15,17 @@ import numpy as np
 import trtbuild
 from benchmarks.accuracy import CONF, Difference
 from benchmarks.common import data
-from trtbuild.builder import prepare
-from trtbuild.gpu import gpus
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import Predict, score
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
-from trtbuild.reference.stored import SelectingExecutor
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.builder.reference.stored import SelectingExecutor
+from trtbuild.builder.stages import prepare
+from trtbuild.core.images.decode import Pixels
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.evaluation.dataset import ModelInfo
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import Predict, score
+from trtbuild.runtime.device.gpu import gpus
 from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.vision.decode import Picture
-from trtbuild.vision.letterbox import letterbox
 
 MODEL = "facebook/detr-resnet-50"
 
@@ -37,17 +37,17 @@ def peer(folder: Path, bundle: trtbuild.Bundle, own_processor: bool) -> Predict:
 
     model: Any = transformers.AutoModelForObjectDetection.from_pretrained(folder)
     processor: Any = transformers.DetrImageProcessor.from_pretrained(folder)
-    recipe = bundle.manifest.letterbox
-    assert recipe and recipe.fit == "stretch"
+    preprocess = bundle.manifest.letterbox
+    assert preprocess and preprocess.fit == "stretch"
 
     @torch.no_grad()
-    def predict(pictures: list[Picture]) -> list[trtbuild.Result]:
-        (picture,) = pictures
-        height, width = picture.shape[:2]
+    def predict(images: list[Pixels]) -> list[trtbuild.Result]:
+        (image,) = images
+        height, width = image.shape[:2]
         if own_processor:
-            outputs = model(**processor(picture.copy(), return_tensors="pt"))
+            outputs = model(**processor(image.copy(), return_tensors="pt"))
         else:
-            outputs = model(torch.tensor(letterbox(pictures, recipe)[0]))
+            outputs = model(torch.tensor(preprocessed(images, preprocess)[0]))
         (found,) = processor.post_process_object_detection(outputs, CONF, [(height, width)])
         result = trtbuild.Result(
             boxes=found["boxes"].numpy().clip(0, [width, height] * 2),
@@ -84,7 +84,7 @@ def measure(size: int = 800, images: int = 128) -> Iterator[Difference]:
 
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
     bundle = trtbuild.build(folder, size=size, conf=CONF, nms="kernel", verify=False)
-    subject = Subject("detect", bundle.manifest.names)
+    subject = ModelInfo("detect", bundle.manifest.names)
     dataset = read_dataset(data() / "coco128val", subject)
     dataset = replace(dataset, examples=dataset.examples[:images])
     own, expected = (score(peer(folder, bundle, x), dataset, subject).scores["box"] for x in (True, False))

@@ -9,14 +9,14 @@ import trtbuild
 from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
 from benchmarks.gpu_report.machine import is_simulated
 from benchmarks.onnx_route import build_plan, export_onnx
-from trtbuild.compiler import Toolchain, resolve_toolchain
-from trtbuild.graph import Graph
-from trtbuild.ops import OPS
-from trtbuild.runtime.engine import EngineExecutor
+from trtbuild.builder.compiler import Toolchain, resolve_toolchain
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.ops import OPS
+from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.runtime.gpu_pipeline import GpuPipeline
-from trtbuild.runtime.plans import Plans
-from trtbuild.vision.decode import read_image
-from trtbuild.vision.letterbox import letterbox
+from trtbuild.runtime.tensorrt.engine import EngineExecutor
+from trtbuild.runtime.tensorrt.plans import Plans
 
 
 def onnx_route(toolchain: Toolchain, side: int) -> EngineExecutor:
@@ -41,8 +41,8 @@ def measure() -> Iterator[Ratio]:
     bundle, raw = (trtbuild.build(weights(), size=side, nms=nms, verify=False) for nms in ("auto", "none"))
     plans = Plans(bundle, kit, gpu)
     pipeline = GpuPipeline(bundle.manifest, plans)
-    recipe, pictures = pipeline.recipe(None), [read_image(path) for path in photos()[:runs]]
-    batch, _ = letterbox(pictures[:1], recipe)
+    preprocess, images = pipeline.preprocess(None), [read_image(path) for path in photos()[:runs]]
+    batch, _ = preprocessed(images[:1], preprocess)
     engines = [onnx_route(toolchain, side)]
     engines += [
         EngineExecutor(x.plan, kit, gpu, x.manifest.inputs, x.manifest.outputs) for x in (raw, bundle)
@@ -55,10 +55,10 @@ def measure() -> Iterator[Ratio]:
     yield Ratio("the self-contained plan, with NMS", "ms", with_nms, peer)
 
     selections = []
-    for picture in pictures:
-        pipeline.predict([picture])
+    for image in images:
+        pipeline.predict([image])
         selections.append(
-            plans.for_images.on_a_lane(lambda x: plans.call_of(x).time_selection(recipe, 1, runs))
+            plans.for_images.on_a_lane(lambda x: plans.call_of(x).time_selection(preprocess, 1, runs))
         )
     yield Ratio(
         "selection at conf=0.25, median, to its budget",
@@ -70,10 +70,10 @@ def measure() -> Iterator[Ratio]:
     yield Ratio("selection at conf=0.25, slowest image, to its budget", "us", 1e6 * max(selections), 25)
     pipeline.close()
 
-    frames = pictures * (1 if is_simulated() else 8)
+    frames = images * (1 if is_simulated() else 8)
     with trtbuild.load(bundle, "cuda") as model:
         alone, streamed, bare = medians_in_turn(
-            lambda: statistics.median(seconds(functools.partial(model.predict, x)) for x in pictures),
+            lambda: statistics.median(seconds(functools.partial(model.predict, x)) for x in images),
             lambda: seconds(lambda: model.predict(iter(frames))) / len(frames),
             timers[0],
             rounds=rounds,

@@ -9,7 +9,7 @@ import trtbuild
 from benchmarks import wrk
 from benchmarks.common import Ratio, medians_in_turn, photos, weights
 from tests.support.running import Running, trtbuild_server
-from trtbuild.tools.timing import time_stages
+from trtbuild.timing import time_stages
 
 CLIENTS = 64
 

@@ -8,8 +8,8 @@ from benchmarks.common import Ratio
 from benchmarks.gpu_report.machine import is_simulated
 from benchmarks.mosaics import mosaics
 from benchmarks.tiles import OVERLAP, TILE, Sahi, accuracy, loaded, timings
-from trtbuild.runtime.plans import Plans
-from trtbuild.vision.tiles import Tiling
+from trtbuild.core.images.tiles import Tiling
+from trtbuild.runtime.tensorrt.plans import Plans
 
 BATCH = 8
 
@@ -20,17 +20,17 @@ def measure() -> Iterator[Ratio]:
         plans = model._executor
         assert isinstance(plans, Plans)
         mosaic, _ = next(mosaics(4))
-        picture = mosaic[: TILE + 1, :TILE] if rehearses else mosaic  # a rehearsal only shows that it runs
+        image = mosaic[: TILE + 1, :TILE] if rehearses else mosaic  # a rehearsal only shows that it runs
         with patch.dict(os.environ):  # on the CPU, SAHI and Ultralytics hide the GPUs from the process
             sahi = Sahi("cpu" if rehearses else "cuda:0", BATCH)
-            sahi(picture[:TILE, :TILE])
-        count = Tiling((TILE, TILE), OVERLAP).count(picture.shape[0], picture.shape[1])
+            sahi(image[:TILE, :TILE])
+        count = Tiling((TILE, TILE), OVERLAP).count(image.shape[0], image.shape[1])
         batches = [min(BATCH, count - start) for start in range(0, count, BATCH)]
 
         def in_the_engine() -> float:
             """Lanes overlap, so this is the bare engine's time for the same batches."""
             return sum(plans.for_images.time_engine([(rows, 3, TILE, TILE)], 1) for rows in batches)
 
-        yield from timings(model, sahi, picture, in_the_engine, rounds=1 if rehearses else 9)
+        yield from timings(model, sahi, image, in_the_engine, rounds=1 if rehearses else 9)
         if not rehearses:
             yield from (accuracy(model, sahi, across) for across in (4, 8))

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.common import data
-from trtbuild.vision.boxes import pairwise_iou
-from trtbuild.vision.decode import Picture, read_image
+from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.core.images.decode import Pixels, read_image
 
 WIDTH, HEIGHT = 2560, 1920
 
@@ -21,7 +21,7 @@ class Objects(NamedTuple):
     labels: NDArray[Any]
 
 
-def mosaics(across: int, seed: int = 0) -> Iterator[tuple[Picture, Objects]]:
+def mosaics(across: int, seed: int = 0) -> Iterator[tuple[Pixels, Objects]]:
     """Every photo once, in a shuffled order, fitted into a grid of `across` by `across` cells."""
     folder = data() / "coco128val"
     paths = sorted(folder.rglob("*.jpg"))

@@ -6,9 +6,9 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import photos, weights
-from trtbuild.vision.boxes import pairwise_iou
-from trtbuild.vision.decode import read_image
-from trtbuild.vision.letterbox import letterbox
+from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.preprocessing import preprocessed
 
 SETTINGS = [(0.25, 0.7, False), (0.1, 0.45, False), (0.001, 0.7, True)]  # conf, iou, multi_label
 
@@ -33,7 +33,7 @@ def main() -> None:
     assert model.manifest.letterbox is not None
     depths = []
     for photo in photos():
-        outputs = model.infer({"images": letterbox([read_image(photo)], model.manifest.letterbox)[0]})
+        outputs = model.infer({"images": preprocessed([read_image(photo)], model.manifest.letterbox)[0]})
         depths.append([depth(outputs["bboxes"][0], outputs["scores"][0], *setting) for setting in SETTINGS])
     for setting, (candidates, rounds) in zip(SETTINGS, np.max(depths, axis=0), strict=True):
         print(f"conf, iou, multi_label = {setting}: at most {candidates} candidates and {rounds} rounds")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import trtbuild
-from trtbuild.builder import prepare
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
-from trtbuild.reference.stored import cpu_executor
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.builder.reference.stored import cpu_executor
+from trtbuild.builder.stages import prepare
 
 
 def main(path: str, *settings: str) -> None:

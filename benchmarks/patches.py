@@ -9,8 +9,8 @@ import numpy as np
 import trtbuild
 from benchmarks.common import Ratio, weights
 from examples.mobilenet import mobilenet_v2
-from trtbuild.compiler import resolve_toolchain
-from trtbuild.gpu import gpus
+from trtbuild.builder.compiler import resolve_toolchain
+from trtbuild.runtime.device.gpu import gpus
 
 
 def measure() -> Iterator[Ratio]:

@@ -12,11 +12,11 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, data, photos, weights
-from trtbuild.quality.evaluation.coco import Scores, box_map
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import score
-from trtbuild.vision.boxes import pairwise_iou
+from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.evaluation.coco import Scores, box_map
+from trtbuild.evaluation.dataset import ModelInfo
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import score
 
 _CALIBRATION_IMAGES = 32
 _FOR_MAP: dict[str, Any] = {"conf": 0.001, "multi_label": True}
@@ -80,9 +80,9 @@ def predictions(bundle: trtbuild.Bundle, images: Sequence[Path]) -> list[trtbuil
 
 
 def scores(results: Sequence[trtbuild.Result], images: Sequence[Path]) -> Scores:
-    subject, found = Subject("detect", results[0].class_names), iter(results)
+    subject, found = ModelInfo("detect", results[0].class_names), iter(results)
     dataset = read_dataset(data() / "coco128val", subject)
-    examples = {example.picture: example for example in dataset.examples}
+    examples = {example.image: example for example in dataset.examples}
     chosen = dataclasses.replace(dataset, examples=[examples[image] for image in images])
     report = score(lambda _: [next(found)], chosen, subject)
     assert not report.skipped, report.skipped

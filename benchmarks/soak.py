@@ -1,4 +1,4 @@
-"""Many clients, each with its own picture, while their engine's name is rebuilt: `python -m benchmarks.soak`."""
+"""Many clients, each with its own image, while their engine's name is rebuilt: `python -m benchmarks.soak`."""
 
 from tests.support.soak import soak
 

@@ -9,12 +9,12 @@ import numpy as np
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from benchmarks.common import Ratio
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import open_network, toolkit
-from trtbuild.frontends.read import read_model
-from trtbuild.graph.storage import dump_graph
-from trtbuild.ops import load_graph
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.builder.compiler import open_network, toolkit
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.graph.storage import dump_graph
+from trtbuild.builder.ops import load_graph
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.core.bundle.options import BuildOptions
 
 OPTIONS = BuildOptions(precision="fp16", flavor="rtx")
 ROUNDS = 3

@@ -16,7 +16,7 @@ import torch
 import trtbuild
 from benchmarks.common import Ratio, seconds, weights
 from benchmarks.mosaics import Objects, mosaics, precision_recall_f1
-from trtbuild.vision.decode import Picture
+from trtbuild.core.images.decode import Pixels
 
 TILE, OVERLAP, CONF, IOU, MAX_DET = 640, 0.2, 0.25, 0.7, 300
 
@@ -52,19 +52,19 @@ class Sahi:
             "ultralytics", str(weights()), confidence_threshold=CONF, device=device, image_size=TILE
         )
 
-    def __call__(self, picture: Picture) -> Objects:
+    def __call__(self, image: Pixels) -> Objects:
         from sahi.predict import get_sliced_prediction
 
         answer = get_sliced_prediction(
-            picture, self.model, TILE, TILE, OVERLAP, OVERLAP, verbose=0, batch_size=self.batch
+            image, self.model, TILE, TILE, OVERLAP, OVERLAP, verbose=0, batch_size=self.batch
         )
         found = sorted(answer.object_prediction_list, key=lambda x: -x.score.value)
         boxes = np.reshape([x.bbox.to_xyxy() for x in found], (-1, 4))
         return Objects(boxes, np.array([x.category.id for x in found]))
 
 
-def tiled(model: trtbuild.Model, picture: Picture) -> Objects:
-    (result,) = model.predict([picture], tile=TILE, overlap=OVERLAP)
+def tiled(model: trtbuild.Model, image: Pixels) -> Objects:
+    (result,) = model.predict([image], tile=TILE, overlap=OVERLAP)
     return Objects(result.boxes, result.labels)
 
 
@@ -79,12 +79,12 @@ def loaded(device: str, batch: int) -> Iterator[trtbuild.Model]:
 
 
 def timings(
-    model: trtbuild.Model, sahi: Sahi, picture: Picture, our_network: Callable[[], float], rounds: int
+    model: trtbuild.Model, sahi: Sahi, image: Pixels, our_network: Callable[[], float], rounds: int
 ) -> Iterator[Ratio]:
     """`our_network` gives the seconds that the network took in the last call. The two take turns."""
     theirs = Stopwatch()
     for warm_up in (sahi, lambda x: tiled(model, x)):
-        warm_up(picture[: TILE + 1, :TILE] if model.device == "cpu" else picture)
+        warm_up(image[: TILE + 1, :TILE] if model.device == "cpu" else image)
     # Both run in this process, so they have the same threads, whatever Ultralytics has just set them to.
     print(f"  Both have {torch.get_num_threads()} thread(s) in torch. Medians of {rounds} turns.")
     on_gpu = str(sahi.model.device).startswith("cuda")
@@ -92,8 +92,8 @@ def timings(
     our_network()  # forget the warm-up
     figures = []
     for _ in range(rounds):
-        ours, theirs.seconds = seconds(lambda: tiled(model, picture)), 0
-        network, peer = our_network(), seconds(lambda: sahi(picture))
+        ours, theirs.seconds = seconds(lambda: tiled(model, image)), 0
+        network, peer = our_network(), seconds(lambda: sahi(image))
         figures.append((ours, peer, ours - network, peer - theirs.seconds))
     ours, peer, ours_around, peer_around = (1000 * np.median(figures, axis=0)).tolist()
     yield Ratio("a 2560x1920 mosaic in 20 tiles, to SAHI", "ms", ours, peer, at_most=1)
@@ -103,10 +103,10 @@ def timings(
 def accuracy(model: trtbuild.Model, sahi: Sahi, across: int, count: int | None = None) -> Ratio:
     scenes = list(itertools.islice(mosaics(across), count))
     ours, theirs = (
-        precision_recall_f1((find(picture), truth) for picture, truth in scenes)
-        for find in (lambda picture: tiled(model, picture), sahi)
+        precision_recall_f1((find(image), truth) for image, truth in scenes)
+        for find in (lambda image: tiled(model, image), sahi)
     )
-    plain = [(model.predict([picture])[0], truth) for picture, truth in scenes]
+    plain = [(model.predict([image])[0], truth) for image, truth in scenes]
     untiled = precision_recall_f1((Objects(x.boxes, x.labels), truth) for x, truth in plain)
     for name, figures in (("tiles", ours), ("SAHI", theirs), ("no tiles", untiled)):
         print("  {}: precision {:.3f}, recall {:.3f}, F1 {:.3f}".format(name, *figures))

@@ -15,8 +15,8 @@ import torch
 
 import trtbuild
 from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
-from trtbuild.vision.decode import read_image
-from trtbuild.vision.video.writing import VideoWriter
+from trtbuild.core.images.decode import read_image
+from trtbuild.runtime.video.writing import VideoWriter
 
 Streamer = Callable[[Path, bool], Iterable[object]]
 _CASES = (

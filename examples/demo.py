@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 
 from examples.shapes.drawing import NAMES, draw_scene
-from trtbuild.vision.draw import encode_jpeg
+from trtbuild.core.images.draw import encode_jpeg
 
 SHAPES = Path(__file__).parent / "shapes/shapes.safetensors"
 

@@ -12,7 +12,7 @@ from tests.support import shapes
 from tests.support.kernels import on_gpu
 from tests.support.networks import run_engine
 from tests.support.services import AWS_SETTINGS, S3, Postgres, Valkey, program
-from trtbuild.gpu import gpus
+from trtbuild.runtime.device.gpu import gpus
 
 pytest_plugins = ["tests.simulated.fixtures"]
 DATA = Path(os.environ.get("TRTBUILD_TEST_DATA") or Path(__file__).parents[2] / "shared/data").resolve()

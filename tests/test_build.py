@@ -11,11 +11,11 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, assert_same, rows
 from tests.support.networks import network_of, read_back_model
-from trtbuild.builder import prepare
-from trtbuild.compiler import targets
-from trtbuild.gpu import Gpu
+from trtbuild.builder.compiler import targets
+from trtbuild.builder.reference.network.record import layers_of
+from trtbuild.builder.stages import prepare
 from trtbuild.model import check_loadable
-from trtbuild.reference.network.record import layers_of
+from trtbuild.runtime.device.gpu import Gpu
 
 
 def build(**options):

@@ -6,7 +6,7 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, assert_same, rows
 from tests.support.networks import read_back_model
-from trtbuild import gpu
+from trtbuild.runtime.device import gpu
 
 
 def test_finds_the_drawn_shapes_from_a_path_bytes_or_an_array(model, tmp_path):

@@ -6,15 +6,15 @@ The names in `__all__` are the public interface. Submodules are internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trtbuild.errors import BuildError, DeviceError, InputError, TrtbuildError, VerificationError
+from trtbuild.core.errors import BuildError, DeviceError, InputError, TrtbuildError, VerificationError
 from trtbuild.version import __version__
 
 if TYPE_CHECKING:
-    from trtbuild.builder import build
-    from trtbuild.bundle.files import Bundle
-    from trtbuild.bundle.options import BuildOptions
+    from trtbuild.builder.stages import build
+    from trtbuild.core.bundle.files import Bundle
+    from trtbuild.core.bundle.options import BuildOptions
+    from trtbuild.core.tasks.results import Result
     from trtbuild.model import Model, load
-    from trtbuild.tasks.results import Result
 
 __all__ = [
     "BuildError",
@@ -33,12 +33,12 @@ __all__ = [
 
 # Imported on first use, so that a build does not wait for OpenCV.
 _HOMES = {
-    "build": "builder",
-    "Bundle": "bundle.files",
-    "BuildOptions": "bundle.options",
+    "build": "builder.stages",
+    "Bundle": "core.bundle.files",
+    "BuildOptions": "core.bundle.options",
     "load": "model",
     "Model": "model",
-    "Result": "tasks.results",
+    "Result": "core.tasks.results",
 }
 
 

@@ -7,26 +7,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from trtbuild.bundle.files import Bundle
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.compiler import installed_flavors, toolkit
-from trtbuild.compiler.flavors import INSTALL_HINTS
-from trtbuild.errors import DeviceError, InputError
-from trtbuild.gpu import Gpu, select_gpu
-from trtbuild.quality.verification.selfcheck import checked_pipeline
-from trtbuild.reference.stored import cpu_executor
+from trtbuild.builder.compiler import installed_flavors, toolkit
+from trtbuild.builder.reference.stored import cpu_executor
+from trtbuild.core.bundle.files import Bundle
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.errors import DeviceError, InputError
+from trtbuild.core.images.decode import ImageInput
+from trtbuild.core.tasks.results import Result
+from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.device.gpu import Gpu, select_gpu
+from trtbuild.runtime.device.images import device_images
+from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
 from trtbuild.runtime.gpu_pipeline import GpuPipeline
-from trtbuild.runtime.jpeg import JpegDecoder, jpeg_decoder
-from trtbuild.runtime.pictures import device_images
 from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.runtime.plans import Plans
+from trtbuild.runtime.selfcheck.check import checked_pipeline
 from trtbuild.runtime.streaming import Streams
+from trtbuild.runtime.tensorrt.flavors import INSTALL_HINTS
+from trtbuild.runtime.tensorrt.plans import Plans
 from trtbuild.runtime.tensors import TensorLike, cuda_interface
 from trtbuild.runtime.tiled import predict_tiled, tiling_for
-from trtbuild.tasks.results import Result
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.decode import ImageInput
-from trtbuild.vision.video.sources import RECONNECT_SECONDS, sources_of
+from trtbuild.runtime.video.sources import RECONNECT_SECONDS, sources_of
 
 _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
 
@@ -101,10 +101,10 @@ class Model:
         classes = list(classes) if isinstance(classes, Iterator) else classes
         wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
         wanted |= {"agnostic": agnostic, "multi_label": multi_label}
-        recipe, thresholds = pipeline.recipe(size), Thresholds.of(self.manifest, **wanted)
+        preprocess, thresholds = pipeline.preprocess(size), Thresholds.of(self.manifest, **wanted)
         streams = Streams(pipeline, sources_of(source, reconnect), track=track)
         if tile is None and overlap is None:
-            return streams.batched(recipe, thresholds, with_frames)
+            return streams.batched(preprocess, thresholds, with_frames)
         wanted |= {"size": size, "tile": tile}
         wanted |= {} if overlap is None else {"overlap": overlap}
         return streams.one_by_one(lambda frame: self.predict([frame], **wanted)[0], with_frames)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
-from trtbuild.bundle.files import Bundle
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.errors import DeviceError
-from trtbuild.gpu import Gpu
+from trtbuild.core.bundle.files import Bundle
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.errors import DeviceError
 from trtbuild.model import check_loadable, open_pipeline
 from trtbuild.runtime.batcher import Batcher
+from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.runtime.device.jpeg import jpeg_decoder
 from trtbuild.runtime.gpu_pipeline import GpuPipeline
-from trtbuild.runtime.jpeg import jpeg_decoder
 from trtbuild.runtime.pipeline import Pipeline
 
 

@@ -9,7 +9,7 @@ import subprocess
 from importlib import metadata
 from typing import Any
 
-from trtbuild.gpu import call, driver, gpus
+from trtbuild.runtime.device.gpu import call, driver, gpus
 
 _PACKAGES = re.compile(r"tensorrt|cuda|nvidia|torch|onnx|ultralytics|numpy")
 

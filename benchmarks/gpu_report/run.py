@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.common import DATA, NO_DATA
 from benchmarks.gpu_report.steps import Step, arguments
 from tests.support.services import tethered
-from trtbuild.files import write_file
+from trtbuild.core.files import write_file
 
 ROOT = Path(__file__).parents[2]
 MACHINE = ("-m", "benchmarks.gpu_report.machine")

@@ -25,10 +25,10 @@ def anchor_table() -> Tensor:
 def letterboxed_scene(random: np.random.Generator) -> tuple[Any, Any, Any]:
     """A scene of any aspect ratio, between the grey bars that it will have when it is served."""
     height, width = random.permutation([SIZE, min(SIZE, int(random.integers(SIZE // 2, SIZE + 20)))]).tolist()
-    picture, boxes, labels = draw_scene(random, height, width)
+    image, boxes, labels = draw_scene(random, height, width)
     top, left = (SIZE - height) // 2, (SIZE - width) // 2
     canvas = np.full((SIZE, SIZE, 3), 114, np.uint8)
-    canvas[top : top + height, left : left + width] = picture
+    canvas[top : top + height, left : left + width] = image
     return canvas, boxes + np.array([left, top] * 2, np.float32), labels
 
 
@@ -63,7 +63,7 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, total_steps=STEPS, pct_start=0.1)
     for step in range(STEPS):
         scenes = [letterboxed_scene(random) for _ in range(BATCH)]
-        images = torch.from_numpy(np.stack([picture for picture, _, _ in scenes])).permute(0, 3, 1, 2) / 255
+        images = torch.from_numpy(np.stack([image for image, _, _ in scenes])).permute(0, 3, 1, 2) / 255
         classes, distances = zip(
             *(targets(anchors, boxes, labels) for _, boxes, labels in scenes), strict=True
         )

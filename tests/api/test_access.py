@@ -11,7 +11,7 @@ import pytest
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 from trtbuild import InputError
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 KEYS = {
     "secret-b": {"build"},

@@ -5,10 +5,10 @@ import pytest
 
 import trtbuild
 from tests.support.graphs import document, node, read
-from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.passes.rows import rows_are_independent
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.passes.rows import rows_are_independent
 from trtbuild.runtime.batcher import Batcher, Job
-from trtbuild_api.serving.batcher import LoopBatcher
+from trtbuild_api.service.inference.batcher import LoopBatcher
 
 
 def batches_for(scenario):

@@ -16,10 +16,10 @@ from tests.cluster.farm import Scaling, infer, listed
 from tests.store.test_store import add
 from tests.support.events import parse_events
 from tests.support.server import COMMAND, Server, assert_problem, paused
-from trtbuild_api.jobs.watch import Watches
-from trtbuild_api.routes.forms import read_order
-from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store
+from trtbuild_api.http.routes.forms import read_order
+from trtbuild_api.service.jobs.watch import Watches
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store
 
 FORMAT_1 = Path(__file__).with_name("store-format-1.tar.xz")
 

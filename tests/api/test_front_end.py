@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
 from trtbuild import InputError
-from trtbuild_api import observe
 from trtbuild_api.cli.output import one_line, say
-from trtbuild_api.problems import NotFoundError, UnavailableError
-from trtbuild_api.serving import arrays, resolver
-from trtbuild_api.serving.oip import encode_response, parse_request
-from trtbuild_api.serving.turns import Asker, Turns
+from trtbuild_api.service import observe
+from trtbuild_api.service.inference import arrays, resolver
+from trtbuild_api.service.inference.oip import encode_response, parse_request
+from trtbuild_api.service.inference.turns import Asker, Turns
+from trtbuild_api.service.problems import NotFoundError, UnavailableError
 
 MANIFEST = SimpleNamespace(inputs=[SimpleNamespace(name="x", dtype="float32")], outputs=[])
 

@@ -14,9 +14,9 @@ from trtbuild import facade
 
 with trtbuild.load(sys.argv[1], "cuda") as model:
     print(model.predict(sys.argv[2])[0].device)
-print([name for name in sys.modules if name.startswith(("trtbuild.frontends", "trtbuild.architectures"))])
+print([name for name in sys.modules if name.startswith("trtbuild.builder")])
 
-import trtbuild_api.app
+import trtbuild_api.http.app
 
 (replica,) = facade.Devices(facade.select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
 pipeline, content = replica.pipeline, open(sys.argv[2], "rb").read()

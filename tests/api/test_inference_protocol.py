@@ -19,8 +19,8 @@ from tests.support.detections import assert_finds
 from tests.support.graphs import document, node
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.triton.config import config_text
+from trtbuild.builder.triton.config import config_text
+from trtbuild.core.bundle.manifest import Manifest
 
 triton = pytest.importorskip("tritonclient.http")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -9,11 +9,11 @@ import pytest
 from starlette.datastructures import UploadFile
 
 import trtbuild
-from trtbuild_api.jobs import intake
-from trtbuild_api.jobs.queue import BuildQueue
-from trtbuild_api.problems import UnavailableError
-from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store
+from trtbuild_api.service.jobs import intake
+from trtbuild_api.service.jobs.queue import BuildQueue
+from trtbuild_api.service.problems import UnavailableError
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store
 
 
 @pytest.fixture

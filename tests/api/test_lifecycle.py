@@ -15,7 +15,7 @@ from tests.release.models import _classifier
 from tests.support import shapes
 from tests.support.server import Server, assert_problem, paused, wait_for
 from trtbuild_api.cli import app
-from trtbuild_api.store.bundles import zipped
+from trtbuild_api.service.store.bundles import zipped
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from schemathesis.specs.openapi import checks
 
 from tests.support import shapes, videos
 from tests.support.server import Server, assert_problem
-from trtbuild_api.store.bundles import zipped
+from trtbuild_api.service.store.bundles import zipped
 
 EXAMPLES = int(os.environ.get("TRTBUILD_SCHEMATHESIS_EXAMPLES") or 20)
 NAME = "shapes"
@@ -32,7 +32,7 @@ CHECKS = [
     checks.response_headers_conformance,
     checks.response_schema_conformance,
 ]
-# Left off: positive_data_acceptance, because no schema can say which bytes are a checkpoint or a picture;
+# Left off: positive_data_acceptance, because no schema can say which bytes are a checkpoint or an image;
 # negative_data_rejection, because real ids and bodies are swapped into cases that were generated as invalid.
 
 

@@ -29,7 +29,7 @@ def server(tmp_path_factory):
 
 def follower_of(server):
     children = psutil.Process(server.process.pid).children()
-    return next((x for x in children if "trtbuild_api.processes.follower" in x.cmdline()), None)
+    return next((x for x in children if "trtbuild_api.http.processes.follower" in x.cmdline()), None)
 
 
 @contextmanager

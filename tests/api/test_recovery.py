@@ -15,9 +15,9 @@ from tests.support.kills import kills
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 from tests.support.soak import soak
-from trtbuild_api.problems import DiskFullError, problem_for
-from trtbuild_api.serving.clients import WhileConnected
-from trtbuild_api.store.database import Database
+from trtbuild_api.service.inference.clients import WhileConnected
+from trtbuild_api.service.problems import DiskFullError, problem_for
+from trtbuild_api.service.store.database import Database
 
 IMAGE = shapes.encode(shapes.scene(0)[0])
 

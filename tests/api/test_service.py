@@ -13,8 +13,8 @@ from tests.support.detections import assert_finds, json_rows
 from tests.support.events import parse_events
 from tests.support.server import Server, assert_problem, cli, paused
 from tests.vision.test_decode import png_claiming
-from trtbuild_api.store.database import open_database
-from trtbuild_api.store.tables import Base
+from trtbuild_api.service.store.database import open_database
+from trtbuild_api.service.store.tables import Base
 
 PICTURE, BOXES, LABELS = shapes.scene(0)
 IMAGE = shapes.encode(PICTURE)

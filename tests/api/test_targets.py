@@ -8,9 +8,9 @@ import pytest
 import trtbuild
 from tests.support.server import Server, assert_problem
 from trtbuild.facade import Offer
-from trtbuild_api.jobs.offers import choose_offer
-from trtbuild_api.problems import UnavailableError
-from trtbuild_api.serving.resolver import Resolver, best_for
+from trtbuild_api.service.inference.resolver import Resolver, best_for
+from trtbuild_api.service.jobs.offers import choose_offer
+from trtbuild_api.service.problems import UnavailableError
 
 OFFERS = [
     Offer(flavor=flavor, version=version, target=target)

@@ -14,7 +14,7 @@ from tests.support import shapes
 from tests.support.invented import invent
 from tests.support.outputs import PICTURE, model_for
 from tests.support.server import Server, assert_problem
-from trtbuild.vision.decode import read_image
+from trtbuild.core.images.decode import read_image
 from trtbuild_api.cli import app
 
 SCENE = shapes.scene(0)[0]

@@ -9,14 +9,14 @@ from tests.support import shapes
 from tests.support.server import Server, assert_problem
 from tests.tasks.test_tiles import BOXES, SIDE, painted, painter
 from trtbuild import Result
+from trtbuild.core.images.tiles import Tiling
 from trtbuild.serving import Replica
-from trtbuild.vision.tiles import Tiling
-from trtbuild_api.serving.images import ImageFile
-from trtbuild_api.serving.served import Served
-from trtbuild_api.serving.tiles import TileAllowance
-from trtbuild_api.serving.turns import Asker
-from trtbuild_api.serving.workshop import Workshop
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.inference.images import ImageFile
+from trtbuild_api.service.inference.served import Served
+from trtbuild_api.service.inference.tiles import TileAllowance
+from trtbuild_api.service.inference.turns import Asker
+from trtbuild_api.service.inference.workshop import Workshop
+from trtbuild_api.service.settings import Settings
 
 SCENE = shapes.scene(3, 200, 300)[0]
 FILE = shapes.encode(SCENE)
@@ -63,7 +63,9 @@ def test_tiles_hold_the_budgets_while_they_run_and_give_them_back(bundle):
         pipeline.executor.infer = watched
         tiles = TileAllowance(Tiling.of(SIDE), settings)
         try:
-            result = await served.predict_tiled(image, served.recipe(None), pipeline.defaults, Asker(), tiles)
+            result = await served.predict_tiled(
+                image, served.preprocess(None), pipeline.defaults, Asker(), tiles
+            )
         finally:
             served.close()
             workshop.close()

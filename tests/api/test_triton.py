@@ -14,12 +14,12 @@ from typer.testing import CliRunner
 import trtbuild
 from tests.support import shapes
 from trtbuild import InputError
-from trtbuild.bundle.files import describe_file, read_manifest
-from trtbuild.bundle.manifest import TensorInfo
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.rebuild import inherit
-from trtbuild.graph.types import DTYPES
-from trtbuild.triton import repository
+from trtbuild.builder.frontends.rebuild import inherit
+from trtbuild.builder.graph.types import DTYPES
+from trtbuild.builder.triton import repository
+from trtbuild.core.bundle.files import describe_file, read_manifest
+from trtbuild.core.bundle.manifest import TensorInfo
+from trtbuild.core.bundle.options import BuildOptions
 from trtbuild_api.cli import app
 
 HOSTILE = 'a"} backend: "python\\ # é猫\n\x007'

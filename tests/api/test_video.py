@@ -15,8 +15,8 @@ from websockets.sync.client import connect
 
 from tests.support import shapes, videos
 from tests.support.server import Server, assert_problem, wait_for
-from trtbuild_api.app import create_app
-from trtbuild_api.settings import Settings
+from trtbuild_api.http.app import create_app
+from trtbuild_api.service.settings import Settings
 
 KEY, BUILD_KEY, FRAMES = "k/e=y+?", "builder", 8
 LIMITS = {

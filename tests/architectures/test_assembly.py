@@ -7,9 +7,9 @@ from examples.shapes.network import Conv
 from tests.support import shapes
 from tests.support.invented import NOISE, invented_model
 from tests.support.networks import run_read_back, run_reference
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.read import read_model
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.core.bundle.options import BuildOptions
 
 
 class Mystery(torch.nn.Module):

@@ -14,7 +14,7 @@ from tests.support import families
 from tests.support.detections import rows
 from tests.support.families import assert_close, create, expected_outputs, read, run_both
 from tests.support.networks import network_of, read_back_model, run_reference
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.builder.passes.pipeline import for_tensorrt
 
 pytestmark = pytest.mark.models
 BATCH = families.images()[:1]

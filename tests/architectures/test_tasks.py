@@ -11,7 +11,7 @@ from tests.support.graphs import document, node, read
 from tests.support.invented import NOISE, PICTURES, SIZE, invent, invented_model
 from tests.support.networks import assert_outputs_close, read_back_model
 from tests.support.oracle import assert_results_match, oracle_results
-from trtbuild.passes import anchors
+from trtbuild.builder.passes import anchors
 
 CONFIGS = [
     *("yolov8n-pose", "yolov8n-obb", "yolov8n-cls", "yolo11n-seg", "yolo11n-cls"),
@@ -114,7 +114,7 @@ def test_verification_sees_misplaced_keypoints(checkpoint, monkeypatch):
     def shifted(g, *arguments):
         return g.add(anchors.decode_extra(g, *arguments), 1)
 
-    monkeypatch.setattr("trtbuild.passes.detection.decode_extra", shifted)
+    monkeypatch.setattr("trtbuild.builder.passes.detection.decode_extra", shifted)
     with pytest.raises(trtbuild.VerificationError, match="keypoints: median error"):
         trtbuild.build(checkpoint("yolov8n-pose"), calibration=PICTURES, **FP32)
 

@@ -10,12 +10,12 @@ from PIL import Image
 import trtbuild
 from tests.support.invented import PICTURES, invented_model
 from tests.support.oracle import assert_results_match, oracle_results
-from trtbuild.architectures.yolo.transform import follow
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.bundle.preparation import Letterbox
-from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint
-from trtbuild.frontends.read import read_model
-from trtbuild.vision.letterbox import letterbox
+from trtbuild.builder.architectures.yolo.transform import follow
+from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.core.bundle.options import BuildOptions
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.preprocessing import preprocessed
 
 T = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -35,11 +35,16 @@ def followed(pipeline, folder):
 
 def assert_prepares_alike(pipeline, folder):
     own = followed(pipeline, folder)
-    recipe = Letterbox(size=own.size, stride=1, layout="NCHW", channels="RGB", divide_by=255, **own.scaling)
+    preprocess = Preprocess(
+        size=own.size, stride=1, layout="NCHW", channels="RGB", divide_by=255, **own.scaling
+    )
     mean, deviation = own.normalisation or (0, 1)
     expected = np.stack([pipeline(Image.fromarray(image)) for image in IMAGES]) * deviation + mean
     levels = (
-        np.abs(letterbox(IMAGES, Letterbox.model_validate_json(recipe.model_dump_json()))[0] - expected) * 255
+        np.abs(
+            preprocessed(IMAGES, Preprocess.model_validate_json(preprocess.model_dump_json()))[0] - expected
+        )
+        * 255
     )
     assert levels.max() < 1.001
 
@@ -96,13 +101,15 @@ def test_a_stretching_classifier_matches_ultralytics_and_a_rebuild_keeps_it(ultr
     bundle = trtbuild.build(path, precision="fp32", verify=False)
     with trtbuild.load(bundle, "cpu") as loaded:
         assert_results_match(loaded.predict(PICTURES), oracle_results(path, PICTURES))
-    recipe = read_model(bundle, BuildOptions(size=32)).letterbox
-    assert (recipe.size, recipe.fit, recipe.interpolation) == ((32, 32), "stretch", "bicubic")
+    preprocess = read_model(bundle, BuildOptions(size=32)).letterbox
+    assert (preprocess.size, preprocess.fit, preprocess.interpolation) == ((32, 32), "stretch", "bicubic")
 
 
 def test_a_usual_recipe_is_written_as_triton_repositories_have_it():
-    recipe = Letterbox(size=(8, 8), stride=1, layout="NCHW", channels="RGB", divide_by=255, zoom=(1.0, 1.0))
-    assert recipe.model_dump_json() == (
+    preprocess = Preprocess(
+        size=(8, 8), stride=1, layout="NCHW", channels="RGB", divide_by=255, zoom=(1.0, 1.0)
+    )
+    assert preprocess.model_dump_json() == (
         '{"size":[8,8],"stride":1,"fit":"pad","fill":114,"interpolation":"bilinear","layout":"NCHW",'
         '"channels":"RGB","divide_by":255}'
     )

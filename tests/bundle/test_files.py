@@ -5,10 +5,10 @@ import pytest
 
 import trtbuild
 from tests.support import shapes
-from trtbuild import files
-from trtbuild.bundle.files import describe_file
-from trtbuild.bundle.head import Head
-from trtbuild.bundle.manifest import Manifest
+from trtbuild.core import files
+from trtbuild.core.bundle.files import describe_file
+from trtbuild.core.bundle.head import Head
+from trtbuild.core.bundle.manifest import Manifest
 
 
 def test_round_trip_by_folder_and_zip(bundle, tmp_path):

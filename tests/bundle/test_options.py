@@ -7,9 +7,9 @@ import pytest
 from tests.support import shapes
 from tests.support.graphs import document, node
 from trtbuild import BuildOptions, InputError
-from trtbuild.bundle.keywords import BuildKeywords
-from trtbuild.bundle.options import Needs, Replaces
-from trtbuild.frontends.read import read_model
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.core.bundle.keywords import BuildKeywords
+from trtbuild.core.bundle.options import Needs, Replaces
 
 
 def choices(annotation):
@@ -43,9 +43,9 @@ def test_a_source_notes_the_defaults_that_had_no_effect():
 
 
 def test_a_build_imports_only_its_own_frontend():
-    script = f"""import sys, trtbuild.builder
-trtbuild.builder.prepare({str(shapes.WEIGHTS)!r}, None, None, {{"verify": False, "size": 64}})
-others = [f"trtbuild.frontends.{{name}}" for name in ("onnx", "tensorflow", "graph_json")]
+    script = f"""import sys, trtbuild.builder.stages
+trtbuild.builder.stages.prepare({str(shapes.WEIGHTS)!r}, None, None, {{"verify": False, "size": 64}})
+others = [f"trtbuild.builder.frontends.{{name}}" for name in ("onnx", "tensorflow", "graph_json")]
 assert not sys.modules.keys() & {{"torch", "onnx", *others}}
 """
     subprocess.run([sys.executable, "-c", script], check=True)

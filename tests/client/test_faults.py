@@ -19,7 +19,7 @@ import pytest
 from websockets.sync.server import serve
 
 import trtbuild_client as tc
-from trtbuild_api.store.bundles import zipped
+from trtbuild_api.service.store.bundles import zipped
 from trtbuild_client import uploads, wires
 
 QUEUED = {"id": "bld_1", "status": "queued", "name": None, "filename": "a", "options": {}, "engine_ids": []}

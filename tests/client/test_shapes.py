@@ -11,9 +11,9 @@ import pytest
 
 import trtbuild
 import trtbuild_client as tc
+from trtbuild.core.images.runs import Runs
 from trtbuild.facade import DATATYPES, Manifest
-from trtbuild.vision.runs import Runs
-from trtbuild_api import schemas
+from trtbuild_api.service import schemas
 from trtbuild_client import records, tensors
 
 ROWS = {

@@ -3,13 +3,13 @@
 import pytest
 
 from tests.support.services import frozen
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 pytestmark = pytest.mark.cluster
 
 
 def test_an_acknowledgement_that_times_out_frees_its_place(valkey):
-    from trtbuild_api.cluster.broker import make_app
+    from trtbuild_api.service.cluster.broker import make_app
 
     app = make_app(Settings(broker_url=valkey.fresh_url()), socket_timeout=1)
     with app.connection_for_read() as connection, connection.SimpleQueue("parts") as queue:

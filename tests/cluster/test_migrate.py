@@ -12,7 +12,7 @@ from tests.cluster.farm import ATTEMPT, Farm, Scaling, infer, listed, log_of, su
 from tests.release.answers import ARCHIVE, RELEASES, ask, assert_holds
 from tests.support.server import COMMAND, Server, assert_problem
 from tests.support.services import PASSWORD, reserved_port
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 pytestmark = pytest.mark.cluster
 FORMAT_1 = Path(__file__).parents[1] / "api/store-format-1.tar.xz"
@@ -134,7 +134,7 @@ def test_a_bad_url_is_named_without_its_password(farm, tmp_path, s3, command, se
 
 @pytest.mark.parametrize("scheme", ["valkeys", "rediss"])
 def test_the_broker_s_certificate_is_checked(scheme):
-    from trtbuild_api.cluster.broker import make_app
+    from trtbuild_api.service.cluster.broker import make_app
 
     with make_app(Settings(broker_url=f"{scheme}://127.0.0.1:1/0")).connection_for_write() as unopened:
         assert unopened.ssl["ssl_cert_reqs"] == ssl.CERT_REQUIRED

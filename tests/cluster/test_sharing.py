@@ -16,7 +16,7 @@ from tests.support.detections import assert_finds, json_rows
 from tests.support.events import parse_events
 from tests.support.server import assert_problem, wait_for
 from trtbuild.facade import Offer
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 pytestmark = pytest.mark.cluster
 
@@ -34,14 +34,14 @@ def cluster(tmp_path_factory, postgres, valkey, s3):
 @pytest.fixture
 def broker(cluster):
     """A channel to the broker, with the workers' own settings."""
-    from trtbuild_api.cluster.broker import make_app
+    from trtbuild_api.service.cluster.broker import make_app
 
     with make_app(Settings(**cluster.farm.settings)).connection_for_write() as connection:
         yield connection.default_channel
 
 
 def queue_for(replica, target):
-    from trtbuild_api.cluster.broker import broker_queue
+    from trtbuild_api.service.cluster.broker import broker_queue
 
     offers = [Offer(**offer) for worker in listed(replica, "workers") for offer in worker["offers"]]
     return next(broker_queue(offer.queue) for offer in offers if offer.target == target)
@@ -234,7 +234,7 @@ class MakesAFolder:
 
 
 def test_a_pickled_message_is_not_opened(cluster, broker, tmp_path):
-    from trtbuild_api.cluster.broker import TASK, make_app
+    from trtbuild_api.service.cluster.broker import TASK, make_app
 
     make_app(Settings(**cluster.farm.settings)).send_task(
         TASK,

@@ -11,11 +11,11 @@ import pytest
 import trtbuild
 from tests.support import shapes
 from tests.support.graphs import document, node
-from trtbuild.compiler import resolve_toolchain, toolkit
-from trtbuild.compiler.config import configure
-from trtbuild.compiler.plan import empty_network
+from trtbuild.builder.compiler import resolve_toolchain, toolkit
+from trtbuild.builder.compiler.config import configure
+from trtbuild.builder.compiler.plan import empty_network
 from trtbuild_api.cli.progress import show_warnings
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 VARIABLE = "TRTBUILD_BUILD_WORKSPACE_MB"
 X = np.zeros((1, 4), np.float32)
@@ -81,9 +81,7 @@ def test_jetson_is_not_asked_for_hardware_compatibility(simulated):
 
 
 def test_a_warning_reaches_a_program_that_sets_up_no_log():
-    script = (
-        "from trtbuild.compiler import toolkit; log = toolkit('rtx').logger; log.log(log.WARNING, 'careful')"
-    )
+    script = "from trtbuild.builder.compiler import toolkit; log = toolkit('rtx').logger; log.log(log.WARNING, 'careful')"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "careful\n")
 

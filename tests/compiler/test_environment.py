@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 
 import trtbuild
 from tests.support import shapes
-from trtbuild import gpu
-from trtbuild.compiler import Toolkit, flavors
+from trtbuild.builder.compiler import Toolkit
+from trtbuild.runtime.device import gpu
+from trtbuild.runtime.tensorrt import flavors
 from trtbuild_api.cli import app
 
 ROUTE = r"\(r550, CUDA 12.4\) is too old .* need r580 or later.* --cuda 12 .*--build-arg CUDA=12"

@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from tests.deploy.tools import PASSWORDS, ROOT, cluster_services, compose_config
 from trtbuild_api.cli import app
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 KUBERNETES = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
 PODS = [item["spec"]["template"] for item in KUBERNETES if item["kind"] == "Deployment"]

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from tests.support.manual import DOCS
 from trtbuild import BuildOptions
 from trtbuild_api import cli
-from trtbuild_api.settings import Settings
+from trtbuild_api.service.settings import Settings
 
 COMMANDS = typer.main.get_command(cli.app).commands
 MANUAL = "\n".join(page.read_text() for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")])

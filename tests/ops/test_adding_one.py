@@ -5,13 +5,13 @@ import pytest
 
 from tests.support.manual import examples
 from tests.support.networks import assert_outputs_close, run_reference
-from trtbuild.graph import Graph, Profile
-from trtbuild.ops import OPS, elementwise
-from trtbuild.passes.layout import cancel_transposes
-from trtbuild.passes.patches import choose_stage, tile
-from trtbuild.passes.precision import to_half
-from trtbuild.passes.rows import rows_are_independent
-from trtbuild.reference.meanings import primitives
+from trtbuild.builder.graph import Graph, Profile
+from trtbuild.builder.ops import OPS, elementwise
+from trtbuild.builder.passes.layout import cancel_transposes
+from trtbuild.builder.passes.patches import choose_stage, tile
+from trtbuild.builder.passes.precision import to_half
+from trtbuild.builder.passes.rows import rows_are_independent
+from trtbuild.builder.reference.meanings import primitives
 
 X = np.random.default_rng(0).normal(size=(2, 4, 16, 16)).astype(np.float32)
 

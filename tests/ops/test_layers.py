@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tests.support.networks import assert_outputs_close, run_engine, run_reference
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import compile_graph, resolve_toolchain
-from trtbuild.errors import BuildError
-from trtbuild.graph import Graph
-from trtbuild.graph.core import Profile
-from trtbuild.ops import OPS
+from trtbuild.builder.compiler import compile_graph, resolve_toolchain
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.graph.core import Profile
+from trtbuild.builder.ops import OPS
+from trtbuild.core.bundle.options import BuildOptions
+from trtbuild.core.errors import BuildError
 
 PROFILE = Profile((1, 4, 6, 7), (2, 4, 8, 9), (3, 4, 11, 12))
 

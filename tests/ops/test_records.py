@@ -5,10 +5,10 @@ import inspect
 
 import pytest
 
-from trtbuild.graph import Trait
-from trtbuild.graph.op import never
-from trtbuild.ops import OPS
-from trtbuild.reference.meanings.primitives import MEANINGS
+from trtbuild.builder.graph import Trait
+from trtbuild.builder.graph.op import never
+from trtbuild.builder.ops import OPS
+from trtbuild.builder.reference.meanings.primitives import MEANINGS
 
 REPLACED_BY_A_PASS = {"decode", "detect"}
 # A result that describes the batch, or reads across it, has no row for each request.

@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.networks import assert_outputs_close, run_reference
-from trtbuild.graph import Graph
-from trtbuild.graph.core import Profile
-from trtbuild.ops import OPS
-from trtbuild.ops.detection import efficient_nms_fields
-from trtbuild.passes.detection import DETECTION_OUTPUTS, lower_detection, suppression_rounds
-from trtbuild.passes.precision import to_half
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.graph.core import Profile
+from trtbuild.builder.ops import OPS
+from trtbuild.builder.ops.detection import efficient_nms_fields
+from trtbuild.builder.passes.detection import DETECTION_OUTPUTS, lower_detection, suppression_rounds
+from trtbuild.builder.passes.precision import to_half
 
 DEFAULTS = {
     "conf": 0.25,

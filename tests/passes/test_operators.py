@@ -11,10 +11,10 @@ import trtbuild
 from tests.support.graphs import check_everywhere, document, node, read
 from tests.support.kernels import on_gpu, run_operator
 from tests.support.networks import run_reference
-from trtbuild.gpu import gpus
-from trtbuild.ops.plugins.records import plugin_operator
-from trtbuild.ops.tensorflow import CONVOLUTIONS
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.builder.ops.plugins.records import plugin_operator
+from trtbuild.builder.ops.tensorflow import CONVOLUTIONS
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.runtime.device.gpu import gpus
 from trtbuild_plugins.ops import OPERATORS
 
 PRECISIONS = st.sampled_from(["fp32", "fp16"])

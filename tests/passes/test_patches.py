@@ -12,17 +12,17 @@ from tests.support import shapes
 from tests.support.graphs import check_everywhere, document, node, read
 from tests.support.networks import assert_outputs_close, read_back_model, run_reference
 from tests.support.random_networks import random_network
-from trtbuild import builder
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends import graphs
-from trtbuild.frontends.read import read_model
-from trtbuild.graph import Graph, prune, rewrite
-from trtbuild.graph.liveness import layers_of, memory_profile
-from trtbuild.ops import OPS, load_graph
-from trtbuild.passes.patches import choose_stage, compare, tile
-from trtbuild.passes.pipeline import as_layers, for_cpu, for_tensorrt, in_patches
-from trtbuild.passes.precision import to_half
-from trtbuild.passes.qdq import quantizable, quantize
+from trtbuild.builder import stages as builder
+from trtbuild.builder.frontends import graphs
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.graph import Graph, prune, rewrite
+from trtbuild.builder.graph.liveness import layers_of, memory_profile
+from trtbuild.builder.ops import OPS, load_graph
+from trtbuild.builder.passes.patches import choose_stage, compare, tile
+from trtbuild.builder.passes.pipeline import as_layers, for_cpu, for_tensorrt, in_patches
+from trtbuild.builder.passes.precision import to_half
+from trtbuild.builder.passes.qdq import quantizable, quantize
+from trtbuild.core.bundle.options import BuildOptions
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {"w": RANDOM.normal(scale=0.2, size=(3, 3, 3, 3)).astype("f"), "b": np.float32([1, 2, 3])}

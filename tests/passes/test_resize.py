@@ -10,10 +10,10 @@ from examples import ssd_head
 from tests.support.graphs import check_everywhere, document, node, read
 from tests.support.networks import assert_outputs_close, run_reference
 from tests.support.random_networks import random_network
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.resolve import resolve_tensors
-from trtbuild.graph.storage import dump_graph
-from trtbuild.ops import load_graph
+from trtbuild.builder.frontends.resolve import resolve_tensors
+from trtbuild.builder.graph.storage import dump_graph
+from trtbuild.builder.ops import load_graph
+from trtbuild.core.bundle.options import BuildOptions
 
 SIZES = st.tuples(st.integers(8, 40), st.integers(8, 40))
 HALVE = {"strides": [1, 2, 2, 1], "padding": "SAME"}

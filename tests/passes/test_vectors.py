@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import DATA
 from tests.support.graphs import check_everywhere, document, node
 from tests.support.kernels import run_operator
-from trtbuild.ops.plugins.records import plugin_operator
+from trtbuild.builder.ops.plugins.records import plugin_operator
 from trtbuild_plugins.ops import OPERATORS
 
 INDEX = DATA / "operators/cases.json"

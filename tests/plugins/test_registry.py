@@ -12,8 +12,8 @@ import trtbuild_plugins
 from tests.support.graphs import document, node
 from tests.support.kernel_cases import cases
 from tests.support.kernels import run_captured
-from trtbuild.compiler import installed_flavors, toolkit
-from trtbuild.gpu import gpus
+from trtbuild.builder.compiler import installed_flavors, toolkit
+from trtbuild.runtime.device.gpu import gpus
 from trtbuild_plugins import ops, plugin
 from trtbuild_plugins.launch import workspace_size
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.kernels import POISON, run_captured
-from trtbuild.gpu import gpus
-from trtbuild.reference.meanings.detection import detect
+from trtbuild.builder.reference.meanings.detection import detect
+from trtbuild.runtime.device.gpu import gpus
 from trtbuild_plugins.cuda import Program, compile_source
 from trtbuild_plugins.selection import MOST_CANDIDATES, Head, selection_steps
 

@@ -10,10 +10,10 @@ import trtbuild
 from tests.frontends.onnx.models import CNN, model
 from tests.support import shapes
 from tests.support.server import Server, assert_problem
-from trtbuild.bundle.files import SELF_CHECK
-from trtbuild.quality.verification import lures
-from trtbuild.quality.verification.compare import failures
-from trtbuild.quality.verification.probes import compare_probes, load_probes
+from trtbuild.builder.verification import synthetic as lures
+from trtbuild.core.bundle.files import SELF_CHECK
+from trtbuild.runtime.selfcheck.compare import failures
+from trtbuild.runtime.selfcheck.probes import compare_probes, load_probes
 
 RUNS = "execute_async_v3"
 

@@ -91,7 +91,7 @@ def test_an_engine_that_has_passed_before_is_refused_once_it_is_wrong(kind, bund
 
 
 def test_a_download_that_brings_nothing_is_named(bundles, monkeypatch):
-    monkeypatch.setattr("trtbuild.runtime.whole_call.WholeCall._ending", lambda *_: lambda: None)
+    monkeypatch.setattr("trtbuild.runtime.tensorrt.calls.WholeCall._ending", lambda *_: lambda: None)
     with pytest.raises(trtbuild.DeviceError, match="The download failed its self-check"):
         trtbuild.load(bundles["one plan"], "cuda")
 

@@ -10,16 +10,16 @@ import pytest
 import trtbuild
 from tests.frontends.onnx.models import model
 from tests.support import shapes
-from trtbuild import builder
-from trtbuild.frontends import graphs
-from trtbuild.graph import rewrite
-from trtbuild.ops import OPS
-from trtbuild.passes import detection
-from trtbuild.quality.verification import run
-from trtbuild.reference.network.record import layers_of
-from trtbuild.reference.network.registry import MEANINGS
-from trtbuild.vision.letterbox import letterbox
-from trtbuild.vision.samples import read_samples
+from trtbuild.builder import stages as builder
+from trtbuild.builder.frontends import graphs
+from trtbuild.builder.graph import rewrite
+from trtbuild.builder.ops import OPS
+from trtbuild.builder.passes import detection
+from trtbuild.builder.reference.network.record import layers_of
+from trtbuild.builder.reference.network.registry import MEANINGS
+from trtbuild.builder.samples import read_samples
+from trtbuild.builder.verification import run
+from trtbuild.core.images.preprocessing import preprocessed
 
 BLANK = np.full((160, 160, 3), 114, np.uint8)
 
@@ -84,9 +84,9 @@ def test_an_unknown_layer_is_named_and_the_graph_runs_instead(monkeypatch):
 
 
 def test_a_model_that_takes_images_takes_their_tensors(bundle):
-    images = letterbox([shapes.scene(seed)[0] for seed in (0, 1)], bundle.manifest.letterbox)[0]
-    pictures = read_samples(images).pictures
-    np.testing.assert_array_equal(letterbox(pictures, bundle.manifest.letterbox)[0], images)
+    images = preprocessed([shapes.scene(seed)[0] for seed in (0, 1)], bundle.manifest.letterbox)[0]
+    pictures = read_samples(images).images
+    np.testing.assert_array_equal(preprocessed(pictures, bundle.manifest.letterbox)[0], images)
     with pytest.raises(trtbuild.InputError, match=r"floats in \[0, 1\]"):
         read_samples({"images": images * 255})
 
@@ -144,4 +144,4 @@ def test_calibration_folders_and_zips_skip_stray_files(tmp_path):
         for name, content in files.items():
             archive.writestr(name, content)
         archive.extractall(tmp_path / "set")
-    assert [len(read_samples(tmp_path / name).pictures) for name in ("set", "set.zip")] == [1, 1]
+    assert [len(read_samples(tmp_path / name).images) for name in ("set", "set.zip")] == [1, 1]

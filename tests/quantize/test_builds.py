@@ -15,16 +15,16 @@ from tests.support.graphs import document, node
 from tests.support.invented import PICTURES, SIZE, invent
 from tests.support.networks import network_of
 from tests.support.server import Server, assert_problem, cli
-from trtbuild.compiler import targets
-from trtbuild.frontends import graphs
-from trtbuild.gpu import Gpu
-from trtbuild.graph import rewrite
-from trtbuild.passes.pipeline import as_layers
-from trtbuild.quantize.budget import _fewest
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import layers_of, read_network
+from trtbuild.builder import samples
+from trtbuild.builder.compiler import targets
+from trtbuild.builder.frontends import graphs
+from trtbuild.builder.graph import rewrite
+from trtbuild.builder.passes.pipeline import as_layers
+from trtbuild.builder.quantize.budget import _fewest
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import layers_of, read_network
+from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.vision import samples
 
 UNSEEN = shapes.scene(9)[0]
 
@@ -92,7 +92,7 @@ def test_the_search_stops_at_the_first_count_that_is_enough(passes_from):
 
 
 def test_a_budget_that_no_layer_meets_is_refused(monkeypatch):
-    monkeypatch.setattr("trtbuild.quantize.agreement.Judge.agreement", lambda *_: 0.99)
+    monkeypatch.setattr("trtbuild.builder.quantize.agreement.Judge.agreement", lambda *_: 0.99)
     with pytest.raises(trtbuild.InputError, match=r"0.9900 with just one layer.*Lower min_agreement"):
         build(min_agreement=1, calibration=SCENES[:2])
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from tests.support.networks import run_reference
-from trtbuild.errors import InputError
-from trtbuild.graph import Graph
-from trtbuild.ops import OPS
-from trtbuild.ops.quantized import FORMATS
-from trtbuild.passes.filters import round_filters
-from trtbuild.passes.precision import to_half
-from trtbuild.passes.qdq import convolutions, quantizable, quantize, scale_groups
-from trtbuild.reference.meanings import primitives
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.ops import OPS
+from trtbuild.builder.ops.quantized import FORMATS
+from trtbuild.builder.passes.filters import round_filters
+from trtbuild.builder.passes.precision import to_half
+from trtbuild.builder.passes.qdq import convolutions, quantizable, quantize, scale_groups
+from trtbuild.builder.reference.meanings import primitives
+from trtbuild.core.errors import InputError
 
 
 def conv(g, name, x, filters=16, kernel=1, groups=1):

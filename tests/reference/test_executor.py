@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from tests.support.graphs import document, node, read
-from trtbuild.passes.pipeline import for_cpu
-from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.builder.passes.pipeline import for_cpu
+from trtbuild.builder.reference.executor import ReferenceExecutor
 
 
 def test_weights_are_packed_once_for_the_shape_and_threads_in_use(monkeypatch, request):

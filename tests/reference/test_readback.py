@@ -10,11 +10,11 @@ import pytest
 
 from tests.frontends.onnx.models import model
 from trtbuild import BuildOptions
-from trtbuild.compiler import resolve_toolchain, toolkit
-from trtbuild.frontends.onnx.parser import parsed_network
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import UnknownLayerError, read_network
-from trtbuild.reference.onnx.session import OnnxExecutor
+from trtbuild.builder.compiler import resolve_toolchain, toolkit
+from trtbuild.builder.frontends.onnx.parser import parsed_network
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import UnknownLayerError, read_network
+from trtbuild.runtime.onnx.session import OnnxExecutor
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2, 4, 7, 6)).astype(np.float32)

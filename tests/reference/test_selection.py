@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.plugins import test_selection as kernels
-from trtbuild.bundle.head import HEAD_TENSORS
-from trtbuild.reference.selection import select
-from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.core.bundle.head import HEAD_TENSORS
+from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.selection.cpu import select
 from trtbuild_plugins.selection import MOST_CANDIDATES
 
 pytestmark = pytest.mark.gpu

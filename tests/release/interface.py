@@ -45,15 +45,15 @@ def breaks(released, present):
 def _python():
     for package in PACKAGES:
         for name in package.__all__:
-            subject, value = f"{package.__name__}.{name}", getattr(package, name)
-            yield f"{subject}: exists"
+            under_test, value = f"{package.__name__}.{name}", getattr(package, name)
+            yield f"{under_test}: exists"
             if inspect.isfunction(value):
-                yield from _signature(subject, value)
+                yield from _signature(under_test, value)
             elif inspect.isclass(value) and issubclass(value, Exception):
                 bases = [b.__name__ for b in value.__mro__[1:] if b.__module__ == "builtins" or _is_public(b)]
-                yield from (f"{subject}: is a {base}" for base in bases)
+                yield from (f"{under_test}: is a {base}" for base in bases)
             elif package is trtbuild_client:
-                yield from _members(subject, value)
+                yield from _members(under_test, value)
     for owner, names in METHODS.items():
         for name in names.split():
             yield from _signature(f"trtbuild.{owner}.{name}", getattr(getattr(trtbuild, owner), name))
@@ -68,35 +68,35 @@ def _is_public(kind):
     return any(kind.__name__ in package.__all__ for package in PACKAGES)
 
 
-def _members(subject, kind):
+def _members(under_test, kind):
     """Those that the client defines, and not those that pydantic lends it."""
     for base in (base for base in kind.__mro__ if base.__module__.startswith("trtbuild_client")):
         for name in {*vars(base), *inspect.get_annotations(base)}:
             if name.startswith(("_", "model_")) and not (name == "__init__" and "Client" in kind.__name__):
                 continue
-            yield f"{subject}: has {name}"
+            yield f"{under_test}: has {name}"
             if inspect.isfunction(member := getattr(kind, name, None)):
-                yield from _signature(f"{subject}.{name}", member)
+                yield from _signature(f"{under_test}.{name}", member)
 
 
-def _signature(subject, function):
-    yield f"{subject}: exists"
+def _signature(under_test, function):
+    yield f"{under_test}: exists"
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for position, parameter in enumerate(parameters):
         name = parameter.name
         if name.startswith("_") or parameter.kind is parameter.VAR_POSITIONAL:
             continue
         if parameter.kind is parameter.VAR_KEYWORD:
-            yield f"{subject}: takes any keyword"
+            yield f"{under_test}: takes any keyword"
             continue
         if parameter.kind is not parameter.POSITIONAL_ONLY:
-            yield f"{subject}: takes {name}"
+            yield f"{under_test}: takes {name}"
         if parameter.kind is not parameter.KEYWORD_ONLY:
-            yield f"{subject}: takes {name} at position {position}"
+            yield f"{under_test}: takes {name} at position {position}"
         if parameter.default is parameter.empty:
-            yield f"{subject}:{REQUIRES}{name}"
+            yield f"{under_test}:{REQUIRES}{name}"
         else:
-            yield f"{subject}: {name} defaults to {parameter.default!r}"
+            yield f"{under_test}: {name} defaults to {parameter.default!r}"
 
 
 def _options():
@@ -107,24 +107,24 @@ def _options():
             yield from (f"option {name}: may be {choice!r}" for choice in variant.get("enum", ()))
 
 
-def _command(subject, command):
-    yield f"{subject}: exists"
+def _command(under_test, command):
+    yield f"{under_test}: exists"
     arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
     for parameter in command.params:
         is_argument = parameter in arguments
         flags = [*parameter.opts, *parameter.secondary_opts]
         for name in [f"argument {arguments.index(parameter)}"] if is_argument else flags:
-            yield f"{subject}: takes {name}{' with no value' if getattr(parameter, 'is_flag', False) else ''}"
+            yield f"{under_test}: takes {name}{' with no value' if getattr(parameter, 'is_flag', False) else ''}"
             if parameter.multiple or parameter.nargs == -1:
-                yield f"{subject}: takes {name} many times"
+                yield f"{under_test}: takes {name} many times"
             if parameter.required:
-                yield f"{subject}:{REQUIRES}{name}"
+                yield f"{under_test}:{REQUIRES}{name}"
             elif parameter.default is not None:
-                yield f"{subject}: {name} defaults to {parameter.default!r}"
+                yield f"{under_test}: {name} defaults to {parameter.default!r}"
             if parameter.envvar:
-                yield f"{subject}: {name} comes from {parameter.envvar}"
+                yield f"{under_test}: {name} comes from {parameter.envvar}"
     for name, child in getattr(command, "commands", {}).items():
-        yield from _command(f"{subject} {name}", child)
+        yield from _command(f"{under_test} {name}", child)
 
 
 def _variables():
@@ -153,9 +153,9 @@ def _settings(kind):
 def _routes(openapi):
     for path, operations in openapi["paths"].items():
         for method, operation in operations.items():
-            subject = f"{method.upper()} {re.sub(r'{[^}]*}', '{}', path)}"
-            yield f"{subject}: exists"
-            yield from (f"{subject}:{statement}" for statement in _operation(operation, openapi))
+            under_test = f"{method.upper()} {re.sub(r'{[^}]*}', '{}', path)}"
+            yield f"{under_test}: exists"
+            yield from (f"{under_test}:{statement}" for statement in _operation(operation, openapi))
 
 
 def _operation(operation, openapi):

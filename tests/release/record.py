@@ -27,7 +27,7 @@ from tests.release.answers import ARCHIVE, answer, ask
 from tests.release.models import write_models, write_overflow
 from tests.support import shapes
 from tests.support.server import Server
-from trtbuild_api.store.bundles import zipped
+from trtbuild_api.service.store.bundles import zipped
 
 CHECKOUT = Path(__file__).parents[2]
 

@@ -10,12 +10,12 @@ import trtbuild
 from tests.runtime.test_whole_call import PICTURES, OnDevice, small
 from tests.support import shapes
 from tests.support.graphs import document, node
-from trtbuild.compiler import config
-from trtbuild.gpu import call, gpus
-from trtbuild.runtime.lane import Lane
+from trtbuild.builder.compiler import config
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.runtime.device.gpu import call, gpus
+from trtbuild.runtime.tensorrt.slot import Lane
 from trtbuild.serving import Devices
-from trtbuild.vision.letterbox import letterbox
-from trtbuild_api.serving.triton import ModelConfig
+from trtbuild_api.service.inference.triton import ModelConfig
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
 X = np.float32([[-1, 2]])
@@ -37,7 +37,7 @@ def relu(**options):
 
 def test_infer_refuses_a_tensor_from_another_gpu(built, simulated):
     simulated.change(gpus=["L4", "L4"])
-    images = letterbox(PICTURES[:1], built.manifest.letterbox)[0]
+    images = preprocessed(PICTURES[:1], built.manifest.letterbox)[0]
     for bundle, name, tensor in ((built, "images", images), (relu(verify=False), "x", X)):
         with trtbuild.load(bundle, "cuda:0") as model:
             with pytest.raises(trtbuild.InputError, match=f"{name} is on cuda:1, and the model is on cuda:0"):
@@ -81,7 +81,7 @@ def test_an_rtx_plan_is_captured_unless_it_allocates_as_older_ones_do(allocates,
         return settings
 
     if allocates:
-        monkeypatch.setattr("trtbuild.compiler.plan.configure", as_it_was)
+        monkeypatch.setattr("trtbuild.builder.compiler.plan.configure", as_it_was)
     with trtbuild.load(relu(verify=False), "cuda") as model:
         assert model.infer({"x": X})["y"].tolist() == [[0, 2]]
     counts = simulated.counts()
@@ -128,7 +128,9 @@ def test_a_served_engines_memory_includes_its_contexts_and_graphs(built, simulat
 
 def test_a_plan_for_one_model_of_gpu_serves_on_another_only_after_its_self_check(simulated, monkeypatch):
     simulated.change(tensorrt=True, gpus=["L4", "L40S"])
-    monkeypatch.setattr("trtbuild.compiler.targets.Toolchain.suits_other_models", False)  # as before 10.9
+    monkeypatch.setattr(
+        "trtbuild.builder.compiler.targets.Toolchain.suits_other_models", False
+    )  # as before 10.9
     unverified, verified = relu(verify=False), relu()
     trtbuild.load(unverified, "cuda:0").close()
     with pytest.raises(
@@ -148,7 +150,7 @@ def test_the_v2_config_of_a_head_plan_has_the_shapes_that_infer_gives():
     bundle = small(max_batch=2, nms="kernel")
     described = ModelConfig.of("net", bundle.manifest)
     with trtbuild.load(bundle, "cuda") as model:
-        outputs = model.infer({"images": letterbox(PICTURES[:2], bundle.manifest.letterbox)[0]})
+        outputs = model.infer({"images": preprocessed(PICTURES[:2], bundle.manifest.letterbox)[0]})
     assert (described.max_batch_size, described.dynamic_batching) == (0, None)
     assert {y.name: tuple(2 if n == -1 else n for n in y.dims) for y in described.output} == {
         name: y.shape for name, y in outputs.items()

@@ -19,11 +19,11 @@ from tests.support.detections import assert_same, rows
 from tests.support.graphs import document, node
 from tests.support.networks import assert_outputs_close
 from tests.support.server import cli
-from trtbuild.gpu import gpus
-from trtbuild.runtime import lane
-from trtbuild.runtime.buffers import DriverAllocator
-from trtbuild.runtime.stream import Stream
-from trtbuild.vision.letterbox import letterbox
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.runtime.device.buffers import DriverAllocator
+from trtbuild.runtime.device.gpu import gpus
+from trtbuild.runtime.device.stream import Stream
+from trtbuild.runtime.tensorrt import slot as lane
 from trtbuild_api.cli.bench import bench
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +66,7 @@ def test_new_threads_get_their_own_answers(on_gpu, thorough):
 
 
 def test_a_device_array_is_read_after_the_stream_that_writes_it(on_gpu):
-    batch, _ = letterbox(PICTURES[:1], on_gpu.manifest.letterbox)
+    batch, _ = preprocessed(PICTURES[:1], on_gpu.manifest.letterbox)
     expected, gpu = on_gpu.infer({"images": batch}), gpus()[0]
     with gpu.current():
         block, producer = DriverAllocator(gpu).device(batch.nbytes), Stream()
@@ -85,7 +85,7 @@ def test_a_device_array_is_read_after_the_stream_that_writes_it(on_gpu):
 
 @pytest.mark.hardware
 def test_torch_tensors_are_read_after_the_stream_that_writes_them(on_gpu):
-    batch, _ = letterbox(PICTURES[:1], on_gpu.manifest.letterbox)
+    batch, _ = preprocessed(PICTURES[:1], on_gpu.manifest.letterbox)
     expected, ready = on_gpu.infer({"images": batch}), torch.from_numpy(batch).cuda()
     late = torch.zeros_like(ready)
     torch.cuda.synchronize()
@@ -100,7 +100,7 @@ def test_torch_tensors_are_read_after_the_stream_that_writes_them(on_gpu):
 @pytest.mark.hardware
 def test_cupy_arrays(on_gpu):
     cupy = pytest.importorskip("cupy")
-    batch, _ = letterbox(PICTURES[:1], on_gpu.manifest.letterbox)
+    batch, _ = preprocessed(PICTURES[:1], on_gpu.manifest.letterbox)
     assert_outputs_close(on_gpu.infer({"images": cupy.asarray(batch)}), on_gpu.infer({"images": batch}))
     with pytest.raises(trtbuild.InputError, match="contiguous"):
         on_gpu.infer({"images": cupy.asarray(batch)[:, ::-1]})
@@ -173,8 +173,8 @@ def test_inputs_that_do_not_fit_together():
 @pytest.mark.hardware
 def test_a_fatal_error_is_seen_by_the_health_check():
     script = """if True:
-        import torch, pytest, trtbuild.gpu
-        gpu = trtbuild.gpu.gpus()[0]
+        import torch, pytest, trtbuild.runtime.device.gpu
+        gpu = trtbuild.runtime.device.gpu.gpus()[0]
         gpu.check_health()
         with pytest.raises(RuntimeError):  # an index out of range is a device-side assertion
             torch.zeros(1, device="cuda")[torch.tensor([5], device="cuda")].item()

@@ -10,10 +10,10 @@ import pytest
 import trtbuild
 from tests.support import shapes
 from tests.support.graphs import document, node
-from trtbuild.gpu import call, gpus
-from trtbuild.runtime.buffers import BlockPool, DriverAllocator
-from trtbuild.runtime.jpeg import JpegDecoder
-from trtbuild.runtime.stream import Stream
+from trtbuild.runtime.device.buffers import BlockPool, DriverAllocator
+from trtbuild.runtime.device.gpu import call, gpus
+from trtbuild.runtime.device.jpeg import JpegDecoder
+from trtbuild.runtime.device.stream import Stream
 
 pytestmark = pytest.mark.gpu
 X = np.float32([[-1, 2]])

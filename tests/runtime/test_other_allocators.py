@@ -13,8 +13,8 @@ import torch
 
 import trtbuild
 from tests.support.graphs import document, node
-from trtbuild.gpu import call, gpus
-from trtbuild.runtime.buffers import DriverAllocator, make_allocator
+from trtbuild.runtime.device.buffers import DriverAllocator, make_allocator
+from trtbuild.runtime.device.gpu import call, gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
 

@@ -9,9 +9,9 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, rows
 from tests.support.graphs import document, node
-from trtbuild.gpu import driver, gpus
-from trtbuild.runtime.buffers import DeviceBlock, DriverAllocator
-from trtbuild.runtime.pictures import DevicePicture, upright_view
+from trtbuild.runtime.device.buffers import DeviceBlock, DriverAllocator
+from trtbuild.runtime.device.gpu import driver, gpus
+from trtbuild.runtime.device.images import DeviceImage, upright_view
 from trtbuild_plugins import plugin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
@@ -32,9 +32,9 @@ def allocate(size):
 
 
 def run_on(engine, block):
-    picture = DevicePicture(block, upright_view(*PICTURE.shape[:2]))
-    recipe, job, _ = engine._pipeline.prepare_picture(picture, engine.manifest.letterbox)
-    return engine._pipeline._run_batch(recipe, [job])
+    picture = DeviceImage(block, upright_view(*PICTURE.shape[:2]))
+    preprocess, job, _ = engine._pipeline.prepare_picture(picture, engine.manifest.letterbox)
+    return engine._pipeline._run_batch(preprocess, [job])
 
 
 def test_a_missing_synchronisation_gives_the_last_answer(engine, monkeypatch):

@@ -7,18 +7,18 @@ from PIL import Image
 from tests.support import shapes
 from tests.support.kernels import run_captured
 from tests.vision.test_decode import PICTURE, STORED
-from trtbuild.bundle.preparation import Letterbox
-from trtbuild.gpu import gpus
-from trtbuild.runtime.buffers import DriverAllocator
-from trtbuild.runtime.jpeg import JpegDecoder
-from trtbuild.runtime.pictures import upright_view
-from trtbuild.runtime.whole_call import preprocessing
-from trtbuild.vision.decode import MAX_PIXELS, read_image
-from trtbuild.vision.letterbox import letterbox, place
-from trtbuild.vision.placement import Placement
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.decode import MAX_PIXELS, read_image
+from trtbuild.core.images.placement import Placement
+from trtbuild.core.images.preprocessing import place, preprocessed
+from trtbuild.runtime.device.buffers import DriverAllocator
+from trtbuild.runtime.device.gpu import gpus
+from trtbuild.runtime.device.images import upright_view
+from trtbuild.runtime.device.jpeg import JpegDecoder
+from trtbuild.runtime.tensorrt.calls import preprocessing
 from trtbuild_plugins.cuda import Program, compile_source
-from trtbuild_plugins.letterbox import PICTURE as ENTRY
-from trtbuild_plugins.letterbox import upload_launch
+from trtbuild_plugins.preprocessing import PICTURE as ENTRY
+from trtbuild_plugins.preprocessing import upload_launch
 
 FORMS = {
     "float32": {"layout": "NCHW", "channels": "RGB", "divide_by": 255},
@@ -39,26 +39,26 @@ SIZES = [
 ]
 
 
-def by_the_kernel(stored, views, recipe):
+def by_the_kernel(stored, views, preprocess):
     with gpus()[0].current():
-        program = Program([preprocessing(len(views), recipe)])
+        program = Program([preprocessing(len(views), preprocess)])
         table = DriverAllocator(gpus()[0]).pinned(len(views) * ENTRY.size)
 
     def enqueue(addresses, stream):
         for row, (origin, *walk) in enumerate(views):
-            at = Placement.centred(*walk[-2:], recipe.size)
+            at = Placement.centred(*walk[-2:], preprocess.size)
             area = at.top, at.left, at.scaled_height, at.scaled_width
             ENTRY.pack_into(table, row * ENTRY.size, addresses[row] + origin, *walk, False, *area)
         program.enqueue([table.ctypes.data, addresses[len(views)]], stream)
 
-    dtype = "float32" if recipe.layout == "NCHW" else "uint8"
-    return run_captured(enqueue, stored, [(recipe.input_shape(len(views)), dtype)])[0]
+    dtype = "float32" if preprocess.layout == "NCHW" else "uint8"
+    return run_captured(enqueue, stored, [(preprocess.input_shape(len(views)), dtype)])[0]
 
 
 def largest_difference(stored, views, upright, form):
-    recipe = Letterbox(size=(64, 96), stride=32, **FORMS[form])
-    found, expected = by_the_kernel(stored, views, recipe), letterbox(upright, recipe)[0]
-    return round(np.abs(found.astype(float) - expected).max() * recipe.divide_by, 3)
+    preprocess = Preprocess(size=(64, 96), stride=32, **FORMS[form])
+    found, expected = by_the_kernel(stored, views, preprocess), preprocessed(upright, preprocess)[0]
+    return round(np.abs(found.astype(float) - expected).max() * preprocess.divide_by, 3)
 
 
 @pytest.mark.gpu
@@ -73,22 +73,22 @@ def test_a_batch_of_different_sizes_equals_opencvs(form):
 @pytest.mark.parametrize(("channels", "divide_by"), [("RGB", 255), ("BGR", 1)])
 def test_the_mean_and_deviation_are_applied_by_colour(channels, divide_by):
     scaling = {"divide_by": divide_by, "mean": (0.1, 0.2, 0.4), "deviation": (0.5, 0.25, 2)}
-    recipe = Letterbox(size=(4, 6), stride=1, layout="NCHW", channels=channels, **scaling)
-    recipe = Letterbox.model_validate_json(recipe.model_dump_json())
+    preprocess = Preprocess(size=(4, 6), stride=1, layout="NCHW", channels=channels, **scaling)
+    preprocess = Preprocess.model_validate_json(preprocess.model_dump_json())
     picture = np.random.default_rng(0).integers(0, 256, (2, 6, 3), np.uint8)
     padded = np.pad(picture, ((1, 1), (0, 0), (0, 0)), constant_values=114)
     planes = ((padded / divide_by - scaling["mean"]) / scaling["deviation"]).transpose(2, 0, 1)
     expected = np.float32(planes[None, :: 1 if channels == "RGB" else -1])
-    found = by_the_kernel([picture], [upright_view(2, 6)], recipe)
-    for batch in (found, letterbox([picture], recipe)[0]):
+    found = by_the_kernel([picture], [upright_view(2, 6)], preprocess)
+    for batch in (found, preprocessed([picture], preprocess)[0]):
         np.testing.assert_allclose(batch, expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.gpu
 def test_a_cropped_image_passes_through():
-    recipe = Letterbox(size=(33, 45), stride=1, fit="crop", **FORMS["float32"])
-    found = by_the_kernel([place(PICTURE, recipe).pixels], [upright_view(33, 45)], recipe)
-    np.testing.assert_allclose(found, letterbox([PICTURE], recipe)[0], atol=1e-6)
+    preprocess = Preprocess(size=(33, 45), stride=1, fit="crop", **FORMS["float32"])
+    found = by_the_kernel([place(PICTURE, preprocess).pixels], [upright_view(33, 45)], preprocess)
+    np.testing.assert_allclose(found, preprocessed([PICTURE], preprocess)[0], atol=1e-6)
 
 
 @pytest.mark.gpu
@@ -105,7 +105,7 @@ def test_every_exif_orientation():
 def test_it_compiles(architecture):
     for step in (
         upload_launch(16),
-        preprocessing(1, Letterbox(size=(32, 32), stride=32, **FORMS["float32"])),
+        preprocessing(1, Preprocess(size=(32, 32), stride=32, **FORMS["float32"])),
     ):
         assert compile_source(step.kernel.source(), architecture).startswith(b"\x7fELF")
 

@@ -6,7 +6,7 @@ import pytest
 import trtbuild
 from tests.runtime.test_whole_call import OnDevice, assert_equal, small
 from tests.support import shapes
-from trtbuild_plugins.letterbox import TRANSFER
+from trtbuild_plugins.preprocessing import TRANSFER
 
 pytestmark = pytest.mark.gpu
 PICTURE = shapes.scene(3, 200, 300)[0]

@@ -11,17 +11,17 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, assert_same, rows
 from tests.support.graphs import document, node
-from trtbuild.gpu import call, gpus
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.batcher import Job
-from trtbuild.runtime.buffers import DriverAllocator
-from trtbuild.runtime.pictures import DevicePicture
-from trtbuild.runtime.stream import Stream
-from trtbuild.runtime.whole_call import WholeCall
+from trtbuild.runtime.device.buffers import DriverAllocator
+from trtbuild.runtime.device.gpu import call, gpus
+from trtbuild.runtime.device.images import DeviceImage
+from trtbuild.runtime.device.stream import Stream
+from trtbuild.runtime.tensorrt.calls import WholeCall
 from trtbuild.serving import Devices
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.letterbox import letterbox
 from trtbuild_plugins.cuda import CudaError
-from trtbuild_plugins.letterbox import TRANSFER
+from trtbuild_plugins.preprocessing import TRANSFER
 
 pytestmark = pytest.mark.gpu
 SCENES = [shapes.scene(seed) for seed in range(5)]
@@ -97,19 +97,19 @@ def test_a_warm_predict_is_one_launch_and_one_wait_whatever_the_image(nms, built
 
 
 def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu, on_cpu):
-    pipeline, recipe = on_gpu._pipeline, built.manifest.letterbox
+    pipeline, preprocess = on_gpu._pipeline, built.manifest.letterbox
     with gpus()[0].current():
-        whole = DevicePicture.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
+        whole = DeviceImage.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
     asked = [
         {"conf": 0.001, "iou": 0.95, "max_det": 20},
         {"classes": [int(SCENES[1][2][0])], "agnostic": True},
     ]
     jobs = [
-        Job(*pipeline.prepare_picture(picture, recipe, Thresholds.of(built.manifest, **own)))
+        Job(*pipeline.prepare_picture(picture, preprocess, Thresholds.of(built.manifest, **own)))
         for picture, own in zip([PICTURES[0], whole.window(0, 260, 200, 260)], asked, strict=True)
     ]
     assert jobs[0].kind == jobs[1].kind
-    found = pipeline._run_batch(recipe, [job.payload for job in jobs])
+    found = pipeline._run_batch(preprocess, [job.payload for job in jobs])
     assert_equal(found, [on_cpu.predict(x, **own)[0] for x, own in zip(PICTURES, asked, strict=False)])
     assert len(found[0]) > len(on_cpu.predict(PICTURES[0])[0])
     with pytest.raises(trtbuild.InputError, match="not inside a 520x200"):
@@ -118,7 +118,7 @@ def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu
 
 def test_only_the_rows_that_scaling_reads_are_sent(on_gpu):
     picture = np.random.default_rng(0).integers(0, 256, (1001, 701, 3), np.uint8)
-    plans, expected = on_gpu._executor, letterbox([picture], on_gpu.manifest.letterbox)[0]
+    plans, expected = on_gpu._executor, preprocessed([picture], on_gpu.manifest.letterbox)[0]
     on_gpu.predict(picture)
 
     def look(lane):
@@ -175,7 +175,7 @@ def test_a_server_is_ready_for_tensors_with_one_engine(built, simulated):
     (replica,) = Devices(gpus(), gpu_jpeg=False).load(built)
     ready = simulated.counts()
     for count in (1, 2):
-        replica.pipeline.infer({"images": letterbox(PICTURES[:count], built.manifest.letterbox)[0]})
+        replica.pipeline.infer({"images": preprocessed(PICTURES[:count], built.manifest.letterbox)[0]})
     assert simulated.counts()["deserialize_cuda_engine"] == 1
     assert simulated.counts()["cuGraphInstantiate"] == ready["cuGraphInstantiate"]
     replica.close()
@@ -233,7 +233,7 @@ def test_images_on_the_device_that_cannot_be_used(built, on_cpu, simulated):
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_infer_sees_every_candidate_and_has_the_self_contained_plans_outputs(device, on_cpu):
     few, native = small(max_batch=2, max_candidates=2), small(max_batch=2, nms="native")
-    inputs = {"images": letterbox(PICTURES[:2], few.manifest.letterbox)[0]}
+    inputs = {"images": preprocessed(PICTURES[:2], few.manifest.letterbox)[0]}
     expected = trtbuild.load(native, "cpu").infer(inputs)
     assert expected["num_dets"].max() > 2
     with trtbuild.load(few, device) as loaded:
@@ -259,10 +259,10 @@ def test_thresholds_that_differ_only_in_their_values_are_each_applied(on_gpu, on
 def test_spare_rows_do_not_read_the_last_calls_images(built, on_cpu, simulated):
     """Those may have been freed."""
     with trtbuild.load(built, "cuda") as loaded:
-        pipeline, recipe = loaded._pipeline, built.manifest.letterbox
+        pipeline, preprocess = loaded._pipeline, built.manifest.letterbox
         loaded.predict([OnDevice(x) for x in PICTURES[:2]])
         gc.collect()
-        found = pipeline._run_images([pipeline.prepare_picture(PICTURES[2], recipe)[1]], recipe, 2)
+        found = pipeline._run_images([pipeline.prepare_picture(PICTURES[2], preprocess)[1]], preprocess, 2)
     assert_equal(found, on_cpu.predict(PICTURES[2]))
 
 

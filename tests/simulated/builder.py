@@ -150,7 +150,7 @@ class OnnxParser(RealOnnxParser):
 
 
 def describe(network, profiles, flavor, capabilities, gpu=None):
-    from trtbuild.reference.network.record import Layer, TensorRecord, read_network
+    from trtbuild.builder.reference.network.record import Layer, TensorRecord, read_network
 
     record, added = read_network(trt, getattr(network, "_real", network)), getattr(network, "_added", [])
     further = [

@@ -56,18 +56,18 @@ FAULTS = {
         "upload.cu", "for (unsigned i = threadIdx.x; i < a.table_count;", _UP_TO_THE_THRESHOLDS
     ),
     "preprocessing: scaling takes the nearest pixel": Edit(
-        "letterbox.cu", "int(rintf((centre - whole) * ONE))", "int(rintf(centre - whole)) * ONE"
+        "preprocess.cu", "int(rintf((centre - whole) * ONE))", "int(rintf(centre - whole)) * ONE"
     ),
     "preprocessing: the padding is all on one side": Edit(
-        "letterbox.cu",
-        "const Picture p = a.pictures[item];",
-        "Picture p = a.pictures[item]; p.top = p.left = 0;",
+        "preprocess.cu",
+        "const Image p = a.images[item];",
+        "Image p = a.images[item]; p.top = p.left = 0;",
     ),
     "preprocessing: the padding is black": Edit(
-        "letterbox.cu", "{float(a.fill), float(a.fill), float(a.fill)}", "{}"
+        "preprocess.cu", "{float(a.fill), float(a.fill), float(a.fill)}", "{}"
     ),
     "preprocessing: rows with gaps are taken to be packed": Edit(
-        "letterbox.cu", "line * p.row_step", "line * (p.column_step == 3 ? min(p.row_step, 3 * p.width) : p.row_step)"
+        "preprocess.cu", "line * p.row_step", "line * (p.column_step == 3 ? min(p.row_step, 3 * p.width) : p.row_step)"
     ),
     "decoder: red and blue are swapped": _swap_red_and_blue,
     "decoder: subsampled chroma is misplaced": _misplace_subsampled_chroma,

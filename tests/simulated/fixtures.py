@@ -135,7 +135,7 @@ def simulated(request, tmp_path_factory, monkeypatch):
 def flavor(request):
     """Each flavour, for a test marked `gpu`. On a real GPU, one that cannot run there is skipped."""
     import trtbuild
-    from trtbuild.compiler import resolve_toolchain
+    from trtbuild.builder.compiler import resolve_toolchain
 
     if _is_simulating(request.config):
         request.getfixturevalue("simulated").change(tensorrt=request.param == "tensorrt")

@@ -43,7 +43,7 @@ class Plan:
         """`run_plugin(index, arrays)` gives the outputs of a layer that is one of our plugins."""
         import torch  # late, so that an idle device can show that the runtime needs none
 
-        from trtbuild.reference.network.readback import ReadBack
+        from trtbuild.builder.reference.network.readback import ReadBack
 
         def plugin_layer(layer, *tensors):
             return [torch.from_numpy(y) for y in run_plugin(layer.index, [x.numpy() for x in tensors])]

@@ -12,8 +12,8 @@ import trtbuild
 from tests.simulated.memory import is_poison
 from tests.simulated.streams import Stream
 from tests.support.graphs import document, node
-from trtbuild.gpu import call, driver, gpus
-from trtbuild.runtime.buffers import DriverAllocator
+from trtbuild.runtime.device.buffers import DriverAllocator
+from trtbuild.runtime.device.gpu import call, driver, gpus
 from trtbuild_plugins.cuda import compile_source
 
 pytestmark = pytest.mark.gpu

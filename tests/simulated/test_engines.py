@@ -7,7 +7,7 @@ import pytest
 import tensorrt_rtx as trt
 
 from tests.simulated.test_device import begin_capture, new_stream, on_another_thread, refused
-from trtbuild.gpu import call, gpus
+from trtbuild.runtime.device.gpu import call, gpus
 
 pytestmark = pytest.mark.gpu
 LOGGER = trt.Logger(trt.Logger.INTERNAL_ERROR)

@@ -10,8 +10,8 @@ import trtbuild
 from tests.simulated.faults import FAULTS, Edit
 from tests.support import shapes
 from tests.support.detections import rows
-from trtbuild.gpu import call, gpus
-from trtbuild.tasks.thresholds import Thresholds
+from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.device.gpu import call, gpus
 
 pytestmark = pytest.mark.gpu
 PICTURE, OTHER = (shapes.scene(seed)[0] for seed in range(2))
@@ -26,9 +26,11 @@ def with_gaps_between_rows(picture):
 
 
 def in_one_batch(model, *confs):
-    pipeline, recipe = model._pipeline, model.manifest.letterbox
+    pipeline, preprocess = model._pipeline, model.manifest.letterbox
     wanted = (Thresholds.of(model.manifest, conf=conf) for conf in confs)
-    return pipeline._run_batch(recipe, [pipeline.prepare_picture(PICTURE, recipe, x)[1] for x in wanted])
+    return pipeline._run_batch(
+        preprocess, [pipeline.prepare_picture(PICTURE, preprocess, x)[1] for x in wanted]
+    )
 
 
 def test_every_fault(bundle, simulated):

@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc as real_nvrtc
 
 from tests.simulated import builder, driver, efficient_nms, engines, full_flavor, kernels, nvjpeg, plugins
 from tests.simulated.switch import original
-from trtbuild.gpu import gpus, has_driver
+from trtbuild.runtime.device.gpu import gpus, has_driver
 
 # The full flavour does not install. Its builder is held against RTX's, and its runtime against the lean one.
 CLASSES = {

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from trtbuild import InputError
-from trtbuild_api.store.database import Database, open_database, revise
+from trtbuild_api.service.store.database import Database, open_database, revise
 
 
 @pytest.mark.parametrize("password", ["top@secret", "top@127.0.0.1:1/secret", "top@127.0.0.1:1/?secret"])

@@ -12,13 +12,13 @@ from tests.store.test_store import LONG_AGO, add, age, built, bundles, put, sett
 from tests.support.server import wait_for
 from tests.support.services import AWS_SETTINGS
 from trtbuild_api.cli import app
-from trtbuild_api.problems import DamagedError, UnavailableError
-from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store
-from trtbuild_api.store.bundles import open_bundle
-from trtbuild_api.store.files import engine_key, uploads_key
-from trtbuild_api.store.recovery import recover_engines
-from trtbuild_api.store.tables import LeftoverRow, PartRow
+from trtbuild_api.service.problems import DamagedError, UnavailableError
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store
+from trtbuild_api.service.store.bundles import open_bundle
+from trtbuild_api.service.store.files import engine_key, uploads_key
+from trtbuild_api.service.store.recovery import recover_engines
+from trtbuild_api.service.store.tables import LeftoverRow, PartRow
 
 # ruff: noqa: F811
 
@@ -117,7 +117,7 @@ def test_keys_that_are_limited_to_the_prefix(tmp_path, s3, monkeypatch):
     import boto3
     from botocore.exceptions import ClientError
 
-    from trtbuild_api.cluster.s3 import S3Files
+    from trtbuild_api.service.cluster.s3 import S3Files
 
     boto3.client("s3", endpoint_url=s3.endpoint).create_bucket(Bucket="limited")
     rules = [

@@ -9,14 +9,14 @@ from alembic import command
 import trtbuild
 from tests.store.test_store import built, settings, store, stored  # noqa: F401
 from tests.support.graphs import document, node
-from trtbuild_api.problems import ConflictError
-from trtbuild_api.schemas import PruneRule
-from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store, database
-from trtbuild_api.store.builds import NewPart
-from trtbuild_api.store.files import engine_key
-from trtbuild_api.store.move import copy_store
-from trtbuild_api.store.pruning import prune
+from trtbuild_api.service.problems import ConflictError
+from trtbuild_api.service.schemas import PruneRule
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store, database
+from trtbuild_api.service.store.builds import NewPart
+from trtbuild_api.service.store.files import engine_key
+from trtbuild_api.service.store.move import copy_store
+from trtbuild_api.service.store.pruning import prune
 
 # ruff: noqa: F811
 

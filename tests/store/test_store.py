@@ -13,16 +13,16 @@ from alembic.migration import MigrationContext
 import trtbuild
 from tests.support.graphs import document, node
 from trtbuild.facade import Offer
-from trtbuild_api.jobs.intake import part_for
-from trtbuild_api.problems import ConflictError, NotFoundError, StoreError
-from trtbuild_api.settings import Settings
-from trtbuild_api.store import Store
-from trtbuild_api.store.builds import NewPart
-from trtbuild_api.store.bundles import has_whole_engine, open_bundle
-from trtbuild_api.store.files import engine_key, uploads_key
-from trtbuild_api.store.ids import new_id
-from trtbuild_api.store.move import copy_store
-from trtbuild_api.store.tables import Base, PartRow, StateRow, WorkerRow
+from trtbuild_api.service.jobs.intake import part_for
+from trtbuild_api.service.problems import ConflictError, NotFoundError, StoreError
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store
+from trtbuild_api.service.store.builds import NewPart
+from trtbuild_api.service.store.bundles import has_whole_engine, open_bundle
+from trtbuild_api.service.store.files import engine_key, uploads_key
+from trtbuild_api.service.store.ids import new_id
+from trtbuild_api.service.store.move import copy_store
+from trtbuild_api.service.store.tables import Base, PartRow, StateRow, WorkerRow
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 OFFER = Offer(flavor="rtx", version="1.7", target="sm89")

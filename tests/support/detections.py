@@ -1,6 +1,6 @@
 import numpy as np
 
-from trtbuild.vision.boxes import pairwise_iou
+from trtbuild.core.images.boxes import pairwise_iou
 
 
 def rows(result):

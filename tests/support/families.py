@@ -8,13 +8,13 @@ import numpy as np
 import torch
 import yaml
 
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import compile_graph, open_network, resolve_toolchain
-from trtbuild.frontends.read import read_model
-from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.reference.executor import ReferenceExecutor
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
+from trtbuild.builder.compiler import compile_graph, open_network, resolve_toolchain
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.reference.executor import ReferenceExecutor
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.core.bundle.options import BuildOptions
 
 SIZE, CLASSES, LEAST_SPREAD = (128, 192), 3, 0.005
 LIMITS = {"bboxes": 0.1, "keypoints": 0.1, "other": 2e-3}

@@ -3,10 +3,10 @@
 import numpy as np
 
 from tests.support.networks import assert_outputs_close, run_engine, run_reference
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.read import read_model
-from trtbuild.passes.pipeline import for_cpu, for_tensorrt
-from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.passes.pipeline import for_cpu, for_tensorrt
+from trtbuild.builder.reference.executor import ReferenceExecutor
+from trtbuild.core.bundle.options import BuildOptions
 
 
 def node(op, inputs, outputs="y", **attrs):

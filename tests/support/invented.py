@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from tests.support import shapes
-from trtbuild.bundle.preparation import Letterbox
-from trtbuild.vision.letterbox import letterbox
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.preprocessing import preprocessed
 
 SIZE = (128, 192)
 PICTURES = [shapes.scene(seed)[0] for seed in range(2)]
@@ -15,7 +15,7 @@ NOISE = np.random.default_rng(0).random((1, 3, *SIZE), np.float32)
 
 
 def invented_model(config, classes=3, edit=None, **settings):
-    """BatchNorm statistics come from pictures like the tests' own, so that no layer's output is flat."""
+    """BatchNorm statistics come from images like the tests' own, so that no layer's output is flat."""
     from ultralytics.nn import tasks
 
     torch.manual_seed(0)
@@ -35,8 +35,8 @@ def invented_model(config, classes=3, edit=None, **settings):
         elif isinstance(module, torch.nn.Conv2d) and module.bias is not None:
             high, spread = (-1.1, 1) if "cv3" in name else (3, 0.5) if "cv2" in name else (1, 1)
             hooks.append(module.register_forward_hook(functools.partial(_standardise, high, spread)))
-    pictures = letterbox(
-        PICTURES, Letterbox(size=SIZE, stride=1, layout="NCHW", channels="RGB", divide_by=255)
+    pictures = preprocessed(
+        PICTURES, Preprocess(size=SIZE, stride=1, layout="NCHW", channels="RGB", divide_by=255)
     )[0]
     with torch.no_grad():
         model.train()(torch.from_numpy(np.concatenate([pictures, NOISE])))

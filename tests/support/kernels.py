@@ -4,9 +4,9 @@ from contextlib import closing
 
 import numpy as np
 
-from trtbuild.gpu import call, gpus
-from trtbuild.runtime.buffers import DriverAllocator
-from trtbuild.runtime.stream import Stream
+from trtbuild.runtime.device.buffers import DriverAllocator
+from trtbuild.runtime.device.gpu import call, gpus
+from trtbuild.runtime.device.stream import Stream
 from trtbuild_plugins.cuda import Program
 from trtbuild_plugins.launch import workspace_size
 

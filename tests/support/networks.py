@@ -5,15 +5,15 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 import trtbuild
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import compile_graph, open_network, resolve_toolchain, toolkit
-from trtbuild.ops import load_graph
-from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.reference.executor import ReferenceExecutor
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
-from trtbuild.runtime.engine import EngineExecutor
+from trtbuild.builder.compiler import compile_graph, open_network, resolve_toolchain, toolkit
+from trtbuild.builder.ops import load_graph
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.reference.executor import ReferenceExecutor
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.tensorrt.engine import EngineExecutor
 
 
 def run_read_back(graph, *input_sets):

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tests.support.detections import rows
-from trtbuild.vision.boxes import pairwise_iou
+from trtbuild.core.images.boxes import pairwise_iou
 
 
 def oracle_results(path, pictures, **settings):
-    """`pictures` are paths or RGB arrays. `nms=False` picks the end-to-end branches, where there are any."""
+    """`images` are paths or RGB arrays. `nms=False` picks the end-to-end branches, where there are any."""
     from ultralytics import YOLO
 
     model = YOLO(path)

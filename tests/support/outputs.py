@@ -3,12 +3,12 @@
 import numpy as np
 
 import trtbuild
-from trtbuild.bundle.preparation import Letterbox
+from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.runtime.pipeline import Pipeline
 
 SIZE = (64, 96)
 PICTURE = np.full((100, 300, 3), 40, np.uint8)
-"""In the input it takes rows 16 to 48, so a point (x, y) there is at (x, y - 16) * 3.125 in the picture."""
+"""In the input it takes rows 16 to 48, so a point (x, y) there is at (x, y - 16) * 3.125 in the image."""
 NAMES = ("cat", "dog", "<b>owl", "fox", "elk", "bee", "yak")
 PROBABILITIES = [0.02, 0.5, 0.3, 0.01, 0.1, 0.04, 0.03]
 
@@ -37,7 +37,7 @@ def outputs_for(task):
 
 
 class Fixed:
-    """An executor that gives every picture the same outputs."""
+    """An executor that gives every image the same outputs."""
 
     device = "cpu"
 
@@ -53,7 +53,7 @@ class Fixed:
 
 def manifest_for(task, bundle, size=SIZE):
     crops = task == "classify"
-    recipe = Letterbox(
+    preprocess = Preprocess(
         size=size,
         stride=1 if crops else 32,
         fit="crop" if crops else "pad",
@@ -62,7 +62,7 @@ def manifest_for(task, bundle, size=SIZE):
         divide_by=255,
     )
     options = bundle.manifest.options.model_copy(update={"nms": "none"} if crops else {})
-    changes = {"task": task, "letterbox": recipe, "names": NAMES, "options": options}
+    changes = {"task": task, "letterbox": preprocess, "names": NAMES, "options": options}
     return bundle.manifest.model_copy(update=changes)
 
 

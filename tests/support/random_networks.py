@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trtbuild.graph import Graph
-from trtbuild.ops import OPS
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.ops import OPS
 
 
 def random_network(seed, size, batch=1):

@@ -1,4 +1,4 @@
-"""Many clients, each with its own picture, while their engine's name is rebuilt."""
+"""Many clients, each with its own image, while their engine's name is rebuilt."""
 
 import json
 import tempfile
@@ -14,7 +14,7 @@ import psutil
 from examples.shapes.drawing import draw_scene
 from tests.support.load import drive, post
 from tests.support.running import SHAPES, trtbuild_server
-from trtbuild.vision.draw import encode_jpeg
+from trtbuild.core.images.draw import encode_jpeg
 
 ROUTE = "/v1/engines/live/predict"
 

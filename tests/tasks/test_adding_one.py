@@ -5,8 +5,8 @@ import numpy as np
 import trtbuild
 from tests.support import shapes
 from tests.support.manual import examples
-from trtbuild.architectures.yolo.heads import HEADS
-from trtbuild.tasks import TASKS
+from trtbuild.builder.architectures.yolo.heads import HEADS
+from trtbuild.core.tasks import TASKS
 
 
 def pooled(g, levels, strides, head):

@@ -14,9 +14,9 @@ import trtbuild
 from tests.support.outputs import NAMES, PICTURE, model_for, outputs_for
 from tests.vision.test_results import TASKS, blobs
 from trtbuild import Result
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import score
+from trtbuild.evaluation.dataset import EngineUnderTest
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import score
 from trtbuild_api.cli.saving import CocoFile, YoloLabels
 
 VIDEO = {"source": "door", "frame": 0, "time": 0.0, "dropped": 0, "track_ids": np.int64([7, -1])}
@@ -103,8 +103,8 @@ def test_our_evaluator_reads_the_files_back_as_a_perfect_match(task, form, resul
         coco.add(image, result)
         coco.save()
         assert len(COCO(data).loadRes(result.to_coco(1)).anns) == 2
-    subject = Subject(task, NAMES, 17 * (task == "pose"))
-    report = score(lambda _: [result], read_dataset(data, subject), subject)
+    under_test = EngineUnderTest(task, NAMES, 17 * (task == "pose"))
+    report = score(lambda _: [result], read_dataset(data, under_test), under_test)
     assert report.notes == [] and len(report.scores) == 1 + (task != "detect")
     assert [x.map50_95 for x in report.scores.values()][-1] == pytest.approx(1)
 

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from tests.support.outputs import PICTURE, manifest_for, model_for, outputs_for
-from trtbuild.bundle.head import Head
-from trtbuild.bundle.manifest import Manifest, TensorInfo
-from trtbuild.graph import Graph
-from trtbuild.ops import OPS
-from trtbuild.tasks import TASKS, gives_results, task_of
+from trtbuild.builder.frontends.resolve import head_of
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.ops import OPS
+from trtbuild.core.bundle.head import Head
+from trtbuild.core.bundle.manifest import Manifest, TensorInfo
+from trtbuild.core.tasks import TASKS, gives_results, task_of
 
 
 @pytest.mark.parametrize("name", ["detect", "segment", "pose", "obb", "classify"])
@@ -25,7 +26,7 @@ def test_a_later_releases_task_gives_tensors(bundle):
 
 
 def test_the_table_imports_nothing_heavy():
-    code = "import sys, trtbuild.tasks; print(*sys.modules)"
+    code = "import sys, trtbuild.core.tasks; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "cv2", "PIL", "faster_coco_eval"} & set(modules)
 
@@ -33,9 +34,9 @@ def test_the_table_imports_nothing_heavy():
 def test_a_head_is_read_from_its_graph():
     g = Graph(OPS)
     shapes = (1, 5, 64), (1, 5, 2), (5, 3), (1, 5, 17, 3)
-    assert Head.of(g) is None
+    assert head_of(g) is None
     g.node("decode", [g.constant(np.zeros(x), "float32") for x in shapes], extra="keypoints", direct=True)
-    assert Head.of(g) == Head(
+    assert head_of(g) == Head(
         boxes="distances", bins=16, logits=True, extra="keypoints", extra_shape=(17, 3), direct=True
     )
 

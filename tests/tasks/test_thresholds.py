@@ -10,17 +10,17 @@ import pytest
 import trtbuild
 from tests.support import shapes
 from tests.support.detections import rows
-from trtbuild import builder
-from trtbuild.bundle.files import HEAD_PLAN, PLAN, SELF_CHECK
-from trtbuild.frontends import graphs
-from trtbuild.passes.detection import default_candidates
-from trtbuild.quality.verification import run as verification
-from trtbuild.runtime import whole_call
-from trtbuild.tasks.selection import result_of_rows
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.triton.config import config_text
-from trtbuild.vision.letterbox import letterbox
-from trtbuild.vision.placement import Placement
+from trtbuild.builder import stages as builder
+from trtbuild.builder.frontends import graphs
+from trtbuild.builder.passes.detection import default_candidates
+from trtbuild.builder.triton.config import config_text
+from trtbuild.builder.verification import run as verification
+from trtbuild.core.bundle.files import HEAD_PLAN, PLAN, SELF_CHECK
+from trtbuild.core.images.placement import Placement
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.selection.rows import result_of_rows
+from trtbuild.runtime.tensorrt import calls as whole_call
 
 SCENE = shapes.scene(0)[0]
 
@@ -107,7 +107,7 @@ def test_nms_kernel_builds_the_head_plan_alone(head_only, model, tmp_path):
     assert "max_batch_size: 0" in config_text(manifest)
     with trtbuild.load(head_only, "cpu") as loaded:
         np.testing.assert_array_equal(rows(loaded.predict(SCENE)[0]), rows(model.predict(SCENE)[0]))
-        raw = loaded.infer({"images": letterbox([SCENE], manifest.letterbox)[0]})
+        raw = loaded.infer({"images": preprocessed([SCENE], manifest.letterbox)[0]})
     assert [(name, y.dtype.name) for name, y in raw.items()] == [(y.name, y.dtype) for y in manifest.outputs]
 
 

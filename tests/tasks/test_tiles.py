@@ -14,12 +14,12 @@ import trtbuild
 from tests.support import shapes
 from tests.support.outputs import NAMES, manifest_for, model_for
 from trtbuild import Result
+from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.core.images.polygons import convex_overlap
+from trtbuild.core.images.tiles import Tiling
+from trtbuild.core.tasks import FIRST_FRAME, merging
+from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.tasks import FIRST_FRAME, merging
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.boxes import pairwise_iou
-from trtbuild.vision.polygons import convex_overlap
-from trtbuild.vision.tiles import Tiling
 from trtbuild_api.cli import app
 
 SIDE = 64

@@ -10,9 +10,9 @@ import pytest
 
 from tests.support import videos
 from trtbuild import InputError
-from trtbuild.vision.video.addresses import Address, names_video
-from trtbuild.vision.video.sources import VideoSource
-from trtbuild.vision.video.writing import VideoWriter
+from trtbuild.runtime.video.addresses import Address, names_video
+from trtbuild.runtime.video.sources import VideoSource
+from trtbuild.runtime.video.writing import VideoWriter
 
 FAST_START = {"movflags": "faststart"}
 

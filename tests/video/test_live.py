@@ -14,8 +14,8 @@ from tests.support.rtsp import Camera, media_server
 from tests.support.server import wait_for
 from tests.support.services import PASSWORD, program
 from trtbuild import InputError
-from trtbuild.vision.video import decoding
-from trtbuild.vision.video.sources import sources_of
+from trtbuild.runtime.video import decoding
+from trtbuild.runtime.video.sources import sources_of
 
 
 @pytest.fixture(scope="module")

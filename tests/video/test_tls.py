@@ -16,9 +16,9 @@ from tests.support.rtsp import Camera, media_server
 from tests.support.services import PASSWORD, program
 from tests.support.tls import Front, certificate, running
 from trtbuild import InputError
-from trtbuild.vision.video import tls
-from trtbuild.vision.video.addresses import Address
-from trtbuild.vision.video.sources import VideoSource
+from trtbuild.runtime.video import tls
+from trtbuild.runtime.video.addresses import Address
+from trtbuild.runtime.video.sources import VideoSource
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
 FRAMES, REFUSAL, LOGIN = 60, "certificate.*SSL_CERT_FILE", f"viewer:{PASSWORD}"

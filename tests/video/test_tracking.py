@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from trtbuild import Result
-from trtbuild.tasks.tracking import Tracker
+from trtbuild.runtime.tracking import Tracker
 
 
 def result_of(boxes, scores=None, **more):

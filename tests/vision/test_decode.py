@@ -8,10 +8,10 @@ from PIL import Image
 
 import trtbuild
 from tests.support import shapes
-from trtbuild.vision.decode import read_image
+from trtbuild.core.images.decode import read_image
 
 PICTURE = cv2.GaussianBlur(shapes.scene(0)[0], (0, 0), 2)
-# How a camera stores an upright picture under each EXIF orientation.
+# How a camera stores an upright image under each EXIF orientation.
 STORED = {
     1: lambda p: p,
     2: np.fliplr,

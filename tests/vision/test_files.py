@@ -9,8 +9,8 @@ from PIL import Image
 import trtbuild
 from tests.support import shapes
 from tests.support.outputs import PICTURE, model_for
-from trtbuild.vision.decode import read_image
-from trtbuild.vision.listing import image_files
+from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.listing import image_files
 
 
 def listed(folder):

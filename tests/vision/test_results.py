@@ -11,7 +11,7 @@ from faster_coco_eval.core import mask as coco_mask
 
 import trtbuild
 from tests.support.outputs import PICTURE, PROBABILITIES, model_for, outputs_for
-from trtbuild_api.schemas import PictureResult
+from trtbuild_api.service.schemas import ImageResult
 
 TASKS = ["detect", "segment", "pose", "obb", "classify"]
 EXTRAS = {"masks": "segment", "keypoints": "pose", "angles": "obb", "corners": "obb"}
@@ -23,7 +23,7 @@ def results(bundle):
 
 
 def blobs(size, count, seed=0):
-    """Segmentation outputs whose masks have holes and islands, and reach past every edge of the picture."""
+    """Segmentation outputs whose masks have holes and islands, and reach past every edge of the image."""
     random = np.random.default_rng(seed)
     smooth = cv2.resize(random.normal(size=(6, 6, 8)), (size[1] // 4, size[0] // 4))
     corners = np.sort(random.uniform(-0.2, 1.2, (count, 2, 2)), axis=1) * size[::-1]
@@ -48,7 +48,7 @@ def test_a_result_has_only_its_own_extras_and_its_json_fits_the_schema(task, res
     for name, owner in (EXTRAS | {"probabilities": "classify"}).items():
         assert (getattr(result, name) is not None) == (task == owner)
     record = json.loads(json.dumps(result.to_dict()))
-    assert PictureResult.model_validate(record).model_dump(mode="json", exclude_unset=True) == record
+    assert ImageResult.model_validate(record).model_dump(mode="json", exclude_unset=True) == record
 
 
 @pytest.mark.parametrize(("name", "task"), EXTRAS.items())

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtbuild.errors import InputError
+from trtbuild.core.errors import InputError
 
 Runner = Callable[[Any, list[Any]], list[Any]]
 """From a kind and its payloads, to one result for each."""

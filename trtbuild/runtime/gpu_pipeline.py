@@ -12,26 +12,26 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.bundle.preparation import Letterbox
-from trtbuild.files import read_bytes
-from trtbuild.gpu import Gpu
-from trtbuild.graph import Shape
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.bundle.tensors import Shape
+from trtbuild.core.files import read_bytes
+from trtbuild.core.images.decode import MAX_PIXELS, ImageInput, decode_image, read_image
+from trtbuild.core.images.placement import Placement
+from trtbuild.core.images.preprocessing import place
+from trtbuild.core.tasks import gives_results
+from trtbuild.core.tasks.results import Result
+from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.batcher import Batcher
-from trtbuild.runtime.buffers import BlockPool, DriverAllocator
-from trtbuild.runtime.engine import LANES
-from trtbuild.runtime.jpeg import JpegDecoder, jpeg_decoder
-from trtbuild.runtime.lane import Lane
-from trtbuild.runtime.pictures import MOST_IDLE_BYTES, DevicePicture
+from trtbuild.runtime.device.buffers import BlockPool, DriverAllocator
+from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.runtime.device.images import MOST_IDLE_BYTES, DeviceImage
+from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
 from trtbuild.runtime.pipeline import ImageJob, Pipeline, Work
-from trtbuild.runtime.plans import Plans
+from trtbuild.runtime.tensorrt.engine import LANES
+from trtbuild.runtime.tensorrt.plans import Plans
+from trtbuild.runtime.tensorrt.slot import Lane
 from trtbuild.runtime.tensors import TensorLike, cuda_interface
-from trtbuild.tasks import gives_results
-from trtbuild.tasks.results import Result
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.decode import MAX_PIXELS, ImageInput, decode_image, read_image
-from trtbuild.vision.letterbox import place
-from trtbuild.vision.placement import Placement
 
 # A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
 _MOST_GPU_PIXELS = 25_000_000
@@ -54,7 +54,7 @@ class GpuPipeline(Pipeline):
         super().__init__(manifest, executor)
         self._gpu, self._batches = executor.gpu, served_batches(self.most_rows)
         self._jpeg, self._starting_jpeg = functools.cache(jpeg), threading.Lock()
-        self._captured: set[Letterbox] = set()
+        self._captured: set[Preprocess] = set()
         self._copies = BlockPool(DriverAllocator(self._gpu), MOST_IDLE_BYTES)
 
     @property
@@ -64,24 +64,24 @@ class GpuPipeline(Pipeline):
     def predict(
         self, images: Iterable[ImageInput], size: Any = None, thresholds: Thresholds | None = None
     ) -> list[Result]:
-        recipe, wanted = self.recipe(size), thresholds or self.defaults
+        preprocess, wanted = self.preprocess(size), thresholds or self.defaults
         if isinstance(images, (list, tuple)) and self._needs_no_threads(images):
-            jobs = [self._job(self.taken(x, i), recipe, wanted) for i, x in enumerate(images)]
-            return self._run_images(jobs, recipe, len(jobs)) if jobs else []
+            jobs = [self._job(self.taken(x, i), preprocess, wanted) for i, x in enumerate(images)]
+            return self._run_images(jobs, preprocess, len(jobs)) if jobs else []
         # An iterator may fill one buffer again and again, and is read before the last image has run.
         copy = not isinstance(images, (list, tuple))
         taken = (self.taken(x, i, copy) for i, x in enumerate(images))
-        return list(self.run_pictures(taken, recipe, wanted))
+        return list(self.run_pictures(taken, preprocess, wanted))
 
-    def read_picture(self, image: ImageInput, index: int, recipe: Letterbox) -> Any:
+    def read_picture(self, image: ImageInput, index: int, preprocess: Preprocess) -> Any:
         taken = self.taken(image, index)
-        return self.decode(taken[0], taken[1], recipe, MAX_PIXELS) if isinstance(taken, tuple) else taken
+        return self.decode(taken[0], taken[1], preprocess, MAX_PIXELS) if isinstance(taken, tuple) else taken
 
-    def shared(self, picture: Any, recipe: Letterbox) -> Any:
+    def shared(self, image: Any, preprocess: Preprocess) -> Any:
         with self._gpu.current():
-            if isinstance(picture, DevicePicture):
-                return picture if recipe.fit == "pad" else picture.to_host()  # only the CPU can crop
-            return DevicePicture.uploaded(picture, self._copies) if recipe.fit == "pad" else picture
+            if isinstance(image, DeviceImage):
+                return image if preprocess.fit == "pad" else image.to_host()  # only the CPU can crop
+            return DeviceImage.uploaded(image, self._copies) if preprocess.fit == "pad" else image
 
     def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
         self._check(inputs)
@@ -99,8 +99,10 @@ class GpuPipeline(Pipeline):
         """A server is ready only when a first request for tensors would neither load a plan nor compile."""
         self.executor.for_tensors.on_every_lane(self._warm_up_tensors)
 
-    def prepare_picture(self, picture: Any, recipe: Letterbox, thresholds: Thresholds | None = None) -> Work:
-        return recipe, self._job(picture, recipe, thresholds or self.defaults), 1
+    def prepare_picture(
+        self, image: Any, preprocess: Preprocess, thresholds: Thresholds | None = None
+    ) -> Work:
+        return preprocess, self._job(image, preprocess, thresholds or self.defaults), 1
 
     def decode_on_cpu(self) -> None:
         """From now on."""
@@ -113,7 +115,7 @@ class GpuPipeline(Pipeline):
 
     def _warm_up_images(self, lane: Lane) -> None:
         for rows in self._batches:
-            self.executor.call_of(lane).prepare(self.recipe(None), rows)
+            self.executor.call_of(lane).prepare(self.preprocess(None), rows)
 
     def _warm_up_tensors(self, lane: Lane) -> None:
         for rows in self._batches:
@@ -121,12 +123,12 @@ class GpuPipeline(Pipeline):
             shapes = tuple(batch + x.opt_shape[len(batch) :] for x in self.manifest.inputs)
             self.executor.prepare_infer(lane, shapes)
 
-    def _capture_now(self, recipe: Letterbox, rows: int) -> None:
+    def _capture_now(self, preprocess: Preprocess, rows: int) -> None:
         """In the caller's thread. Its iterator may wait for the whole device, which CUDA forbids during a capture."""
-        if recipe not in self._captured:
+        if preprocess not in self._captured:
             plans = self.executor
-            plans.for_images.on_every_lane(lambda lane: plans.call_of(lane).prepare(recipe, rows))
-            self._captured.add(recipe)
+            plans.for_images.on_every_lane(lambda lane: plans.call_of(lane).prepare(preprocess, rows))
+            self._captured.add(preprocess)
 
     def _needs_no_threads(self, images: Sequence[Any]) -> bool:
         return len(images) <= 1 or (
@@ -145,62 +147,64 @@ class GpuPipeline(Pipeline):
             return bytes(image), label
         if cuda_interface(image):
             with self._gpu.current():
-                return DevicePicture.of(image, label, self._gpu, self._copies if copy else None)
+                return DeviceImage.of(image, label, self._gpu, self._copies if copy else None)
         return read_image(image, label)
 
-    def _job(self, taken: Any, recipe: Letterbox, wanted: Thresholds) -> ImageJob:
+    def _job(self, taken: Any, preprocess: Preprocess, wanted: Thresholds) -> ImageJob:
         if isinstance(taken, tuple):
             content, label = taken
-            taken = self.decode(content, label, recipe, MAX_PIXELS)
-        elif recipe.fit != "pad" and isinstance(taken, DevicePicture):  # only the CPU can crop
+            taken = self.decode(content, label, preprocess, MAX_PIXELS)
+        elif preprocess.fit != "pad" and isinstance(taken, DeviceImage):  # only the CPU can crop
             with self._gpu.current():
                 taken = taken.to_host()
-        elif recipe.fit == "pad" and type(taken) is np.ndarray:  # the usual frame, quickly
-            return ImageJob(taken, Placement.centred(taken.shape[0], taken.shape[1], recipe.size), wanted)
-        return ImageJob(*place(taken, recipe), wanted)
+        elif preprocess.fit == "pad" and type(taken) is np.ndarray:  # the usual frame, quickly
+            return ImageJob(taken, Placement.centred(taken.shape[0], taken.shape[1], preprocess.size), wanted)
+        return ImageJob(*place(taken, preprocess), wanted)
 
     def run_pictures(
-        self, pictures: Iterator[Any], recipe: Letterbox, wanted: Thresholds
+        self, images: Iterator[Any], preprocess: Preprocess, wanted: Thresholds
     ) -> Iterator[Result]:
         """In order. It reads only far enough ahead to keep every lane and every decoder busy."""
         most = self.manifest.options.max_batch
         flights: deque[Future[list[Result]]] = deque()
 
         def start(taken: Any) -> ImageJob | Future[ImageJob]:
-            if isinstance(taken, tuple) or recipe.fit != "pad":
-                return decoding.submit(self._job, taken, recipe, wanted)
-            return self._job(taken, recipe, wanted)
+            if isinstance(taken, tuple) or preprocess.fit != "pad":
+                return decoding.submit(self._job, taken, preprocess, wanted)
+            return self._job(taken, preprocess, wanted)
 
         def run(batch: list[ImageJob | Future[ImageJob]]) -> list[Result]:
             jobs = [job.result() if isinstance(job, Future) else job for job in batch]
-            return self._run_images(jobs, recipe, len(jobs))
+            return self._run_images(jobs, preprocess, len(jobs))
 
         with ThreadPoolExecutor(_DECODING_THREADS) as decoding, ThreadPoolExecutor(LANES) as running:
-            while batch := list(map(start, itertools.islice(pictures, most))):
+            while batch := list(map(start, itertools.islice(images, most))):
                 if len(batch) == most:
-                    self._capture_now(recipe, most)
+                    self._capture_now(preprocess, most)
                 flights.append(running.submit(run, batch))
                 if len(flights) > LANES + _DECODING_THREADS // most:
                     yield from flights.popleft().result()
             while flights:
                 yield from flights.popleft().result()
 
-    def decode(self, content: bytes, label: str, recipe: Letterbox, max_pixels: int) -> Any:
-        if recipe.fit == "pad" and content.startswith(b"\xff\xd8"):
+    def decode(self, content: bytes, label: str, preprocess: Preprocess, max_pixels: int) -> Any:
+        if preprocess.fit == "pad" and content.startswith(b"\xff\xd8"):
             with self._starting_jpeg:
                 decoder = self._jpeg(self._gpu)
             if decoder and (on_gpu := decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))):
                 return on_gpu
         return decode_image(content, label, max_pixels)
 
-    def _run_images(self, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
-        return self.executor.for_images.on_a_lane(self._run_on, jobs, recipe, batch)
+    def _run_images(self, jobs: Sequence[ImageJob], preprocess: Preprocess, batch: int) -> list[Result]:
+        return self.executor.for_images.on_a_lane(self._run_on, jobs, preprocess, batch)
 
-    def _run_on(self, lane: Lane, jobs: Sequence[ImageJob], recipe: Letterbox, batch: int) -> list[Result]:
+    def _run_on(
+        self, lane: Lane, jobs: Sequence[ImageJob], preprocess: Preprocess, batch: int
+    ) -> list[Result]:
         call = self.executor.call_of(lane)
         if self.executor.selects:
-            return self._results_of_rows(call.select(jobs, recipe, batch), jobs)
-        return self._filtered_results(call.outputs(jobs, recipe, batch), jobs)
+            return self._results_of_rows(call.select(jobs, preprocess, batch), jobs)
+        return self._filtered_results(call.outputs(jobs, preprocess, batch), jobs)
 
     def _compiled_batch(self, rows: int) -> int:
         return next((n for n in self._batches if n >= rows), rows)

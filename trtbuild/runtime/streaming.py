@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.bundle.preparation import Letterbox
-from trtbuild.errors import InputError, TrtbuildError, listed
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.errors import InputError, TrtbuildError, listed
+from trtbuild.core.images.decode import read_image
+from trtbuild.core.tasks.results import Result
+from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.batcher import Job
 from trtbuild.runtime.gpu_pipeline import GpuPipeline
 from trtbuild.runtime.pipeline import Pipeline
 from trtbuild.runtime.tensors import cuda_interface
-from trtbuild.tasks.results import Result
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.tasks.tracking import Tracker
-from trtbuild.vision.decode import read_image
-from trtbuild.vision.video.sources import CLOSE_SECONDS, Frame, Source
+from trtbuild.runtime.tracking import Tracker
+from trtbuild.runtime.video.sources import CLOSE_SECONDS, Frame, Source
 
 Start = Callable[[Any], Future[Result]]
 """Starts the work on one image."""
@@ -74,12 +74,12 @@ class Streams:
         """A feed is put here once for each of its entries that is done."""
 
     def batched(
-        self, recipe: Letterbox, thresholds: Thresholds, with_frames: bool
+        self, preprocess: Preprocess, thresholds: Thresholds, with_frames: bool
     ) -> Generator[Any, None, None]:
         """Frames of different sources share batches."""
 
         def start(image: Any) -> Future[Result]:
-            batcher.submit(job := Job(*self._pipeline.prepare_picture(image, recipe, thresholds)))
+            batcher.submit(job := Job(*self._pipeline.prepare_picture(image, preprocess, thresholds)))
             future: Future[Result] = job.future
             return future
 

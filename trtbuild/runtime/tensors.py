@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.bundle.manifest import TensorInfo
-from trtbuild.errors import InputError, listed
+from trtbuild.core.bundle.manifest import TensorInfo
+from trtbuild.core.errors import InputError, listed
 
 TensorLike: TypeAlias = Any
 """A numpy array, a torch tensor, or anything with `__cuda_array_interface__`. They have no type in common."""

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from trtbuild.bundle.manifest import Manifest
-from trtbuild.bundle.preparation import Letterbox
-from trtbuild.errors import InputError
-from trtbuild.runtime.pictures import DevicePicture
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.errors import InputError
+from trtbuild.core.images.decode import FirstFrame, ImageInput
+from trtbuild.core.images.tiles import Tiling, Window
+from trtbuild.core.tasks import FIRST_FRAME, task_for
+from trtbuild.core.tasks.merging import merged, without_prototypes
+from trtbuild.core.tasks.results import Result
+from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.device.images import DeviceImage
 from trtbuild.runtime.pipeline import Pipeline, Work
-from trtbuild.tasks import FIRST_FRAME, task_for
-from trtbuild.tasks.merging import merged, without_prototypes
-from trtbuild.tasks.results import Result
-from trtbuild.tasks.thresholds import Thresholds
-from trtbuild.vision.decode import FirstFrame, ImageInput
-from trtbuild.vision.tiles import Tiling, Window
 
 
 def tiling_for(manifest: Manifest, tile: Any, overlap: Any, max_det: int | None) -> Tiling | None:
@@ -26,23 +26,28 @@ def tiling_for(manifest: Manifest, tile: Any, overlap: Any, max_det: int | None)
 
 class TiledImage:
     def __init__(
-        self, pipeline: Pipeline, picture: Any, recipe: Letterbox, tiling: Tiling, thresholds: Thresholds
+        self, pipeline: Pipeline, image: Any, preprocess: Preprocess, tiling: Tiling, thresholds: Thresholds
     ) -> None:
-        self.windows = tiling.windows(*picture.shape[:2])
-        self._picture = pipeline.shared(picture, recipe) if len(self.windows) > 1 else picture
-        self._pipeline, self._recipe, self._tiling, self._thresholds = pipeline, recipe, tiling, thresholds
-        self._notes = (FIRST_FRAME,) * isinstance(picture, FirstFrame)
+        self.windows = tiling.windows(*image.shape[:2])
+        self._image = pipeline.shared(image, preprocess) if len(self.windows) > 1 else image
+        self._pipeline, self._preprocess, self._tiling, self._thresholds = (
+            pipeline,
+            preprocess,
+            tiling,
+            thresholds,
+        )
+        self._notes = (FIRST_FRAME,) * isinstance(image, FirstFrame)
         self._parts: list[Result] = []
 
     def cut(self, window: Window) -> Any:
         """Nothing is copied."""
-        if isinstance(self._picture, DevicePicture):
-            return self._picture.window(window.top, window.left, window.height, window.width)
-        return self._picture[window.top : window.bottom, window.left : window.right]
+        if isinstance(self._image, DeviceImage):
+            return self._image.window(window.top, window.left, window.height, window.width)
+        return self._image[window.top : window.bottom, window.left : window.right]
 
     def work(self, window: Window) -> Work:
         """For the pipeline's batcher."""
-        return self._pipeline.prepare_picture(self.cut(window), self._recipe, self._thresholds)
+        return self._pipeline.prepare_picture(self.cut(window), self._preprocess, self._thresholds)
 
     def add(self, parts: Iterable[Result]) -> None:
         """The windows' results, in order."""
@@ -56,9 +61,11 @@ class TiledImage:
 def predict_tiled(
     pipeline: Pipeline, images: Iterable[ImageInput], size: Any, thresholds: Thresholds | None, tiling: Tiling
 ) -> list[Result]:
-    recipe, wanted, results = pipeline.recipe(size), thresholds or pipeline.defaults, []
+    preprocess, wanted, results = pipeline.preprocess(size), thresholds or pipeline.defaults, []
     for index, image in enumerate(images):
-        tiled = TiledImage(pipeline, pipeline.read_picture(image, index, recipe), recipe, tiling, wanted)
-        tiled.add(pipeline.run_pictures(map(tiled.cut, tiled.windows), recipe, wanted))
+        tiled = TiledImage(
+            pipeline, pipeline.read_picture(image, index, preprocess), preprocess, tiling, wanted
+        )
+        tiled.add(pipeline.run_pictures(map(tiled.cut, tiled.windows), preprocess, wanted))
         results.append(tiled.result())
     return results

@@ -8,7 +8,7 @@ import typer
 
 from trtbuild import InputError
 from trtbuild_api.cli.output import say, tell
-from trtbuild_api.cluster import require_extra
+from trtbuild_api.service.cluster import require_extra
 
 _DATA_DIR = "~/.local/share/trtbuild"
 _NO_LISTENER = "127.0.0.1"  # these commands open no port, so a TRTBUILD_HOST meant for `serve` needs no keys
@@ -27,8 +27,8 @@ def worker(
     Needs TRTBUILD_DATABASE_URL, TRTBUILD_STORAGE_URL and TRTBUILD_BROKER_URL.
     """
     from trtbuild.facade import local_offers
-    from trtbuild_api.observe import configure_logging
-    from trtbuild_api.settings import Settings
+    from trtbuild_api.service.observe import configure_logging
+    from trtbuild_api.service.settings import Settings
 
     settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir, parallel_builds=concurrency)
     if not settings.broker_url:
@@ -45,7 +45,7 @@ def worker(
         asked = " ".join(filter(None, [flavor, ", ".join(sorted(targets))])) or "anything"
         can = ", ".join(f"{offer.flavor} {offer.target}" for offer in possible) or "nothing, with no TensorRT"
         raise InputError(f"This machine cannot build {asked}. It can build: {can}.")
-    from trtbuild_api.cluster.worker import run_worker
+    from trtbuild_api.service.cluster.worker import run_worker
 
     configure_logging()
     run_worker(settings, offers)
@@ -58,9 +58,9 @@ def migrate(
 
     It goes to TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL. Stop the server first.
     """
-    from trtbuild_api.settings import Settings
-    from trtbuild_api.store import Store
-    from trtbuild_api.store.move import copy_store
+    from trtbuild_api.service.settings import Settings
+    from trtbuild_api.service.store import Store
+    from trtbuild_api.service.store.move import copy_store
 
     settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir)
     if not settings.is_shared:
@@ -82,9 +82,9 @@ def recover(
 
     It reads the stored bundles. Unless this is a cluster, stop the server first.
     """
-    from trtbuild_api.settings import Settings
-    from trtbuild_api.store import Store
-    from trtbuild_api.store.recovery import recover_engines
+    from trtbuild_api.service.settings import Settings
+    from trtbuild_api.service.store import Store
+    from trtbuild_api.service.store.recovery import recover_engines
 
     settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir)
     if not (

@@ -95,12 +95,12 @@ def predict(
         tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
         for path, _ in paths:
             try:
-                picture = facade.read_image(path)
+                image = facade.read_image(path)
             except trtbuild.InputError as error:
                 tell(f"error: {one_line(error)}")
                 succeeded = False
                 continue
-            (result,) = model.predict([picture], **wanted)
+            (result,) = model.predict([image], **wanted)
             for note in result.notes:
                 tell(f"Note: {one_line(path)}: {note}")
             if as_json:
@@ -108,9 +108,9 @@ def predict(
             else:
                 _print(path, result, facade.task_for(manifest))
             if save:
-                jpegs.save(save, path.stem, result.draw(picture))
+                jpegs.save(save, path.stem, result.draw(image))
             if save_crops:
-                jpegs.save_crops(save_crops, path.stem, result, picture)
+                jpegs.save_crops(save_crops, path.stem, result, image)
             if labels:
                 labels.save(path, result)
             if coco:

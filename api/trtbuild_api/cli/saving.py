@@ -35,11 +35,11 @@ class Jpegs:
     def __init__(self, inputs: Sequence[Path]) -> None:
         self._paths = FreePaths(inputs)
 
-    def save(self, folder: Path, stem: str, picture: Any) -> None:
-        facade.write_file(self._paths.claim(folder, stem, ".jpg"), facade.encode_jpeg(picture))
+    def save(self, folder: Path, stem: str, image: Any) -> None:
+        facade.write_file(self._paths.claim(folder, stem, ".jpg"), facade.encode_jpeg(image))
 
-    def save_crops(self, folder: Path, stem: str, result: "trtbuild.Result", picture: Any) -> None:
-        for row, (name, crop) in enumerate(zip(result.names, result.crops(picture), strict=True)):
+    def save_crops(self, folder: Path, stem: str, result: "trtbuild.Result", image: Any) -> None:
+        for row, (name, crop) in enumerate(zip(result.names, result.crops(image), strict=True)):
             plain = re.sub(r"[^\w -]", "_", name).strip()[:60] or "_"  # a class name may hold / or ..
             self.save(folder / plain, f"{stem}-{row}", crop)
 

@@ -26,10 +26,10 @@ def serve(
 
     Settings also come from TRTBUILD_* variables.
     """
-    from trtbuild_api.app import create_app
-    from trtbuild_api.observe import configure_logging
-    from trtbuild_api.server import Server, bind
-    from trtbuild_api.settings import Settings
+    from trtbuild_api.http.app import create_app
+    from trtbuild_api.http.server import Server, bind
+    from trtbuild_api.service.observe import configure_logging
+    from trtbuild_api.service.settings import Settings
 
     settings = Settings.read(host=host, port=port, data_dir=data_dir, device=device, processes=processes)
     listener = bind(settings, settings.port)

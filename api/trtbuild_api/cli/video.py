@@ -50,7 +50,7 @@ def predict_videos(
         bar = stack.enter_context(_progress_bar())
         tasks = {index: bar.add_task(one_line(label), total=None) for index, label in labels.items()}
         try:
-            for result, picture in stack.enter_context(closing(stream)):
+            for result, image in stack.enter_context(closing(stream)):
                 index = result.source
                 if as_json:
                     line = {"video": labels[index], "device": result.device, **result.to_dict()}
@@ -62,7 +62,7 @@ def predict_videos(
                         from trtbuild.facade import VideoWriter
 
                         writers[index] = stack.enter_context(closing(VideoWriter(paths[index])))
-                    writers[index].write(result.draw(picture), result.time)
+                    writers[index].write(result.draw(image), result.time)
                 bar.update(tasks[index], advance=1, total=opened[index].frame_count)
         except trtbuild.InputError as error:
             tell(f"error: {error}")

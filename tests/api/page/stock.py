@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild_api.store.ids import new_id
-from trtbuild_api.store.tables import BuildRow, EngineRow
+from trtbuild_api.service.store.ids import new_id
+from trtbuild_api.service.store.tables import BuildRow, EngineRow
 
 
 class Stock:

@@ -150,10 +150,10 @@ def test_mistakes_get_plain_words_that_go_away(browser, server, stock, tmp_path)
         expect(error).to_contain_text("best.pt is a folder, or has changed since you chose it")
 
         with page.expect_response("**/predict?*") as response:
-            page.locator("#photo").set_input_files(PHOTO | {"buffer": b"not a picture"})
+            page.locator("#photo").set_input_files(PHOTO | {"buffer": b"not an image"})
         expect(page.locator("#predict-error")).to_have_text(response.value.json()["detail"])
         page.locator("#photo").set_input_files(PHOTO)
-        expect(page.locator("#picture")).to_be_visible()
+        expect(page.locator("#image")).to_be_visible()
         expect(page.get_by_role("alert")).to_have_count(0)
 
 

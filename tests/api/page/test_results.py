@@ -13,7 +13,7 @@ from tests.api.page import visitor
 from tests.api.page.visitor import PHOTO, assert_boxes_frame_the_shapes, press, screenshot, visit
 from tests.support import shapes
 from tests.support.outputs import PICTURE, model_for
-from trtbuild.vision.decode import read_image
+from trtbuild.core.images.decode import read_image
 
 MARKUP = ["<img src=x onerror=document.title=1>", "<b>" + "w" * 90, "</li><script>document.title=2</script>"]
 
@@ -116,7 +116,7 @@ def test_a_video_plays_under_each_frames_own_boxes(browser, server, stock):
 
 def test_the_page_shows_every_task(browser, server, stock, bundle):
     def show(task):
-        """Which of the picture's pixels the canvas covers, for outputs whose shapes are known."""
+        """Which of the image's pixels the canvas covers, for outputs whose shapes are known."""
         answer = {"device": task, "results": [model_for(task, bundle).predict(PICTURE)[0].to_dict()]}
         page.route("**/predict?*", lambda route: route.fulfill(json=answer), times=1)
         page.set_input_files("#photo", photo | {"name": f"{task}.png"})

@@ -1,4 +1,4 @@
-"""What a person does on the page. Set TRTBUILD_SCREENSHOTS to a folder to keep pictures of it."""
+"""What a person does on the page. Set TRTBUILD_SCREENSHOTS to a folder to keep images of it."""
 
 import os
 from contextlib import contextmanager

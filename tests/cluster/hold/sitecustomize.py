@@ -21,5 +21,5 @@ def hold(record):
     return True
 
 
-if "trtbuild_api.jobs.child" in sys.orig_argv:
+if "trtbuild_api.service.jobs.child" in sys.orig_argv:
     logging.getLogger("trtbuild.build").addFilter(hold)

@@ -9,9 +9,9 @@ import warnings
 from pathlib import Path
 
 import trtbuild
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.read import read_model
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.core.bundle.options import BuildOptions
 
 CPU_SECONDS, WALL_SECONDS, SPARE_BYTES = 10, 180, 1 << 30
 

@@ -11,7 +11,7 @@ import torch
 
 import trtbuild
 from tests.support import shapes
-from trtbuild.frontends.checkpoints.checkpoint import read_checkpoint
+from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
 
 
 def torch_file(value):

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 from tests.support import shapes
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.frontends.read import read_model
-from trtbuild.graph.storage import dump_graph
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.builder.graph.storage import dump_graph
+from trtbuild.core.bundle.options import BuildOptions
 
 
 def contents(model, **options):

@@ -21,7 +21,7 @@ import torch
 from examples import ssd_head
 from tests.support import shapes
 from tests.support.graphs import document, node
-from trtbuild.frontends.graph_json.ops import OFFERED, signature
+from trtbuild.builder.frontends.graph_json.ops import OFFERED, signature
 
 ROOT = Path(__file__).parents[3]
 CASES = int(os.environ.get("TRTBUILD_FUZZ_CASES", "100"))

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support import shapes
 from trtbuild import BuildOptions, InputError
-from trtbuild.bundle.notation import parse_names
-from trtbuild.bundle.text import read_names
-from trtbuild.frontends.read import read_model
+from trtbuild.builder.frontends.read import read_model
+from trtbuild.core.bundle.notation import parse_names
+from trtbuild.core.bundle.text import read_names
 
 NAMES = ["#1", "no", "café, noir"]
 

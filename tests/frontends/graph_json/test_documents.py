@@ -12,9 +12,9 @@ from tests.support.detections import assert_same, rows
 from tests.support.graphs import document, node
 from tests.support.networks import read_back_model
 from tests.support.server import cli
-from trtbuild import builder
-from trtbuild.frontends.graph_json import json_schema
-from trtbuild.frontends.graph_json.ops import OFFERED
+from trtbuild.builder import stages as builder
+from trtbuild.builder.frontends.graph_json import json_schema
+from trtbuild.builder.frontends.graph_json.ops import OFFERED
 
 ROOT = Path(__file__).parents[3]
 DETECTOR = ROOT / "examples/shapes/detector.json"

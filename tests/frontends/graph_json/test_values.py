@@ -9,10 +9,10 @@ import pytest
 import trtbuild
 from tests.support import shapes
 from tests.support.graphs import document, node, read
-from trtbuild.frontends import graphs
-from trtbuild.graph import rewrite
-from trtbuild.passes.pipeline import as_layers, for_tensorrt
-from trtbuild.reference.executor import ReferenceExecutor
+from trtbuild.builder.frontends import graphs
+from trtbuild.builder.graph import rewrite
+from trtbuild.builder.passes.pipeline import as_layers, for_tensorrt
+from trtbuild.builder.reference.executor import ReferenceExecutor
 
 F, H, I32, I64 = np.float32, np.float16, np.int32, np.int64
 RANDOM = np.random.default_rng(0)

@@ -9,9 +9,9 @@ from safetensors.numpy import save
 import trtbuild
 from tests.frontends.onnx.models import CNN, model
 from trtbuild import InputError
-from trtbuild.frontends.read import identify
-from trtbuild.reference.onnx.files import load_model
-from trtbuild.reference.onnx.session import OnnxExecutor
+from trtbuild.builder.frontends.read import identify
+from trtbuild.runtime.onnx.files import load_model
+from trtbuild.runtime.onnx.session import OnnxExecutor
 
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
 

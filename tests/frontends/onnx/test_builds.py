@@ -9,10 +9,10 @@ import torch
 import trtbuild
 from tests.frontends.onnx.models import CNN, WEIGHTS, draw, model
 from trtbuild import BuildOptions, InputError, VerificationError
-from trtbuild.builder import prepare
-from trtbuild.bundle.options import Needs
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.builder.stages import prepare
+from trtbuild.core.bundle.options import Needs
 
 RANGE = {"size": "8x12", "min_size": 4, "max_size": "16x20", "max_batch": 3, "opt_batch": 2}
 NOT_DEFAULT = {

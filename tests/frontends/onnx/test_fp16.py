@@ -10,9 +10,9 @@ import trtbuild
 from tests.frontends.onnx.models import draw, model
 from tests.support import shapes
 from trtbuild import VerificationError
-from trtbuild.builder import prepare
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.builder.stages import prepare
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import trtbuild
 from tests.frontends.onnx.models import draw, model
 from tests.support.detections import assert_same, rows
 from trtbuild import InputError, VerificationError
-from trtbuild.frontends.onnx import images
+from trtbuild.builder.frontends.onnx import images
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (64, 128, 3), np.uint8)  # twice the input
 # Centres and sizes in the input's pixels. The second overlaps the first.

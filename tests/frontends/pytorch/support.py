@@ -1,9 +1,9 @@
 import io
 import zipfile
 
-from trtbuild.builder import prepare
-from trtbuild.reference.network.readback import ReadBack
-from trtbuild.reference.network.record import read_network
+from trtbuild.builder.reference.network.readback import ReadBack
+from trtbuild.builder.reference.network.record import read_network
+from trtbuild.builder.stages import prepare
 
 
 def zipped(folder, inside="my model/"):

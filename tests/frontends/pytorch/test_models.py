@@ -11,8 +11,8 @@ import trtbuild
 from tests.frontends.pytorch.support import read_back, zipped
 from tests.support.detections import rows
 from trtbuild import InputError
-from trtbuild.vision.letterbox import letterbox
-from trtbuild.vision.samples import synthetic_images
+from trtbuild.builder.samples import synthetic_images
+from trtbuild.core.images.preprocessing import preprocessed
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("models_extra")]
 IMAGE = synthetic_images()[0]
@@ -172,7 +172,7 @@ def test_a_zipped_hugging_face_classifier_builds(tmp_path):
     ],
 )
 def test_images_are_prepared_as_each_processor_does(name):
-    from trtbuild.frontends.pytorch.processors import read_processor
+    from trtbuild.builder.frontends.pytorch.processors import read_processor
 
     # It compares its own pixels with the processor's, and says if they differ.
     sizes = {"size": {"shortest_edge": 288}} if name == "MobileViT" else {}  # as its published models have
@@ -181,7 +181,7 @@ def test_images_are_prepared_as_each_processor_does(name):
 
 @pytest.mark.parametrize("name", ["Detr", "ConditionalDetr", "DeformableDetr", "Yolos"])
 def test_a_model_that_masks_its_padding_is_given_none(name):
-    from trtbuild.frontends.pytorch.processors import read_processor
+    from trtbuild.builder.frontends.pytorch.processors import read_processor
 
     fields, size, (said,) = read_processor("", {"image_processor_type": f"{name}ImageProcessor"})
     assert (fields["fit"], size) == ("stretch", (800, 800))
@@ -189,7 +189,7 @@ def test_a_model_that_masks_its_padding_is_given_none(name):
 
 
 def test_a_step_that_is_not_followed_is_reported():
-    from trtbuild.frontends.pytorch.processors import read_processor
+    from trtbuild.builder.frontends.pytorch.processors import read_processor
 
     (said,) = read_processor("vit", {"do_resize": False})[2]
     assert "has a step that trtbuild lacks" in said
@@ -208,7 +208,7 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
         transformers.RTDetrImageProcessor().save_pretrained(tmp_path)
     queries = DETECTORS[family].get("num_queries", 8)
     bundle = trtbuild.build(tmp_path, size=64, fit="stretch", conf=0.1, max_det=queries, verify=False)
-    images = letterbox([IMAGE], bundle.manifest.letterbox)[0]
+    images = preprocessed([IMAGE], bundle.manifest.letterbox)[0]
     with torch.no_grad():
         outputs = module(pixel_values=torch.tensor(images))
     by_softmax = bundle.manifest.adapter.activation == "softmax"

@@ -11,7 +11,7 @@ import trtbuild
 from tests.frontends.pytorch.support import read_back, zipped
 from tests.support.detections import assert_same, json_rows
 from tests.support.server import Server, wait_for
-from trtbuild.vision.letterbox import letterbox
+from trtbuild.core.images.preprocessing import preprocessed
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("models_extra")]
 
@@ -42,7 +42,7 @@ def served(full, coco, tmp_path_factory):
 
 
 def prepared(image, bundle):
-    return letterbox([np.asarray(image)], bundle.manifest.letterbox)
+    return preprocessed([np.asarray(image)], bundle.manifest.letterbox)
 
 
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "google/vit-base-patch16-224"])

@@ -13,9 +13,9 @@ from tests.support.graphdefs import Frozen, weights
 from tests.support.graphs import read
 from tests.support.networks import run_engine, run_reference
 from tests.support.server import Server
-from trtbuild.errors import InputError, LimitError
-from trtbuild.frontends.checkpoints.containers import is_frozen_graph
-from trtbuild.passes.pipeline import for_tensorrt
+from trtbuild.builder.frontends.checkpoints.containers import is_frozen_graph
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.core.errors import InputError, LimitError
 
 MODELS = {
     "FSRCNN-small_x2": ("IteratorGetNext", "NCHW_output"),

@@ -10,15 +10,15 @@ from torch.nn import functional
 from tests.support.graphdefs import Frozen, weights
 from tests.support.graphs import check_everywhere, read
 from tests.support.networks import assert_outputs_close, run_reference
-from trtbuild.bundle.options import BuildOptions
-from trtbuild.compiler import open_network, toolkit
-from trtbuild.errors import InputError
-from trtbuild.frontends.resolve import resolve_tensors
-from trtbuild.graph.storage import dump_graph
-from trtbuild.ops import load_graph
-from trtbuild.passes.pipeline import for_tensorrt
-from trtbuild.passes.rows import rows_are_independent
-from trtbuild.reference.network.record import layers_of
+from trtbuild.builder.compiler import open_network, toolkit
+from trtbuild.builder.frontends.resolve import resolve_tensors
+from trtbuild.builder.graph.storage import dump_graph
+from trtbuild.builder.ops import load_graph
+from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.passes.rows import rows_are_independent
+from trtbuild.builder.reference.network.record import layers_of
+from trtbuild.core.bundle.options import BuildOptions
+from trtbuild.core.errors import InputError
 
 SMALL, LARGE = weights(1, 6, 6, 4) * 4, weights(2, 8, 12, 4) * 4
 FILTER, VECTOR, ONES = weights(3, 3, 4, 4), weights(4), [1, 1, 1, 1]

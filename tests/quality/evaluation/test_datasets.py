@@ -1,13 +1,13 @@
-"""Datasets as people have them. Readers never open a picture, so the pictures here are empty files."""
+"""Datasets as people have them. Readers never open an image, so the images here are empty files."""
 
 import json
 
 import pytest
 
 from trtbuild import InputError
-from trtbuild.quality.evaluation.classes import match_classes
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
+from trtbuild.evaluation.classes import match_classes
+from trtbuild.evaluation.dataset import ModelInfo
+from trtbuild.evaluation.formats import read_dataset
 
 LINE = "1 0.5 0.5 0.5 0.25\n"
 DOG = [("a.jpg", [(1, (0.25, 0.375, 0.75, 0.625))])]
@@ -30,8 +30,8 @@ def read(tmp_path):
         for name, content in files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        dataset = read_dataset(root / data, Subject(task, ["cat", "dog"], keypoints), **options)
-        return [(x.picture.name, [(a.label, a.box) for a in x.annotations]) for x in dataset.examples]
+        dataset = read_dataset(root / data, ModelInfo(task, ["cat", "dog"], keypoints), **options)
+        return [(x.image.name, [(a.label, a.box) for a in x.annotations]) for x in dataset.examples]
 
     return read
 
@@ -140,9 +140,9 @@ def test_download_is_never_run(read, tmp_path):
         ("1 0.5 0.5 0.1 0.1 0 0 2", {"task": "pose", "keypoints": 17}, "need 34 or 51"),
     ],
 )
-def test_a_bad_label_names_its_file_and_line(read, line, subject, message):
+def test_a_bad_label_names_its_file_and_line(read, line, model_info, message):
     with pytest.raises(InputError, match=rf"a\.txt, line 3: .*{message}"):
-        read(FLAT | {"labels/a.txt": f"{LINE}\n{line}"}, **subject)
+        read(FLAT | {"labels/a.txt": f"{LINE}\n{line}"}, **model_info)
 
 
 @pytest.mark.parametrize(
@@ -213,5 +213,5 @@ def test_a_class_may_have_a_splits_name(split, tmp_path):
     for name in names:
         (tmp_path / f"{split}{name}").mkdir(parents=True)
         (tmp_path / f"{split}{name}/a.jpg").touch()
-    dataset = read_dataset(tmp_path, Subject("classify", names, 0))
+    dataset = read_dataset(tmp_path, ModelInfo("classify", names, 0))
     assert [x.annotations[0].label for x in dataset.examples] == [0, 1, 2]

@@ -9,13 +9,13 @@ import pytest
 
 from tests.support import shapes
 from trtbuild import Result
-from trtbuild.quality.evaluation.coco import box_map
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import score
-from trtbuild.vision.masks import Masks
-from trtbuild.vision.placement import Placement
-from trtbuild.vision.polygons import convex_overlap
+from trtbuild.core.images.masks import Masks
+from trtbuild.core.images.placement import Placement
+from trtbuild.core.images.polygons import convex_overlap
+from trtbuild.evaluation.coco import box_map
+from trtbuild.evaluation.dataset import ModelInfo
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import score
 
 HEIGHT, WIDTH = 200, 400
 BLANK = shapes.encode(np.zeros((HEIGHT, WIDTH, 3), np.uint8))
@@ -54,8 +54,10 @@ def scored(folder, task, labels, found, keypoints=0, pictures=1):
         annotations = [{"image_id": 0, "category_id": 5} | x for x in labels]
         images, categories = [{"id": 0, "file_name": "0.png"}], [{"id": 5, "name": "thing"}]
         data.write_text(json.dumps({"images": images, "categories": categories, "annotations": annotations}))
-    subject = Subject(task, ["thing"], keypoints)
-    return score(lambda _: [found() if callable(found) else found], read_dataset(data, subject), subject)
+    model_info = ModelInfo(task, ["thing"], keypoints)
+    return score(
+        lambda _: [found() if callable(found) else found], read_dataset(data, model_info), model_info
+    )
 
 
 @pytest.mark.parametrize(
@@ -175,10 +177,10 @@ def test_a_classifier_gets_top_1_and_top_5(tmp_path):
     for name in ("train/a", "val/G", "val/f", "val/c", "val/b", "val/unknown"):
         (tmp_path / name).mkdir(parents=True)
         (tmp_path / name / "0.png").write_bytes(BLANK)
-    subject = Subject("classify", list("abcdefg"))
+    model_info = ModelInfo("classify", list("abcdefg"))
     found = result([], [], probabilities=np.arange(7, dtype=np.float32) / 21)
     report = score(
-        lambda pictures: [found] * len(pictures), read_dataset(tmp_path, subject), subject, batch=3
+        lambda pictures: [found] * len(pictures), read_dataset(tmp_path, model_info), model_info, batch=3
     )
     accuracy = report.metrics()["accuracy"]
     assert (accuracy["images"], accuracy["top1"], accuracy["top5"]) == (4, 0.25, 0.75)

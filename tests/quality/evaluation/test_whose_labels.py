@@ -8,12 +8,12 @@ import pytest
 from tests.support import shapes
 from tests.support.outputs import NAMES, PICTURE, model_for
 from trtbuild import InputError
-from trtbuild.quality.evaluation.dataset import Subject
-from trtbuild.quality.evaluation.formats import read_dataset
-from trtbuild.quality.evaluation.scoring import score
+from trtbuild.evaluation.dataset import ModelInfo
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import score
 
 BOX = " 0.5 0.5 0.5 0.25\n"
-PETS = Subject("detect", ["cat", "dog"])
+PETS = ModelInfo("detect", ["cat", "dog"])
 DOG_FIRST = "names: [dog, cat]\n"
 
 
@@ -40,7 +40,7 @@ def read(tmp_path, monkeypatch):
 
 
 def found(dataset):
-    return {x.picture.stem: [dataset.names[a.label] for a in x.annotations] for x in dataset.examples}
+    return {x.image.stem: [dataset.names[a.label] for a in x.annotations] for x in dataset.examples}
 
 
 def roboflow(folder, image):
@@ -150,10 +150,10 @@ def test_what_is_ambiguous_is_refused(files, message, read):
 def test_another_splits_labels_do_not_lack_an_image(read):
     files = {"val/a.jpg": "", "train/b.jpg": "", "labels/a.txt": "0" + BOX, "labels/b.txt": "0" + BOX}
     dataset = read(files | {"labels/gone.txt": "1" + BOX, "labels/README.txt": "Hello"}, strict=True)
-    assert [x.picture.name for x in dataset.orphans] == ["gone.txt"]
+    assert [x.image.name for x in dataset.orphans] == ["gone.txt"]
 
 
-# What `model_for` finds as its cat, in shares of the picture.
+# What `model_for` finds as its cat, in shares of the image.
 CAT = {
     "detect": f"0 0.25 0.5 {1 / 3} 0.5",
     "segment": f"0 {1 / 12} 0.25 0.25 0.25 0.25 0.75 {1 / 12} 0.75",
@@ -162,8 +162,8 @@ CAT = {
 
 
 def scored(task, bundle, data, strict):
-    subject = Subject(task, NAMES, 17 if task == "pose" else 0)
-    return score(model_for(task, bundle).predict, read_dataset(data, subject, strict=strict), subject)
+    model_info = ModelInfo(task, NAMES, 17 if task == "pose" else 0)
+    return score(model_for(task, bundle).predict, read_dataset(data, model_info, strict=strict), model_info)
 
 
 @pytest.mark.parametrize("task", CAT)

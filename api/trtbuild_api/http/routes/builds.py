@@ -1,0 +1,103 @@
+"""Start, watch and cancel builds."""
+
+import asyncio
+import io
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from starlette.datastructures import UploadFile
+
+from trtbuild_api.http.routes.common import Cursor, Limit, header
+from trtbuild_api.http.routes.filters import ByHash, ByName, ByStatus, ByTags
+from trtbuild_api.http.routes.forms import FILE_FIELDS, Order, read_order, request_body
+from trtbuild_api.http.routes.progress import EVENTS, Wait, events_of, log_of, waited
+from trtbuild_api.http.state import Running, Service
+from trtbuild_api.service.problems import ConflictError
+from trtbuild_api.service.schemas import Build, Engine, Page
+from trtbuild_api.service.store.bundles import zipped_source
+from trtbuild_api.service.store.ids import check_tags
+
+router = APIRouter(prefix="/v1", tags=["builds"])
+_LOCATION = header("Location", "The build's path.")
+STARTED: dict[int | str, dict[str, Any]] = {
+    200: {"model": Build, "description": "With `wait`: the build has ended. See its `status`."} | _LOCATION,
+    202: _LOCATION,
+}
+
+
+@router.post("/builds", status_code=202, responses=STARTED, openapi_extra=request_body(FILE_FIELDS))
+async def create_build(request: Request, response: Response, service: Running, wait: Wait = False) -> Build:
+    """Upload weights and build an engine. Unusable weights or options are refused at once."""
+    async with service.intake.place(), read_order(request, list(FILE_FIELDS)) as order:
+        build = await service.intake.submit(*order)
+    return await answer(build, request, response, service, wait)
+
+
+@router.post(
+    "/engines/{ref}/rebuild", status_code=202, responses=STARTED, openapi_extra=request_body(["calibration"])
+)
+async def rebuild_engine(
+    ref: str, request: Request, response: Response, service: Running, wait: Wait = False
+) -> Build:
+    """Build from an engine's stored weights, with its options and then these. No name moves unless `name` says so."""
+    engine = await asyncio.to_thread(service.store.engines.get, ref)
+    async with service.intake.place(), read_order(request, ["calibration"]) as order:
+        build = await submit_rebuild(service, engine, order)
+    return await answer(build, request, response, service, wait)
+
+
+async def submit_rebuild(service: Service, engine: Engine, order: Order) -> Build:
+    about = order.about._replace(rebuilt_from=engine.id)
+    if engine.build_ids:
+        first = await asyncio.to_thread(service.store.builds.get, engine.build_ids[0])
+        about = about._replace(source_sha256=first.source_sha256, weights_sha256=first.weights_sha256)
+    weights = await service.intake.on_storage(zipped_source, service.store, engine.id)
+    model = UploadFile(io.BytesIO(weights), filename=f"{engine.id}.zip")
+    return await service.intake.submit(order.uploads | {"model": [model]}, order.variants, order.name, about)
+
+
+async def answer(build: Build, request: Request, response: Response, service: Service, wait: bool) -> Build:
+    service.builds.wake()
+    response.headers["Location"] = f"/v1/builds/{build.id}"
+    if wait:
+        build = await waited(request, response, service, service.store.builds, build)
+    if build.move and build.move.refused:
+        raise ConflictError(build.error)
+    return build
+
+
+@router.get("/builds")
+def list_builds(
+    service: Running,
+    cursor: Cursor = None,
+    limit: Limit = 50,
+    name: ByName = None,
+    tag: ByTags = None,
+    status: ByStatus = None,
+    source_sha256: ByHash = None,
+) -> Page[Build]:
+    """Newest first."""
+    return service.store.builds.page(cursor, limit, name, check_tags(tag or ()), status, source_sha256)
+
+
+@router.get("/builds/{id}")
+def get_build(id: str, service: Running) -> Build:
+    return service.store.builds.get(id)
+
+
+@router.delete("/builds/{id}")
+async def cancel_build(id: str, service: Running) -> Build:
+    return await service.builds.cancel(service.store.builds, id)
+
+
+@router.get("/builds/{id}/log", response_class=PlainTextResponse)
+def get_log(id: str, service: Running) -> str:
+    """What the build and TensorRT have logged so far."""
+    return log_of(service, service.store.builds, id)
+
+
+@router.get("/builds/{id}/events", response_class=StreamingResponse, responses=EVENTS)
+def get_events(id: str, service: Running) -> StreamingResponse:
+    """Server-sent events: `progress` from the start, and `status` at each change. The last ends the stream."""
+    return events_of(service, service.store.builds, id)

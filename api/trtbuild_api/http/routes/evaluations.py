@@ -1,0 +1,83 @@
+"""Score a stored engine on an uploaded dataset."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+from trtbuild_api.http.routes.common import Cursor, Limit, header
+from trtbuild_api.http.routes.filters import ByHash, ByStatus
+from trtbuild_api.http.routes.forms import DATASET_BODY, read_dataset
+from trtbuild_api.http.routes.progress import EVENTS, Wait, events_of, log_of, waited
+from trtbuild_api.http.state import Running
+from trtbuild_api.service.schemas import Evaluation, Page
+
+router = APIRouter(prefix="/v1", tags=["evaluations"])
+_LOCATION = header("Location", "The evaluation's path.")
+_STARTED: dict[int | str, dict[str, Any]] = {
+    200: {"model": Evaluation, "description": "With `wait`: it has ended. See its `status`."} | _LOCATION,
+    202: _LOCATION,
+}
+
+
+@router.post("/engines/{ref}/evaluations", status_code=202, responses=_STARTED, openapi_extra=DATASET_BODY)
+async def create_evaluation(
+    ref: str, request: Request, response: Response, service: Running, wait: Wait = False
+) -> Evaluation:
+    """Upload a zip of labelled images. The score is kept with the engine."""
+    engines = await asyncio.to_thread(service.store.engines.all_of, ref)
+    async with service.intake.place(), read_dataset(request) as (dataset, options):
+        evaluation = await service.intake.submit_evaluation(engines, dataset, options)
+    service.builds.wake()
+    response.headers["Location"] = f"/v1/evaluations/{evaluation.id}"
+    if not wait:
+        return evaluation
+    return await waited(request, response, service, service.store.evaluations, evaluation)
+
+
+@router.get("/engines/{ref}/evaluations")
+def list_engine_evaluations(
+    ref: str,
+    service: Running,
+    cursor: Cursor = None,
+    limit: Limit = 50,
+    status: ByStatus = None,
+    dataset_sha256: ByHash = None,
+) -> Page[Evaluation]:
+    """Of that engine, or of those that the name has now. Newest first."""
+    engine_ids = [engine.id for engine in service.store.engines.all_of(ref)]
+    return service.store.evaluations.page(cursor, limit, engine_ids, status, dataset_sha256)
+
+
+@router.get("/evaluations")
+def list_evaluations(
+    service: Running,
+    cursor: Cursor = None,
+    limit: Limit = 50,
+    status: ByStatus = None,
+    dataset_sha256: ByHash = None,
+) -> Page[Evaluation]:
+    """Newest first."""
+    return service.store.evaluations.page(cursor, limit, None, status, dataset_sha256)
+
+
+@router.get("/evaluations/{id}")
+def get_evaluation(id: str, service: Running) -> Evaluation:
+    return service.store.evaluations.get(id)
+
+
+@router.delete("/evaluations/{id}")
+async def cancel_evaluation(id: str, service: Running) -> Evaluation:
+    return await service.builds.cancel(service.store.evaluations, id)
+
+
+@router.get("/evaluations/{id}/log", response_class=PlainTextResponse)
+def get_evaluation_log(id: str, service: Running) -> str:
+    return log_of(service, service.store.evaluations, id)
+
+
+@router.get("/evaluations/{id}/events", response_class=StreamingResponse, responses=EVENTS)
+def get_evaluation_events(id: str, service: Running) -> StreamingResponse:
+    """Server-sent events, as for a build."""
+    return events_of(service, service.store.evaluations, id)

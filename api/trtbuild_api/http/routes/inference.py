@@ -1,0 +1,201 @@
+"""The Open Inference Protocol (KServe v2). A model's name is an engine's id or name, and its version the id."""
+
+import asyncio
+import functools
+import time
+from collections import defaultdict
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ValidationError
+
+from trtbuild import InputError, __version__
+from trtbuild.facade import MIB, plan_fit
+from trtbuild_api.http.exchange import exchange_of
+from trtbuild_api.http.routes.bodies import body_limit, inference
+from trtbuild_api.http.routes.common import FILE, REF
+from trtbuild_api.http.routes.probes import Store, check_ready
+from trtbuild_api.http.state import Running, Service, engine_for, front_of
+from trtbuild_api.service import observe
+from trtbuild_api.service.inference.clients import WhileConnected
+from trtbuild_api.service.inference.oip import (
+    HEADER_LENGTH,
+    TensorMetadata,
+    describe_model,
+    encode_response,
+    json_length,
+    parse_request,
+)
+from trtbuild_api.service.inference.resolver import best_for
+from trtbuild_api.service.inference.triton import IndexEntry, IndexRequest, ModelConfig
+from trtbuild_api.service.schemas import Engine, Health
+
+router = APIRouter(prefix="/v2", tags=["open inference protocol"])
+_SMALL_BYTES = 8192  # coding this much takes less than handing it to a thread
+_HEADER_LENGTH = HEADER_LENGTH.encode()
+_BYTES_PER_NUMBER = 48  # up to 24 characters, in pieces and then joined
+_CONTENT = {"application/json": {"schema": {"type": "object"}}, "application/octet-stream": {"schema": FILE}}
+_INFER: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"content": _CONTENT}},
+    "openapi_extra": {
+        "parameters": [REF],
+        "requestBody": {"required": True, "content": _CONTENT},
+    },
+}
+
+
+class ServerMetadata(BaseModel):
+    name: str = "trtbuild"
+    version: str = __version__
+    extensions: list[str] = ["binary_tensor_data", "model_configuration"]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str = "tensorrt_plan"
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class ModelReady(BaseModel):
+    name: str
+    ready: bool = True
+
+
+class Live(Health):
+    live: bool = True
+
+
+class Ready(Health):
+    ready: bool = True
+
+
+@router.post("/models/{ref}/infer", **_INFER)
+@router.post("/models/{ref}/versions/{version}/infer", include_in_schema=False)
+@inference
+@body_limit("max_tensor_mb")
+async def infer(request: Request) -> Response:
+    """Run any engine on tensors, sent as JSON or with the binary tensor extension."""
+    front, exchange, engine = front_of(request), exchange_of(request), await engine_for(request)
+    if exchange.headers.get(b"content-encoding", b"identity") != b"identity":
+        raise InputError("Compressed requests are not supported. Send the body as it is.")
+    body, started = await exchange.body(), time.perf_counter()
+    json_bytes = json_length(body, exchange.headers.get(_HEADER_LENGTH))
+    if json_bytes <= _SMALL_BYTES:
+        parsed, tensors = parse_request(body, json_bytes, engine.manifest)
+    else:
+        exchange.hold(4 * json_bytes)  # two characters can become eight bytes
+        parse = functools.partial(parse_request, body, json_bytes, engine.manifest)
+        parsed, tensors = await front.workshop.run(parse, is_long=json_bytes > MIB)
+    observe.DECODE.observe(time.perf_counter() - started)
+
+    with WhileConnected(request):
+        served = await front.engines.acquire(engine.id)
+        try:
+            outputs, device = await served.infer(tensors)
+        finally:
+            front.engines.release(served)
+
+    started, wanted = time.perf_counter(), parsed.wanted(outputs)
+    about = describe_model(request.path_params["ref"], engine.id, device, _runtime(engine, device))
+    size = 0
+    for name, is_binary in wanted.items():
+        size += 3 * outputs[name].nbytes if is_binary else _BYTES_PER_NUMBER * outputs[name].size
+    if size <= 12 * _SMALL_BYTES:
+        content, length = encode_response(about, parsed.id, wanted, outputs)
+    else:
+        exchange.hold(size)
+        encode = functools.partial(encode_response, about, parsed.id, wanted, outputs)
+        content, length = await front.workshop.run(encode, is_long=size > 4 * MIB)
+    observe.ENCODE.observe(time.perf_counter() - started)
+    if length is None:
+        return Response(content, media_type="application/json")
+    return Response(content, media_type="application/octet-stream", headers={HEADER_LENGTH: str(length)})
+
+
+@router.get("")
+async def server_metadata() -> ServerMetadata:
+    return ServerMetadata()
+
+
+@router.get("/models/{ref}")
+@router.get("/models/{ref}/versions/{version}", include_in_schema=False)
+async def model_metadata(ref: str, request: Request) -> ModelMetadata:
+    engine = await engine_for(request)
+    inputs, outputs = (
+        list(map(TensorMetadata.of, side)) for side in (engine.manifest.inputs, engine.manifest.outputs)
+    )
+    return ModelMetadata(name=ref, versions=[engine.id], inputs=inputs, outputs=outputs)
+
+
+@router.get("/models/{ref}/ready")
+@router.get("/models/{ref}/versions/{version}/ready", include_in_schema=False)
+async def model_ready(ref: str, request: Request, service: Running) -> ModelReady:
+    """Loads the engine, if it is not loaded."""
+    engine = await engine_for(request)
+    await asyncio.gather(service.engines.load(engine.id), service.followers.ask_all("load", engine.id))
+    return ModelReady(name=ref)
+
+
+@router.get("/models/{ref}/config", response_model_exclude_none=True)
+@router.get(
+    "/models/{ref}/versions/{version}/config", response_model_exclude_none=True, include_in_schema=False
+)
+async def model_config(ref: str, request: Request) -> ModelConfig:
+    """As Triton gives it."""
+    return ModelConfig.of(ref, (await engine_for(request)).manifest)
+
+
+@router.post(
+    "/repository/index",
+    openapi_extra={
+        "requestBody": {"content": {"application/json": {"schema": IndexRequest.model_json_schema()}}}
+    },
+)
+async def repository_index(request: Request, service: Running) -> list[IndexEntry]:
+    """Every name, and the id of each engine that has none. A model is loaded when it is first used."""
+    try:  # whatever the content type, which Triton's clients leave out
+        asked = IndexRequest.model_validate_json(await request.body() or b"{}")
+    except ValidationError:
+        raise InputError('The body must be empty, or like {"ready": true}.') from None
+    entries = await asyncio.to_thread(_index, service)
+    return [entry for entry in entries if entry.state == "READY" or not asked.ready]
+
+
+@router.get("/health/live", operation_id="v2_live")
+async def alive(service: Running) -> Live:
+    return Live(device=service.device, version=__version__)
+
+
+@router.get("/health/ready", operation_id="v2_ready")
+async def ready(service: Running, store: Store = True) -> Ready:
+    """As `/readyz`."""
+    await check_ready(service, store)
+    return Ready(device=service.device, version=__version__)
+
+
+def _index(service: Service) -> list[IndexEntry]:
+    models, cursor = defaultdict(list), None
+    while True:
+        page = service.store.engines.page(cursor, 1000)
+        for engine in page.items:
+            for name in engine.names or [engine.id]:
+                models[name].append(engine)
+        if page.next is None:
+            break
+        cursor = int(page.next)
+    entries = []
+    for name, engines in sorted(models.items()):
+        engine = best_for(service.gpus, engines[::-1])
+        if not service.gpus or plan_fit(engine.manifest, service.gpus)[0]:
+            entries.append(IndexEntry(name=name, version=engine.id, state="READY"))
+        else:
+            reason = "It was built for another GPU or TensorRT version. Rebuild it."
+            entries.append(IndexEntry(name=name, version=engine.id, state="UNAVAILABLE", reason=reason))
+    return entries
+
+
+def _runtime(engine: Engine, device: str) -> str:
+    return "tensorrt" if device != "cpu" else "onnxruntime" if engine.manifest.is_onnx else "reference"

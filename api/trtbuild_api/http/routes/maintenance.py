@@ -1,0 +1,59 @@
+"""Upgrades and clean-up."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated
+
+from fastapi import APIRouter, FastAPI, Query, Request, Response
+
+from trtbuild_api.http.routes.builds import STARTED, answer, submit_rebuild
+from trtbuild_api.http.routes.forms import Order
+from trtbuild_api.http.routes.progress import Wait
+from trtbuild_api.http.state import Running
+from trtbuild_api.service.problems import UnavailableError
+from trtbuild_api.service.schemas import Build, Pruned, PruneRule
+from trtbuild_api.service.store.builds import About
+from trtbuild_api.service.store.pruning import prune
+from trtbuild_api.service.upgrades import rebuild_options, report_unloadable
+
+
+@asynccontextmanager
+async def _report_at_start(app: FastAPI) -> AsyncIterator[None]:
+    with suppress(UnavailableError):
+        await asyncio.to_thread(report_unloadable, app.state.service.store, app.state.service.gpus)
+    yield
+
+
+router = APIRouter(prefix="/v1", tags=["maintenance"], lifespan=_report_at_start)
+
+
+@router.post("/names/{name}/upgrade", status_code=202, responses=STARTED)
+async def upgrade_name(
+    name: str, request: Request, response: Response, service: Running, wait: Wait = False
+) -> Build:
+    """Rebuild the name's engines so that this server loads them. The name follows, unless it has moved."""
+    builds, current = service.store.builds, await asyncio.to_thread(service.store.names.get, name)
+    if (build := await asyncio.to_thread(builds.replacing, name, current.build_id)) is None:
+        old = await asyncio.to_thread(builds.get, current.build_id)
+        engine = await asyncio.to_thread(service.store.engines.get, name)
+        variants = rebuild_options(old.options, await asyncio.to_thread(service.intake.offered), service.gpus)
+        async with service.intake.place():
+            order = Order({}, variants, name, About(tags=old.tags, replaces=old.id))
+            build = await submit_rebuild(service, engine, order)
+    return await answer(build, request, response, service, wait)
+
+
+@router.post("/prune")
+async def prune_store(
+    rule: PruneRule,
+    service: Running,
+    dry_run: Annotated[bool, Query(description="Remove nothing, and answer with what would go.")] = False,
+) -> Pruned:
+    """Remove old builds with their logs, and the engines that only they had. What names need is spared."""
+    pruned = await asyncio.to_thread(
+        service.store.freeing, lambda: prune(service.store, rule, dry_run=dry_run)
+    )
+    for engine_id in () if dry_run else pruned.engine_ids:
+        service.engines.drop(engine_id)
+    return pruned

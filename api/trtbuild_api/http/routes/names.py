@@ -1,0 +1,54 @@
+"""Names: stable addresses that move from build to build."""
+
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, Query
+
+from trtbuild_api.http.routes.common import Cursor, Limit
+from trtbuild_api.http.state import Running, Service
+from trtbuild_api.service.schemas import MovedName, Name, NameHistory, NameTarget, Page
+from trtbuild_api.service.upgrades import mark_names
+
+router = APIRouter(prefix="/v1/names", tags=["names"])
+Force = Annotated[bool, Query(description="Do it even though the name is protected.")]
+DryRun = Annotated[bool, Query(description="Change nothing, and answer with `changes` and `refused`.")]
+Marked = TypeVar("Marked", bound=Name)
+
+
+def _marked(service: Service, name: Marked) -> Marked:
+    mark_names(service.store, [name], service.gpus)
+    return name
+
+
+@router.get("")
+def list_names(service: Running, cursor: str | None = None, limit: Limit = 50) -> Page[Name]:
+    page = service.store.names.page(cursor, limit)
+    mark_names(service.store, page.items, service.gpus)
+    return page
+
+
+@router.get("/{name}")
+def get_name(name: str, service: Running, cursor: Cursor = None, limit: Limit = 50) -> NameHistory:
+    """Where it points, and each move that took it there."""
+    return _marked(service, service.store.names.get(name, cursor, limit))
+
+
+@router.put("/{name}")
+def point_name(
+    name: str, target: NameTarget, service: Running, force: Force = False, dry_run: DryRun = False
+) -> MovedName:
+    """Promote a build, or protect the name. A protected name refuses a move with `changes`, with 409."""
+    moved = service.store.names.point(name, target.build_id, target.protected, force=force, dry_run=dry_run)
+    return _marked(service, moved)
+
+
+@router.post("/{name}/rollback")
+def roll_back_name(name: str, service: Running, force: Force = False, dry_run: DryRun = False) -> MovedName:
+    """Undo the last move. Repeated, it walks further back, and answers 409 at the start."""
+    return _marked(service, service.store.names.roll_back(name, force=force, dry_run=dry_run))
+
+
+@router.delete("/{name}", status_code=204)
+def delete_name(name: str, service: Running, force: Force = False) -> None:
+    """Its history goes with it. The engine stays."""
+    service.store.reserve.draw_on(lambda: service.store.names.delete(name, force=force))

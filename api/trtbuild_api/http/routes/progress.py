@@ -1,0 +1,48 @@
+"""A job's log and events, the same for a build and for an evaluation."""
+
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from trtbuild_api.http.routes.common import returns
+from trtbuild_api.http.state import Service
+from trtbuild_api.service.inference.clients import WhileConnected
+from trtbuild_api.service.schemas import UNFINISHED
+from trtbuild_api.service.store.builds import Jobs, Record
+
+_EVENT = {
+    "type": "object",
+    "required": ["event", "data"],
+    "properties": {
+        "event": {"enum": ["progress", "status"]},
+        "data": {
+            "type": "string",
+            "description": "JSON. For `status`, the build or evaluation. For `progress`, a `message` and a `fraction` "
+            "from 0 to 1, or null when the stage's length is not known; and `target`, if the build has several.",
+        },
+    },
+}
+EVENTS = returns("text/event-stream", _EVENT)
+Wait = Annotated[bool, Query(description="Answer when it ends, or with 202 if the server stops first.")]
+
+
+async def waited(
+    request: Request, response: Response, service: Service, jobs: Jobs[Record], job: Record
+) -> Record:
+    """200 once the job has ended. The answer stays a 202 if the server stops first."""
+    with WhileConnected(request):  # the job itself goes on
+        job = await service.watches.wait(jobs, job)
+    if job.status not in UNFINISHED:
+        response.status_code = 200
+    return job
+
+
+def log_of(service: Service, jobs: Jobs[Any], job_id: str) -> str:
+    return "".join(service.store.journal.read(jobs.get(job_id).id, "log").values())
+
+
+def events_of(service: Service, jobs: Jobs[Any], job_id: str) -> StreamingResponse:
+    events = service.watches.events(jobs, jobs.get(job_id).id)
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)

@@ -1,0 +1,1 @@
+"""The store, jobs and inference, with no transport in them."""

@@ -1,0 +1,190 @@
+"""The Open Inference Protocol's tensors, as JSON or with Triton's binary extension."""
+
+import functools
+import math
+import secrets
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_json
+
+from trtbuild import InputError
+from trtbuild.facade import DATATYPES, MIB, LimitError, Manifest, TensorInfo
+from trtbuild_api.service.inference import arrays
+
+HEADER_LENGTH = "inference-header-content-length"
+MOST_JSON_BYTES = 64 * MIB
+_MOST_OUTLINE_BYTES, _MOST_REMEMBERED_BYTES = 256 * 1024, 2048
+_FIRST_MARK = secrets.randbits(48)  # so that no number in a request is taken for an array that was cut out
+_BY_DTYPE = {np.dtype(name): datatype for name, datatype in DATATYPES.items()}
+_DTYPES = {name: np.dtype(name) for name in DATATYPES}
+Tensors = dict[str, NDArray[Any]]
+
+
+class TensorParameters(BaseModel):
+    binary_data_size: int | None = Field(None, ge=0)
+    binary_data: bool | None = None
+    classification: Literal[0] = 0
+    shared_memory_region: None = None
+
+
+class RequestParameters(BaseModel):
+    binary_data_output: bool = False
+
+
+class RequestInput(BaseModel):
+    name: str
+    shape: list[Annotated[int, Field(ge=0)]] = Field(max_length=8, fail_fast=True)
+    datatype: str
+    data: Any = None
+    parameters: TensorParameters | None = None
+
+
+class RequestOutput(BaseModel):
+    name: str
+    parameters: TensorParameters | None = None
+
+
+class InferRequest(BaseModel):
+    id: str | None = None
+    inputs: list[RequestInput] = Field(fail_fast=True)
+    outputs: list[RequestOutput] | None = Field(None, fail_fast=True)
+    parameters: RequestParameters | None = None
+
+    def wanted(self, outputs: Tensors) -> dict[str, bool]:
+        """The outputs to send, and whether each is to be binary."""
+        default = bool(self.parameters and self.parameters.binary_data_output)
+        if not self.outputs:
+            return dict.fromkeys(outputs, default)
+        choices = {y.name: y.parameters.binary_data if y.parameters else None for y in self.outputs}
+        return {name: default if choice is None else choice for name, choice in choices.items()}
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+    @classmethod
+    def of(cls, info: TensorInfo) -> "TensorMetadata":
+        return cls(name=info.name, datatype=DATATYPES[info.dtype], shape=list(info.shape))
+
+
+def json_length(body: bytes, header: bytes | None) -> int:
+    """How much of the body is JSON. Binary tensors follow it."""
+    if header is not None and not (header.isdigit() and len(header) < 12 and int(header) <= len(body)):
+        raise InputError(
+            f"Inference-Header-Content-Length must be a number up to the body's {len(body)} bytes."
+        )
+    length = len(body) if header is None else int(header)
+    if length > MOST_JSON_BYTES:
+        raise LimitError(
+            f"The request has over {MOST_JSON_BYTES // MIB} MiB of JSON. Send the tensors as binary data."
+        )
+    return length
+
+
+def _validate(outline: bytes) -> InferRequest:
+    try:
+        return InferRequest.model_validate_json(outline)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        reason = fault["msg"].partition(" at line ")[0]  # the outline's lines are not the request's
+        raise InputError(
+            f"Not an inference request: {'.'.join(map(str, fault['loc'])) or 'body'}: {reason}."
+        ) from None
+
+
+# With their numbers cut out, a client's requests are mostly the same text.
+_validate_once = functools.lru_cache(512)(_validate)
+
+
+def parse_request(body: bytes, offset: int, manifest: Manifest) -> tuple[InferRequest, Tensors]:
+    if not (parts := arrays.cut_out(body, offset, _FIRST_MARK, _MOST_OUTLINE_BYTES)):
+        raise InputError(
+            f"Not an inference request: over {_MOST_OUTLINE_BYTES // 1024} KiB of its JSON is not tensor data. "
+            'Each of "inputs" is an object with "name", "shape", "datatype", and its numbers in "data".'
+        )
+    outline, spans = parts
+    request = (_validate_once if len(outline) <= _MOST_REMEMBERED_BYTES else _validate)(outline)
+    if request.outputs:
+        outputs = [info.name for info in manifest.outputs]
+        if unknown := [wanted.name for wanted in request.outputs if wanted.name not in outputs]:
+            raise InputError(f"{unknown[0][:80]!r} is not an output. The outputs are {', '.join(outputs)}.")
+
+    dtypes = {info.name: _DTYPES[info.dtype] for info in manifest.inputs}
+    tensors: Tensors = {}
+    for entry in request.inputs:
+        if entry.name not in dtypes or entry.name in tensors:
+            raise InputError(
+                f"{entry.name[:80]!r} is not an input, or is given twice. The inputs are {', '.join(dtypes)}."
+            )
+        dtype, size = dtypes[entry.name], entry.parameters.binary_data_size if entry.parameters else None
+        if entry.datatype != _BY_DTYPE[dtype]:
+            raise InputError(
+                f"{entry.name} is {entry.datatype[:20]}, and the engine takes {_BY_DTYPE[dtype]}."
+            )
+        if size is None:
+            flat = _from_json(entry, dtype, body, spans)
+        elif size % dtype.itemsize or offset + size > len(body):
+            raise InputError(f"{entry.name}: binary_data_size {size} does not fit its datatype or the body.")
+        else:
+            flat, offset = np.frombuffer(body, dtype, size // dtype.itemsize, offset), offset + size
+        if flat.size != math.prod(entry.shape) or not flat.size:
+            raise InputError(
+                f"{entry.name} has {flat.size} values, which do not fill the shape {entry.shape}."
+            )
+        tensors[entry.name] = flat.reshape(entry.shape)
+    if offset < len(body):
+        raise InputError(f"The body has {len(body) - offset} bytes that no input's binary_data_size claims.")
+    return request, tensors
+
+
+def _from_json(
+    entry: RequestInput, dtype: np.dtype[Any], body: bytes, spans: list[arrays.Span]
+) -> NDArray[Any]:
+    if entry.data is None:
+        return np.empty(0, dtype)
+    try:
+        return arrays.read(body, spans[entry.data - _FIRST_MARK], dtype)
+    except (ValueError, TypeError, IndexError):
+        raise InputError(
+            f"{entry.name}: data must be a flat or evenly nested list of {entry.datatype} values."
+        ) from None
+
+
+@functools.lru_cache(1024)
+def describe_model(name: str, version: str, device: str, runtime: str) -> bytes:
+    """The start of a response."""
+    about = {"model_name": name, "model_version": version}
+    return to_json(about | {"parameters": {"device": device, "runtime": runtime}})[:-1]
+
+
+@functools.lru_cache(1024)
+def _describe_output(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return to_json({"name": name, "datatype": _BY_DTYPE[dtype], "shape": shape})[:-1]
+
+
+def encode_response(
+    start: bytes, request_id: str | None, wanted: dict[str, bool], outputs: Tensors
+) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if binary tensors follow it."""
+    text = [start, b"" if request_id is None else b',"id":' + to_json(request_id), b',"outputs":[']
+    binary = []
+    for name, is_binary in wanted.items():
+        array = outputs[name]
+        text.append(_describe_output(name, array.dtype, array.shape))
+        if is_binary:
+            binary.append(array.tobytes())
+            text += [b',"parameters":{"binary_data_size":%d}' % array.nbytes, b"},"]
+            continue
+        try:
+            text += [b',"data":', *arrays.write(array), b"},"]
+        except ValueError:
+            raise InputError(
+                f"{name} holds NaN or infinity, which JSON cannot carry. Ask for binary_data."
+            ) from None
+    text[-1] = b"}]}"
+    return b"".join(text + binary), sum(map(len, text)) if binary else None

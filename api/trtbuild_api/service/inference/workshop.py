@@ -1,0 +1,66 @@
+"""The threads that decode and encode. The store uses none of them, so its troubles cannot fill them."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from trtbuild_api.service.inference.images import ImageFile
+from trtbuild_api.service.inference.turns import Asker, Turns
+from trtbuild_api.service.settings import Settings
+
+Done = TypeVar("Done")
+
+
+class Workshop:
+    """Use it from the event loop only. Long work has threads of its own, so that short work never waits for it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._threads = min(settings.share(os.cpu_count() or 1), 16)
+        self._short = ThreadPoolExecutor(self._threads, "short")
+        self._long = ThreadPoolExecutor(max(self._threads, 4), "long")
+        self.most_pixels = settings.share(settings.max_decoded_pixels)
+        self._pixels, self._max_pixels = Turns(self.most_pixels), settings.max_pixels
+        self._arrived: list[Callable[[], None]] = []
+
+    def start(self, work: Callable[[], None], *, is_long: bool) -> None:
+        """Work that reports for itself, and never raises. Short work goes to the threads in batches."""
+        if is_long:
+            self._long.submit(work)
+            return
+        if not self._arrived:
+            asyncio.get_running_loop().call_soon(self._hand_over)
+        self._arrived.append(work)
+
+    async def run(self, work: Callable[[], Done], *, is_long: bool = True) -> Done:
+        return await asyncio.get_running_loop().run_in_executor(self._long if is_long else self._short, work)
+
+    @asynccontextmanager
+    async def room_for(self, pixels: int, asker: Asker) -> AsyncIterator[None]:
+        await self._pixels.take(pixels, asker)
+        try:
+            yield
+        finally:
+            self._pixels.give_back(pixels)
+
+    @asynccontextmanager
+    async def room_for_file(self, image: ImageFile, asker: Asker) -> AsyncIterator[None]:
+        pixels = await self.run(image.pixels, is_long=False)
+        async with self.room_for(pixels if pixels <= self._max_pixels else 0, asker):  # or it will be refused
+            yield
+
+    def close(self) -> None:
+        for threads in (self._short, self._long):
+            threads.shutdown(cancel_futures=True)
+
+    def _hand_over(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        for first in range(min(self._threads, len(arrived))):
+            self._short.submit(_run_each, arrived[first :: self._threads])
+
+
+def _run_each(batch: list[Callable[[], None]]) -> None:
+    for work in batch:
+        work()

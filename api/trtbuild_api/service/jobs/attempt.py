@@ -1,0 +1,153 @@
+"""One attempt at one part, the same in the server and in a worker."""
+
+import asyncio
+import functools
+import json
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from trtbuild import TrtbuildError
+from trtbuild.facade import Manifest, read_manifest
+from trtbuild_api.service import observe
+from trtbuild_api.service.jobs.folder import FILE_NAMES, JobFolder, Kind
+from trtbuild_api.service.jobs.placement import device_for
+from trtbuild_api.service.jobs.process import run_child
+from trtbuild_api.service.problems import UnavailableError
+from trtbuild_api.service.schemas import Score
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store import Store
+from trtbuild_api.service.store.files import engine_key, uploads_key
+from trtbuild_api.service.store.parts import Claim
+
+Answer = TypeVar("Answer")
+UNCHECKED = "unchecked"
+"""Among a part's options, if the replica lacked the toolchain to check it."""
+_REPORT_SECONDS = 0.2
+_log = logging.getLogger("trtbuild_api.builds")
+
+
+async def run_attempt(store: Store, settings: Settings, claim: Claim) -> None:
+    """Cancelling this kills the child, and leaves the part's record as it is."""
+    # In a shared store the lease runs out, and another attempt follows.
+    seconds = settings.max_build_seconds if settings.is_shared else math.inf
+    try:
+        if claim.evaluated_id:
+            score = await _while_leased(_evaluate, store, settings, claim)
+            await _patiently(store.parts.finish_evaluation, claim, score, seconds=seconds)
+        else:
+            with observe.BUILD_SECONDS.time():
+                manifest = await _while_leased(_build, store, settings, claim)
+            await _patiently(store.parts.finish, claim, manifest, seconds=seconds)
+        return
+    except TrtbuildError as error:
+        reason = str(error)
+    except Exception as error:
+        _log.exception("Job %s failed outside its child process", claim.build_id)
+        reason = f"The server could not run or store the {'evaluation' if claim.evaluated_id else 'build'}: {error}"
+    fail = functools.partial(store.parts.fail, claim, reason)
+    await _patiently(store.freeing, fail, seconds=seconds, despite=Exception)
+
+
+async def _while_leased(
+    do: Callable[[Store, Settings, Claim, JobFolder], Awaitable[Answer]],
+    store: Store,
+    settings: Settings,
+    claim: Claim,
+) -> Answer:
+    folder = store.files.scratch()
+    job = JobFolder(folder, folder / "uploads")
+    reporter, work = (
+        _Reporter(store, settings, claim, job),
+        asyncio.ensure_future(do(store, settings, claim, job)),
+    )
+    try:
+        while not work.done():
+            await asyncio.wait([work], timeout=_REPORT_SECONDS)
+            if not await asyncio.to_thread(reporter.report):
+                raise TrtbuildError("The attempt lost its lease.")  # so the store will not record this
+        await asyncio.to_thread(reporter.report)
+        return work.result()
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+        await asyncio.to_thread(job.remove)
+
+
+async def _build(store: Store, settings: Settings, claim: Claim, job: JobFolder) -> Manifest:
+    seconds = settings.max_build_seconds
+    inputs = await _patiently(store.files.get, uploads_key(claim.build_id), job.inputs, seconds=seconds)
+    job = JobFolder(job.path, inputs)
+    options = dict(claim.options)
+    if options.pop(UNCHECKED, False):
+        await run_child("check", job, options, settings)
+    await run_child("build", job, options, settings)
+    manifest = read_manifest(job.bundle)
+    await _patiently(store.files.put, engine_key(claim.engine_id), job.bundle, seconds=seconds)
+    return manifest
+
+
+async def _evaluate(store: Store, settings: Settings, claim: Claim, job: JobFolder) -> Score:
+    seconds, options = settings.max_build_seconds, dict(claim.options)
+    inputs = await _patiently(store.files.get, uploads_key(claim.build_id), job.inputs, seconds=seconds)
+    engine = await _patiently(
+        store.files.get, engine_key(str(claim.evaluated_id)), job.bundle, seconds=seconds
+    )
+    device = device_for(settings, options.pop("target"))
+    order = {"options": options, "engine": str(engine), "device": device}
+    await run_child("evaluate", JobFolder(job.path, inputs), order, settings)
+    return Score.model_validate_json(job.score.read_bytes())
+
+
+async def _patiently(
+    call: Callable[..., Answer],
+    *arguments: Any,
+    seconds: float,
+    despite: type[Exception] = UnavailableError,
+) -> Answer:
+    """Wait out a fault of the database or the storage."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return await asyncio.to_thread(call, *arguments)
+        except despite:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(1)
+
+
+class _Reporter:
+    """Sends on what the child has written, and keeps the lease."""
+
+    def __init__(self, store: Store, settings: Settings, claim: Claim, job: JobFolder) -> None:
+        self._store, self._claim, self._job = store, claim, job
+        self._sent = dict.fromkeys(FILE_NAMES, 0)
+        self._renewed_at, self._renew_seconds = time.monotonic(), min(settings.lease_seconds / 4, 1)
+
+    def report(self) -> bool:
+        """False once the build is no longer ours. While the store is down, it goes on."""
+        with suppress(Exception):
+            fresh = {kind: self._job.whole_lines(kind, start) for kind, start in self._sent.items()}
+            if any(fresh.values()):
+                texts = {
+                    kind: self._labelled(kind, lines.decode(errors="replace"))
+                    for kind, lines in fresh.items()
+                }
+                self._store.journal.append(self._claim.build_id, texts)
+                self._sent = {kind: start + len(fresh[kind]) for kind, start in self._sent.items()}
+        with suppress(Exception):
+            if time.monotonic() - self._renewed_at >= self._renew_seconds:
+                self._renewed_at = time.monotonic()
+                return self._store.parts.renew(self._claim)
+        return True
+
+    def _labelled(self, kind: Kind, text: str) -> str:
+        if (target := self._claim.label) is None:
+            return text
+        lines = text.split("\n")[:-1]
+        if kind == "log":
+            return "".join(f"[{target}] {line}\n" for line in lines)
+        return "".join(f"{json.dumps(json.loads(line) | {'target': target})}\n" for line in lines)

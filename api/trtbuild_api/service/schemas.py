@@ -1,0 +1,247 @@
+"""The JSON that the routes take and return."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from trtbuild.facade import Manifest, Offer
+
+Item = TypeVar("Item")
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+UNFINISHED = ("queued", "running")
+Cause = Literal["build", "put", "rollback", "rebuild", "unrecorded"]
+_UNLOADABLE = "Why this server's TensorRT or GPU cannot load"
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None = Field(description="Pass it as `?cursor=` for the following page.")
+
+
+class Change(BaseModel):
+    what: Literal["task", "classes", "inputs", "outputs"]
+    message: str
+
+
+class Move(BaseModel):
+    previous_build_id: str | None = Field(description="Where the name was.")
+    changes: list[Change] = Field(description="What the name's clients will notice.")
+    refused: bool = Field(description="The name is protected, and there are changes, so it stays.")
+
+
+class Build(BaseModel):
+    id: str
+    status: Status
+    name: str | None
+    filename: str
+    options: dict[str, Any]
+    engine_ids: list[str]
+    cached: bool = Field(description="An identical earlier build supplied the engine.")
+    error: str | None
+    created_at: datetime
+    finished_at: datetime | None
+    source_sha256: str | None = Field(description="Of the file `model`. A rebuild keeps its original's.")
+    weights_sha256: str | None = Field(description="Of the file `weights`.")
+    rebuilt_from: str | None = Field(description="An engine's id.")
+    tags: list[str]
+    move: Move | None = Field(description="What it did to `name`, once it has its engines.")
+
+
+class EvaluationOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    data: str | None = Field(
+        None, max_length=1000, description="The YAML, COCO JSON, list or folder in the zip. Default: its top."
+    )
+    images: str | None = Field(None, max_length=1000, description="The folder of COCO JSON's images.")
+    split: str | None = Field(None, max_length=100, description="Default: `val`.")
+    strict: bool = Field(False, description="Count as missed the labels that are otherwise left out.")
+    size: str | None = Field(None, max_length=20, description="Another input size, for a dynamic engine.")
+    device: Literal["auto", "cuda", "cpu"] = Field(
+        "auto", description="`auto` is a GPU that loads the engine if there is one, and otherwise the CPU."
+    )
+
+
+class Figures(BaseModel):
+    """A detector has the first three, and a classifier the last three."""
+
+    objects: int | None = None
+    map50_95: float | None = None
+    map50: float | None = None
+    images: int | None = None
+    top1: float | None = None
+    top5: float | None = None
+
+
+class ClassFigures(Figures):
+    label: int
+    name: str
+
+
+class Metric(Figures):
+    classes: list[ClassFigures]
+
+
+class Score(BaseModel):
+    metric: str = Field(description="What `value` is, as in `box.map50_95` or `accuracy.top1`.")
+    value: float = Field(description="The task's main figure. Higher is better.")
+    metrics: dict[str, Metric] = Field(
+        description="By `box`, `mask`, `keypoint`, `rotated_box` or `accuracy`."
+    )
+    images: int
+    device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
+    ran_on: str
+    notes: list[str]
+    skipped: list[str] = Field(description="Why each image that could not be scored was not.")
+
+
+class Evaluation(BaseModel):
+    id: str
+    status: Status
+    engine_id: str
+    filename: str
+    dataset_sha256: str = Field(description="Of the uploaded zip.")
+    options: dict[str, Any]
+    score: Score | None
+    error: str | None
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class Engine(BaseModel):
+    id: str
+    names: list[str]
+    created_at: datetime
+    manifest: Manifest
+    build_ids: list[str] = Field([], description="The builds that have it, oldest first.")
+    tags: list[str] = Field([], description="Those builds' tags.")
+    evaluation: Evaluation | None = Field(None, description="The latest that gave a score.")
+    unloadable: str | None = Field(None, description=f"{_UNLOADABLE} it.")
+
+
+class Worker(BaseModel):
+    id: str
+    host: str
+    offers: list[Offer]
+    slots: int = Field(description="How many builds it runs at once.")
+    building: list[str] = Field(description="The ids of the builds and evaluations that it is running.")
+    seen_at: datetime
+
+
+class NameTarget(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    build_id: str | None = Field(None, description="Left out, the name stays where it is.")
+    protected: bool | None = Field(
+        None,
+        description="Refuse later moves that change the task, classes or tensors, unless they are forced.",
+    )
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if self.build_id is None and self.protected is None:
+            raise ValueError("give build_id, protected or both")
+        return self
+
+
+class Name(BaseModel):
+    name: str
+    build_id: str
+    engine_ids: list[str]
+    protected: bool
+    unloadable: str | None = Field(None, description=f"{_UNLOADABLE} any of its engines.")
+
+
+class MovedName(Move, Name):
+    pass
+
+
+class PastMove(BaseModel):
+    build_id: str
+    previous_build_id: str | None
+    moved_at: datetime
+    cause: Cause
+    filename: str
+    source_sha256: str | None
+    changes: list[Change]
+    undone: bool = Field(description="A rollback has undone it.")
+
+
+class NameHistory(Name):
+    history: list[PastMove] = Field(description="Newest first.")
+    next: str | None = Field(description="Pass it as `?cursor=` for earlier moves.")
+
+
+class PruneRule(BaseModel):
+    """A build goes only if every limit that is given lets it."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    older_than_days: float | None = Field(None, ge=0, le=36500, description="Spare builds that ended since.")
+    keep: int | None = Field(None, ge=0, le=10**9, description="Spare this many of the newest builds.")
+    keep_history: int = Field(
+        3, ge=0, le=10**9, description="Spare what this many rollbacks of each name need."
+    )
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.older_than_days is None and self.keep is None:
+            raise ValueError("give older_than_days, keep or both")
+        return self
+
+
+class Pruned(BaseModel):
+    dry_run: bool
+    build_ids: list[str]
+    engine_ids: list[str]
+    evaluation_ids: list[str]
+    bytes: int = Field(description="The size of those engines' files.")
+
+
+class Mask(BaseModel):
+    """COCO's compressed RLE, over the whole upright image."""
+
+    size: tuple[int, int] = Field(description="Height, width.")
+    counts: str
+
+
+class ScoredClass(BaseModel):
+    score: float
+    label: int
+    name: str
+
+
+class Detection(ScoredClass):
+    box: list[float] = Field(description="x1, y1, x2, y2 in the upright image's pixels, before any turn.")
+    mask: Mask | None = Field(None, description="`segment` only.")
+    keypoints: list[list[float]] | None = Field(
+        None, description="`pose` only. x, y and, if the model gives it, the probability that it is visible."
+    )
+    angle: float | None = Field(None, description="`obb` only. Radians, clockwise about the box's centre.")
+    corners: list[tuple[float, float]] | None = Field(None, description="`obb` only. Four of x, y.")
+
+
+class ImageResult(BaseModel):
+    width: int
+    height: int
+    detections: list[Detection] = Field(description="Best first. Empty for a classifier.")
+    classes: list[ScoredClass] | None = Field(
+        None, description="`classify` only. The best five of those that `conf` and `classes` keep."
+    )
+    probabilities: list[float] | None = Field(None, description="`classify` only. Every class's, by label.")
+    notes: list[str] | None = Field(
+        None, description="What was left out, such as an animation's other frames."
+    )
+
+
+class Prediction(BaseModel):
+    engine_id: str
+    device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
+    results: list[ImageResult]
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    device: str
+    version: str

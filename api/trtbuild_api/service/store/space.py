@@ -1,0 +1,56 @@
+"""A full disk: saying which, and keeping enough room to delete something."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from trtbuild_api.service.problems import DiskFullError
+
+Answer = TypeVar("Answer")
+_RESERVE_BYTES, _STEP_BYTES = 4 << 20, 256 << 10
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        code = getattr(getattr(error, "orig", None), "sqlite_errorname", None)
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if is_full or code in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
+            raise DiskFullError(
+                f"The disk that holds {folder} is full. Delete or prune engines, or free other space on it."
+            ) from error
+        raise
+
+
+class Reserve:
+    """SQLite must write to open a database or to delete a row. This file gives up the room for that."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "reserve"
+
+    def draw_on(self, action: Callable[[], Answer]) -> Answer:
+        """Repeat `action` with more room, until it fits or the reserve is spent."""
+        while True:
+            try:
+                with writing_to(self._file.parent):
+                    return action()
+            except DiskFullError:
+                if not (size := self._size()):
+                    raise
+                os.truncate(self._file, max(size - _STEP_BYTES, 0))
+
+    def refill(self) -> None:
+        with suppress(OSError):
+            spare = shutil.disk_usage(self._file.parent).free - _STEP_BYTES
+            if (count := min(_RESERVE_BYTES - self._size(), spare)) > 0:
+                with self._file.open("ab") as file:
+                    file.write(os.urandom(count))  # zeros would take no room on a compressed disk
+
+    def _size(self) -> int:
+        return self._file.stat().st_size if self._file.exists() else 0

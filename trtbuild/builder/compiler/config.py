@@ -1,0 +1,62 @@
+"""The builder's settings for one build."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.compiler.progress import make_monitor
+from trtbuild.builder.compiler.targets import Toolchain, rtx_targets
+from trtbuild.builder.graph import Shape
+from trtbuild.core.errors import InputError
+from trtbuild.core.files import MIB
+from trtbuild.runtime.tensorrt.flavors import WORKSPACE_VARIABLE
+
+Profiles = Mapping[str, Sequence[Shape]]
+"""Each input's smallest, opt and largest shape."""
+_log = logging.getLogger("trtbuild.tensorrt")
+
+
+def configure(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> Any:
+    config = net.builder.create_builder_config()
+    if reports:
+        config.progress_monitor = net.keep(make_monitor(net.trt))
+    config.clear_flag(net.trt.BuilderFlag.TF32)
+    if toolchain.kit.flavor == "rtx":  # or it allocates while it runs, which no CUDA graph can capture
+        config.set_flag(net.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    if workspace := _workspace_bytes(toolchain):
+        config.set_memory_pool_limit(net.trt.MemoryPoolType.WORKSPACE, workspace)
+    if toolchain.suits_other_models:
+        config.hardware_compatibility_level = net.trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY
+    elif toolchain.gpu and toolchain.kit.flavor == "tensorrt" and toolchain.kit.release < (10, 9):
+        _log.warning(
+            "With tensorrt %s, the plan suits only the %s. For other %s GPUs too, use 10.9 or later.",
+            toolchain.kit.version,
+            toolchain.gpu.name,
+            toolchain.gpu.target,
+        )
+    if toolchain.one_stream:
+        config.max_aux_streams = 0
+    if dynamic := {name: shapes for name, shapes in profiles.items() if len(set(shapes)) > 1}:
+        profile = net.builder.create_optimization_profile()
+        for name, shapes in dynamic.items():
+            profile.set_shape(name, *shapes)
+        config.add_optimization_profile(profile)
+    if toolchain.kit.flavor == "rtx" and not toolchain.portable:
+        config.num_compute_capabilities = len(toolchain.targets)
+        for index, target in enumerate(toolchain.targets):
+            name = target.upper() if target in rtx_targets(toolchain.kit) else "CURRENT"
+            config.set_compute_capability(getattr(net.trt.ComputeCapability, name), index)
+    return config
+
+
+def _workspace_bytes(toolchain: Toolchain) -> int | None:
+    """TensorRT's own bound is all of the GPU's memory, so timing a kernel could starve the engines that serve."""
+    if chosen := os.environ.get(WORKSPACE_VARIABLE, "").strip():
+        if not chosen.isdecimal() or not 0 < int(chosen) < 1 << 40:
+            raise InputError(f"{WORKSPACE_VARIABLE} must be a positive whole number of MiB, not {chosen!r}.")
+        return int(chosen) * MIB
+    if toolchain.gpu and toolchain.kit.flavor == "tensorrt":  # RTX times nothing
+        return toolchain.gpu.memory_bytes // 3  # the service gives half to loaded engines
+    return None

@@ -1,0 +1,67 @@
+"""Assemble a network and build its plan."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from trtbuild.builder.compiler.caches import timing_cache
+from trtbuild.builder.compiler.config import Profiles, configure
+from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.compiler.targets import Toolchain
+from trtbuild.builder.graph import Graph
+from trtbuild.core.errors import BuildError
+from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
+
+
+@contextmanager
+def open_network(graph: Graph, kit: Toolkit) -> Iterator[Network]:
+    """`graph` as a strongly typed network, whose weights live as long as the block."""
+    with kit.errors() as errors:
+        net = Network(kit, errors)
+        for name, x in graph.inputs.items():
+            net.tensors[x] = net.definition.add_input(name, net.dtype(x.dtype), x.shape)
+        for node in graph.nodes:
+            net.label = node.outputs[0].name
+            assert node.kind.lower, f"a pass should have replaced {node.op}"
+            made = node.kind.lower(net, node, **node.all_attrs)
+            net.tensors.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
+        for name, y in graph.outputs.items():
+            tensor = net[y]
+            if tensor.is_network_input or tensor.is_network_output:  # a tensor has only one name
+                tensor = net.add("identity", tensor)
+            tensor.name = name
+            net.definition.mark_output(tensor)
+        net.taps = {name: net[x].name for name, x in graph.taps.items()}
+        net.plugins = {node.kind.plugin for node in graph.nodes if node.kind.plugin}
+        yield net
+
+
+@contextmanager
+def empty_network(toolchain: Toolchain) -> Iterator[Network]:
+    """For a parser to fill."""
+    with _on_its_gpu(toolchain), toolchain.kit.errors() as errors:
+        yield Network(toolchain.kit, errors)
+
+
+@contextmanager
+def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
+    with _on_its_gpu(toolchain), open_network(graph, toolchain.kit) as net:
+        yield net
+
+
+def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
+    with graph_network(graph, toolchain) as net:
+        return compile_network(net, {name: x.profile for name, x in graph.inputs.items()}, toolchain)
+
+
+def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> bytes:
+    """Of plans that are built together, only one `reports` its progress."""
+    config = configure(net, profiles, toolchain, reports)
+    with timing_cache(config, toolchain):
+        plan = net.builder.build_serialized_network(net.definition, config)
+        if plan is None:
+            raise BuildError(f"TensorRT could not build the engine: {reasons(net.errors)}")
+    return bytes(plan)
+
+
+def _on_its_gpu(toolchain: Toolchain) -> AbstractContextManager[object]:
+    return toolchain.gpu.current() if toolchain.gpu else nullcontext()

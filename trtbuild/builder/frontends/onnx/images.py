@@ -1,0 +1,201 @@
+"""The source that an ONNX model is once its head and its preparation of images are known."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from trtbuild.builder.compiler import Toolchain
+from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.frontends.onnx.adapters import find_adapter, misfit
+from trtbuild.builder.frontends.onnx.description import USUAL_PREPARATION, Description
+from trtbuild.builder.frontends.onnx.edits import gives_probabilities
+from trtbuild.builder.frontends.onnx.nodes import after_a_choice
+from trtbuild.builder.frontends.onnx.parser import parsed_network
+from trtbuild.builder.frontends.onnx.source import OnnxSource
+from trtbuild.builder.frontends.source import Signature
+from trtbuild.builder.passes.sizes import Size, Sizes
+from trtbuild.core.bundle.head import Head
+from trtbuild.core.bundle.manifest import Manifest, TensorInfo
+from trtbuild.core.bundle.options import BuildOptions, Needs
+from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
+from trtbuild.core.errors import InputError
+from trtbuild.core.tasks.classify import PROBABILITIES
+from trtbuild.runtime.onnx.heads import BOXES, EXTRAS, PROTOTYPES, SCORES, HeadOnCpu, with_head
+
+if TYPE_CHECKING:
+    from trtbuild.builder.samples import Samples
+    from trtbuild.builder.verification.run import EngineUnderTest
+
+_PREPARATION = {
+    "fit": "fit",
+    "channels": "channels",
+    "divide_by": "divide_by",
+    "mean": "mean",
+    "std": "deviation",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnnxImageSource(OnnxSource):
+    letterbox: Preprocess
+    one_image_a_row: bool
+    """Its library says so, whatever its nodes show."""
+
+    def signature(self) -> Signature:
+        head_outputs = tuple(self._head_outputs()) or None
+        batchable = self.options.max_batch > 1 and (self.one_image_a_row or super().signature().batchable)
+        outputs = head_outputs if head_outputs and self.options.nms == "kernel" else self.outputs
+        return Signature(self.inputs, outputs, batchable, head_outputs=head_outputs)
+
+    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        assert self.adapter and self.head
+        model = with_head(self.given, self.adapter, self.head, self.letterbox.size)
+        return parsed_network(model, toolchain, self.options.plugins != "off")
+
+    def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
+        from trtbuild.builder.verification.adapted import AdaptedVerifier
+
+        plain, head = super().under_test(manifest, samples), None
+        if self.adapter and self.head:
+            head = HeadOnCpu(self.inputs[0], self.adapter, self.head, self.letterbox.size)
+        jumping = after_a_choice(self.model.graph, self.inferred[-1].dtypes)
+        verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, jumping)
+        if plain.stand_in and head and manifest.plan_is_head:
+            start = plain.stand_in
+            return replace(plain, verifier=verifier, stand_in=lambda: head.after(start()))
+        return replace(plain, verifier=verifier)
+
+    def _head_outputs(self) -> Iterator[TensorInfo]:
+        if not (self.adapter and self.head):
+            return
+        adapter, own = self.adapter, {y.name: y for y in self.outputs}
+        rows = [(shape[0], shape[1 + adapter.transposed]) for shape in own[adapter.output].profile]
+        tails = {BOXES: (4,), SCORES: (adapter.classes,)} | (
+            {EXTRAS: self.head.extra_shape} if self.head.extra else {}
+        )
+        for name, tail in tails.items():
+            yield TensorInfo.spanning(name, "float32", *((*each, *tail) for each in rows))
+        if adapter.prototypes:
+            yield TensorInfo.spanning(PROTOTYPES, "float32", *own[adapter.prototypes].profile)
+
+
+def with_images(source: OnnxSource, description: Description, options: BuildOptions) -> OnnxImageSource:
+    """`options` are as they were given."""
+    image, sizes = _image_input(source)
+    for name, size in sizes._asdict().items():
+        check_multiple(name, size, description.stride)
+    if options.names:
+        description = description.model_copy(update={"names": options.names})
+    shapes, adapter, head = source.smallest_outputs(), None, None
+    if description.kind == "classifier":
+        notes = options.refuse(Needs.BOXES, "only for detectors, and this model is a classifier.")
+        ready = len(shapes) == 1 and gives_probabilities(source.model.graph)
+        scores = next(iter(shapes.values())) if ready else shapes.get(PROBABILITIES, ())
+        if len(scores) != 2 or any(shape[2:] != (1,) * len(shape[2:]) for shape in shapes.values()):
+            raise misfit(description, shapes)
+        classes, selection = scores[1], {}
+    else:
+        adapter, head = find_adapter(source.model.graph, description, shapes, sizes.min_size)
+        if adapter.strides and sizes.min_size != sizes.max_size:
+            raise InputError("head=yolox decodes one size. Leave out min_size and max_size.")
+        notes = (
+            options.refuse(Needs.NMS, "this head is end to end and has no NMS.") if head.end_to_end else ()
+        )
+        classes, selection = adapter.classes, _selection(head, description, options)
+    if description.names and len(description.names) != classes:
+        raise InputError(f"names has {len(description.names)} entries, and the model has {classes} classes.")
+    names = tuple(str(name).encode(errors="replace").decode() for name in description.names or range(classes))
+    preprocess = _letterbox(image, sizes.size, description, options)
+    decided = {"names": names, "family": description.family, **sizes._asdict(), **selection}
+    changes: dict[str, Any] = {
+        "options": source.options.resolved(**decided),
+        "batched_inputs": (image.name,),
+        "letterbox": preprocess,
+        "head": head,
+        "adapter": adapter,
+        "assumptions": (*description.assumptions, *_assumed(preprocess, description, options)),
+        "notes": (*source.notes, *notes),
+        "one_image_a_row": description.preparation is not None,
+    }
+    kept: dict[str, Any] = {field.name: getattr(source, field.name) for field in fields(source)}
+    return OnnxImageSource(**kept | changes)
+
+
+def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
+    image, *others = source.inputs
+    channels, top = (3, 1) if image.dtype == "uint8" else (1, 2)
+    if (
+        others
+        or image.dtype not in ("float32", "uint8")
+        or len(image.shape) != 4
+        or image.shape[channels] != 3
+    ):
+        found = ", ".join(f"{x.name[:80]} {x.dtype} {list(x.shape)}" for x in source.inputs[:8])
+        fix = " Give head, and the engine takes float32." if image.dtype == "float16" and not others else ""
+        raise InputError(
+            f"Images need one input of 3 channels, float32 or uint8 NHWC. This model takes {found}.{fix}"
+        )
+    if image.min_shape[0] != 1:
+        raise InputError(
+            f"Its batch is at least {image.min_shape[0]}. Export it with a batch of 1, or dynamic."
+        )
+    return image, Sizes(*((shape[top], shape[top + 1]) for shape in image.profile))
+
+
+def _selection(head: Head, description: Description, options: BuildOptions) -> dict[str, Any]:
+    if options.nms in ("efficient", "native") or options.max_candidates:
+        name = "max_candidates" if options.max_candidates else f"nms={options.nms}"
+        raise InputError(
+            f"{name}: an ONNX model's NMS runs after its plan, in the selection kernel. Leave it out."
+        )
+    stored = BuildOptions.parse(description.thresholds)
+    defaults = {"conf", "iou", "max_det", "agnostic"} - options.model_fields_set
+    chosen = stored.model_dump(include=defaults) | {"nms": options.nms}
+    if head.end_to_end:  # a softmax gives each query one class, and sigmoids may give it several
+        several = description.kind != "detr" and not options.agnostic
+        chosen |= {"iou": 1.0, "multi_label": options.multi_label or several}
+    return chosen
+
+
+def _letterbox(image: TensorInfo, size: Size, description: Description, options: BuildOptions) -> Preprocess:
+    known = description.preparation or USUAL_PREPARATION[description.kind]
+    given = {field: x for name, field in _PREPARATION.items() if (x := getattr(options, name)) is not None}
+    if "channels" in given:
+        given["channels"] = given["channels"].upper()
+    if given.get("fit", known.get("fit")) != known.get("fit"):
+        given["zoom"] = (1, 1)
+    if given.get("divide_by") == 1 and description.preparation is None:  # the usual mean is for 0 to 1
+        given = {"mean": (0, 0, 0), "deviation": (1, 1, 1)} | given
+    form: dict[str, Any] = {"size": size, "stride": description.stride, "layout": "NCHW"}
+    if image.dtype == "uint8":
+        if options.mean or options.std or options.divide_by:
+            raise InputError(
+                "mean, std and divide_by: this model takes the pixels' own bytes. Leave them out."
+            )
+        form |= {"layout": "NHWC", "divide_by": 1, "mean": (0, 0, 0), "deviation": (1, 1, 1)}
+    try:
+        return Preprocess.model_validate({"channels": "RGB", "divide_by": 255} | known | given | form)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(
+            f"The model's preparation of images has a bad {fault['loc'][0]}: {fault['msg']}."
+        ) from None
+
+
+def _assumed(preprocess: Preprocess, description: Description, options: BuildOptions) -> Iterator[str]:
+    if preprocess.fit == "crop" and preprocess.size[0] != preprocess.size[1]:
+        yield "The input is not square, so images are stretched to it. If training cropped them, use a square size."
+    usual = [f"{name}={_written(getattr(preprocess, field))}" for name, field in _PREPARATION.items()]
+    usual = [text for name, text in zip(_PREPARATION, usual, strict=True) if getattr(options, name) is None]
+    if description.preparation is None and usual:
+        yield (
+            f"The file does not say how it takes images, so they are prepared as is usual for "
+            f"head={description.kind}: {', '.join(usual)}. If training differed, set those options."
+        )
+
+
+def _written(value: Any) -> str:
+    return ",".join(f"{x:g}" for x in value) if isinstance(value, tuple) else str(value).lower()

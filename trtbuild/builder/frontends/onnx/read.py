@@ -1,0 +1,139 @@
+"""From an ONNX file and the options to a source: of images if its head is known, and otherwise of tensors."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import onnx_ir as ir
+from pydantic import ValidationError
+
+from trtbuild.builder.frontends.onnx import ultralytics
+from trtbuild.builder.frontends.onnx.description import METADATA_KEY, Description
+from trtbuild.builder.frontends.onnx.edits import add_probabilities, take_planar_floats
+from trtbuild.builder.frontends.onnx.images import with_images
+from trtbuild.builder.frontends.onnx.source import OnnxSource, of_tensors
+from trtbuild.builder.passes.sizes import SIZE_OPTIONS, Size
+from trtbuild.core.bundle.adapter import Kind
+from trtbuild.core.bundle.options import BuildOptions, Needs
+from trtbuild.core.errors import InputError
+from trtbuild.core.tasks.classify import PROBABILITIES
+from trtbuild.runtime.onnx.files import load_model, read_file
+
+KINDS = get_args(Kind)
+_LACKS = {
+    Needs.CHECKPOINT: "only for checkpoints and state dicts.",
+    Needs.TENSORFLOW: (
+        "an ONNX engine has the file's own inputs and outputs. To cut a model, use onnx.utils.extract_model."
+    ),
+    Needs.GRAPH: "an ONNX model goes to TensorRT's parser whole, so it cannot run in patches.",
+    Needs.CALIBRATION: "an ONNX model is not calibrated here.",
+}
+_NO_HEAD = (
+    f"this model gives raw tensors. For results on images, say which head it has: head={'|'.join(KINDS)}."
+)
+_NMS_CUT = (
+    "The export's NMS gives shapes that depend on the image, so it was cut off. The engine's first output is the "
+    "tensor before it, and predict uses its thresholds as defaults: {}."
+)
+
+
+def refuse_options(options: BuildOptions, family: bool = False) -> tuple[str, ...]:
+    """Those that no model on this route takes."""
+    if options.input != "float32":
+        raise InputError("input: an ONNX engine has the file's own input. Leave it out.")
+    taken = {"head": options.head in KINDS, "family": family}
+    rest = BuildOptions.model_construct(
+        **{name: getattr(options, name) for name in options.model_fields_set if not taken.get(name)}
+    )
+    return tuple(note for lacking, reason in _LACKS.items() for note in rest.refuse(lacking, reason))
+
+
+def from_onnx(
+    file: Path | bytes, options: BuildOptions, old_size: Size | None = None, one_logit: bool = False
+) -> OnnxSource:
+    """`old_size` is that of the bundle being rebuilt."""
+    content, model = read_file(file) if isinstance(file, Path) else (file, load_model(file))
+    marks, fields = options.marks(Needs), BuildOptions.model_fields
+    insists = options.head in KINDS or any(
+        needs & Needs.IMAGES and getattr(options, name) not in (fields[name].default, "none")
+        for name, needs in marks.items()
+    )
+    notes: list[str] = []
+    description = None
+    try:
+        description = _description(model)
+    except InputError as error:
+        notes.append(_only_tensors(error))
+    notes += refuse_options(options, family=bool(description and description.family))
+    if options.head in KINDS and not (description and description.kind == options.head):
+        kept = {name: getattr(description, name) for name in ("names", "size", "family") if description}
+        description, notes = Description.model_validate({"kind": options.head, **kept}), []
+    if description is None:
+        notes += options.refuse(Needs.IMAGES, _NO_HEAD)
+        return of_tensors(content, model, options, old_size, notes)
+
+    description, edits = _edit(model, description, options, one_logit)
+    if edits:
+        content, notes = ir.to_proto(model).SerializeToString(), notes + edits
+    source = of_tensors(
+        content,
+        model,
+        _sized(model, description, options),
+        old_size or description.size,
+        notes,
+        fp32_convolutions=description.kind == "detr",
+    )
+    is_classifier = description.kind == "classifier"
+    if edits and is_classifier and not one_logit and source.smallest_outputs().get(PROBABILITIES) == (1, 1):
+        # The softmax of one logit is always 1. Only now are the shapes known.
+        return from_onnx(file, options, old_size, one_logit=True)
+    source = replace(source, requested=options.given())
+    if options.nms == "none" and not is_classifier:
+        return source
+    try:
+        return with_images(source, description, options)
+    except InputError as error:
+        if insists:
+            raise
+        return replace(source, notes=(*source.notes, _only_tensors(error)))
+
+
+def _only_tensors(error: InputError) -> str:
+    return f"The engine gives raw tensors only, and predict cannot use it. {error}"
+
+
+def _description(model: ir.Model) -> Description | None:
+    try:
+        stored = model.metadata_props.get(METADATA_KEY)
+        return Description.model_validate_json(stored) if stored else ultralytics.describe(model)
+    except ValidationError as error:
+        raise InputError(f"Its metadata is damaged: {error.errors()[0]['msg']}.") from None
+
+
+def _edit(
+    model: ir.Model, description: Description, options: BuildOptions, one_logit: bool
+) -> tuple[Description, list[str]]:
+    """A file that builds as it is keeps its inputs and outputs, unless `head` is given."""
+    notes: list[str | None] = []
+    if (
+        description.kind == "yolo"
+        and description.preparation
+        and (cut := ultralytics.cut_nms(model, description))
+    ):
+        found = ", ".join(f"{name}={str(value).lower()}" for name, value in cut.thresholds.items())
+        description, notes = cut, [_NMS_CUT.format(found or "none was found")]
+        model.metadata_props[METADATA_KEY] = description.model_dump_json()
+    if options.head in KINDS or METADATA_KEY in model.metadata_props:
+        notes.append(take_planar_floats(model))
+        if description.kind == "classifier":
+            notes.append(add_probabilities(model, description.sigmoid or one_logit))
+    return description, [note for note in notes if note]
+
+
+def _sized(model: ir.Model, description: Description, options: BuildOptions) -> BuildOptions:
+    """A dynamic export has the size that its metadata gives, unless the options give one."""
+    shape = model.graph.inputs[0].shape if model.graph.inputs else None
+    is_open = shape is not None and len(shape) == 4 and not all(isinstance(side, int) for side in shape[2:])
+    if not is_open or any(getattr(options, name) for name in (*SIZE_OPTIONS, "shapes")):
+        return options
+    return options.model_copy(update={"size": description.size})

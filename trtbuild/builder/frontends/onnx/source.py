@@ -1,0 +1,249 @@
+"""The source that an ONNX model is: TensorRT's own parser builds it, and ONNX Runtime is its reference."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from trtbuild.builder.compiler import Toolchain, resolve_toolchain
+from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.frontends.onnx.grid_sample import gather_samples
+from trtbuild.builder.frontends.onnx.layer_norm import fuse_layer_norms
+from trtbuild.builder.frontends.onnx.nodes import (
+    after_a_choice,
+    constants,
+    label,
+    maker,
+    names,
+    sized_by_data,
+)
+from trtbuild.builder.frontends.onnx.parser import check_ops, parsed_network
+from trtbuild.builder.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
+from trtbuild.builder.frontends.onnx.profile import dtype_of, resolve_inputs
+from trtbuild.builder.frontends.onnx.rows import rows_are_independent
+from trtbuild.builder.frontends.source import Signature, Source
+from trtbuild.builder.graph import Shape
+from trtbuild.builder.passes.sizes import Size
+from trtbuild.core.bundle.manifest import ONNX_SOURCE, Manifest, TensorInfo
+from trtbuild.core.bundle.options import BuildOptions
+from trtbuild.core.errors import InputError, listed
+from trtbuild.runtime.onnx.files import STANDARD_DOMAINS, not_valid
+from trtbuild.runtime.onnx.session import OnnxExecutor
+from trtbuild.runtime.onnx.shapes import Inferred, set_input_shapes
+
+if TYPE_CHECKING:
+    from trtbuild.builder.samples import Samples
+    from trtbuild.builder.verification.run import EngineUnderTest
+    from trtbuild.runtime.selfcheck.compare import Run
+
+_NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
+_FP32_CONVOLUTIONS = (
+    "DETR's convolutions stay in FP32, because FP16 there moves its boxes. Its transformer is FP16."
+)
+_GRID_SAMPLE = (
+    "A GridSample is built as it is, because it is cubic, reflects, has three axes or is in a subgraph. TensorRT's "
+    "layer can be wrong (its issue 4813), so verify the build on a GPU."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnnxSource(Source):
+    content: bytes
+    """The file, as the bundle stores it."""
+    model: ir.Model
+    half: ir.Model | None
+    """If it was converted to FP16."""
+    fp32_convolutions: bool
+    """If the conversion left them out."""
+    given: ir.Model
+    """What TensorRT is given: `half` or `model`, with its LayerNorms whole and its GridSamples as gathers."""
+    inferred: list[Inferred]
+    """For the smallest, the opt and the largest inputs."""
+
+    @cached_property
+    def reference(self) -> OnnxExecutor:
+        return OnnxExecutor(self.model)
+
+    @property
+    def node_count(self) -> int:
+        return len(list(self.model.graph.all_nodes()))
+
+    def largest_tensors(self) -> Iterator[tuple[Shape, DTypeLike]]:
+        """Each activation whose shape is known. The outputs come last, as finding them may run the model."""
+        for found in self.inferred:
+            for name in (*names(self.model.graph.inputs), *self._made()):
+                if name in found.shapes and name in found.dtypes:
+                    yield found.shapes[name], found.dtypes[name].numpy()
+        yield from ((y.max_shape, y.dtype) for y in self.outputs)
+
+    def check(self, toolchain: Toolchain) -> None:
+        with self.define(toolchain):
+            pass
+
+    def signature(self) -> Signature:
+        most = self.options.max_batch
+        return Signature(self.inputs, self.outputs, rows_are_independent(self.model, self.inputs, most))
+
+    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        return parsed_network(self.given, toolchain, self.options.plugins != "off")
+
+    def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
+        from trtbuild.builder.verification.run import EngineUnderTest
+        from trtbuild.builder.verification.tensors import TensorVerifier
+
+        largest, rounded = self.inferred[-1], self._rounded if self.half else None
+        jumping = after_a_choice(self.model.graph, largest.dtypes)
+        verifier = TensorVerifier(
+            manifest, self.reference.infer, samples, rounded, slack=self._own_rounding, jumping=jumping
+        )
+        shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
+        shapes += [x.max_shape for x in (*self.inputs, *self.outputs)]
+        return EngineUnderTest(
+            "ONNX Runtime",
+            verifier,
+            list(map(math.prod, shapes)),
+            rounded,
+            fp32_convolutions=self.fp32_convolutions,
+        )
+
+    def _own_rounding(self, _: object, expected: Mapping[str, Any], __: float) -> dict[str, Any]:
+        """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1."""
+        moves = ("Flatten", "Reshape", "Squeeze", "Transpose")
+        last = {str(y.name): maker(y, through=moves) for y in self.model.graph.outputs}
+        return {
+            name: np.full(expected[name].shape, 2.0**-23)
+            for name, node in last.items()
+            if node and node.op_type == "Sigmoid"
+        }
+
+    def stored(self) -> tuple[str, bytes]:
+        return ONNX_SOURCE, self.content
+
+    def smallest_outputs(self) -> dict[str, Shape]:
+        """Their shapes for the smallest inputs, which cost the least if the model must run to find them."""
+        return self._output_shapes(self.inferred[0], _corners(self.inputs)[0])
+
+    def _output_shapes(self, known: Inferred, inputs: dict[str, Shape]) -> dict[str, Shape]:
+        if all(name in known.shapes for name in names(self.model.graph.outputs)):
+            return {name: known.shapes[name] for name in names(self.model.graph.outputs)}
+        return {name: y.shape for name, y in self.reference.probe(inputs).items()}
+
+    def _rounded(self) -> "Run":
+        return OnnxExecutor(with_rounding(self.given, self.model), optimize=False).infer
+
+    def _made(self) -> list[str]:
+        return names(y for node in self.model.graph for y in node.outputs)
+
+    @cached_property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        corners = dict(zip(self.inferred, _corners(self.inputs), strict=True))
+        found = {known: self._output_shapes(known, inputs) for known, inputs in corners.items()}
+        outputs = []
+        for name, y in zip(names(self.model.graph.outputs), self.model.graph.outputs, strict=True):
+            shapes = [found[known][name] for known in self.inferred]
+            if len(set(map(len, shapes))) > 1:
+                raise InputError(
+                    f"The rank of {name!r} changes with the inputs' shapes. Build for one shape."
+                )
+            low, high = (tuple(map(pick, *shapes)) for pick in (min, max))
+            outputs.append(TensorInfo.spanning(name, dtype_of(y), low, shapes[1], high))
+        return tuple(outputs)
+
+
+def of_tensors(
+    content: bytes,
+    model: ir.Model,
+    options: BuildOptions,
+    usual_size: Size | None,
+    notes: list[str],
+    fp32_convolutions: bool = False,
+) -> OnnxSource:
+    _check_constants(model)
+    own = own_precision(model)
+    precision = resolve_precision(own, options)
+    toolchain = resolve_toolchain(options)
+    check_ops(model, toolchain)
+    inputs, batched, resolved = resolve_inputs(model.graph, options, usual_size)
+    _check_graph(set_input_shapes(model, {x.name: x.shape for x in inputs}))
+    corners = _corners(inputs)
+    inferred: list[Inferred] = []
+    for index, shapes in enumerate(corners):
+        inferred.append(inferred[-1] if index and shapes == corners[index - 1] else Inferred(model, shapes))
+    half = to_half(model, inferred[0].dtypes, fp32_convolutions) if precision != own else None
+    if precision != own and half is None:
+        precision, notes = own, [*notes, _NOTHING_TO_HALVE]
+    if fp32_convolutions := fp32_convolutions and half is not None:
+        notes = [*notes, _FP32_CONVOLUTIONS]
+    given = (half or model).clone()
+    changed = fuse_layer_norms(given, inferred[0].dtypes)
+    if changed + gather_samples(given, inferred[0].dtypes, inferred[0].shapes):
+        RemoveUnusedNodesPass()(given)
+    if any(node.op_type == "GridSample" for node in given.graph.all_nodes()):
+        notes = [*notes, _GRID_SAMPLE]
+    return OnnxSource(
+        content=content,
+        model=model,
+        half=half,
+        fp32_convolutions=fp32_convolutions,
+        given=given,
+        inferred=inferred,
+        options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),
+        requested=options.given(),
+        inputs=inputs,
+        batched_inputs=batched,
+        notes=tuple(notes),
+    )
+
+
+def _corners(inputs: tuple[TensorInfo, ...]) -> list[dict[str, Shape]]:
+    return [{x.name: x.profile[corner] for x in inputs} for corner in range(3)]
+
+
+def _check_constants(model: ir.Model) -> None:
+    """ONNX's checker lets a tensor hold too many values."""
+    try:
+        for tensor in (tensor for graph in model.graphs() for tensor in constants(graph).values()):
+            tensor.numpy()
+    except (ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
+        raise not_valid(error) from None
+
+
+def _check_graph(model: ir.Model) -> None:
+    graph = model.graph
+    ends = [x.name for x in (*graph.inputs, *graph.outputs)]
+    if not graph.inputs or not graph.outputs or len(set(ends)) < len(ends):
+        raise InputError(
+            "An engine needs an input and an output, and a different name for each. To return a tensor twice, "
+            "or an input as it is, pass it through an Identity node."
+        )
+    for y in graph.outputs:
+        dtype_of(y)
+        if not (y.producer() or y.is_initializer()):
+            raise InputError(f"The ONNX model is not valid: no node makes its output {str(y.name)[:80]!r}.")
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = {
+        "" if domain in STANDARD_DOMAINS else domain: version
+        for domain, version in model.opset_imports.items()
+    }
+    try:
+        checked = ir.to_proto(graph)
+        checked.name = "model"
+        checked.ClearField("output")  # their shapes are not known yet
+        onnx.checker.check_graph(checked, context)
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise not_valid(error) from None
+    if open_ended := sized_by_data(graph):
+        heading = (
+            "These nodes give a shape that depends on the inputs' values, and an engine's buffers are sized "
+            "from shapes alone. Export the model without them: for a detector, without NMS"
+        )
+        raise InputError(listed(heading, map(label, open_ended)))

@@ -1,0 +1,145 @@
+"""transformers' classifiers and DETR-family detectors. The library gets a cleaned config and tensors, and no path."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import huggingface_hub.constants
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+
+from trtbuild.builder.frontends.onnx.description import Description
+from trtbuild.builder.frontends.pytorch.files import Tensors
+from trtbuild.builder.frontends.pytorch.loading import Loaded, as_torch, refuse_misfit
+from trtbuild.builder.frontends.pytorch.processors import read_processor
+from trtbuild.builder.frontends.pytorch.references import plain_arguments, plain_name
+from trtbuild.core.bundle.adapter import Kind
+from trtbuild.core.errors import InputError
+
+# detr scores by a softmax with a class for no object, and rtdetr by a sigmoid for each class.
+DETECTORS: dict[str, Kind] = {
+    "detr": "detr", "table-transformer": "detr", "yolos": "detr",
+    "conditional_detr": "rtdetr", "d_fine": "rtdetr", "dab-detr": "rtdetr", "deformable_detr": "rtdetr",
+    "deimv2": "rtdetr", "lw_detr": "rtdetr", "rf_detr": "rtdetr", "rt_detr": "rtdetr", "rt_detr_v2": "rtdetr",
+}  # fmt: skip
+_REFUSED = {
+    "auto_map": "names code of its own, which is never run. If you trust it, load the model in Python and build that",
+    "quantization_config": "is for quantised weights. Give the FP32, FP16 or BF16 model",
+}
+# They choose kernels, which can come from the hub, or other files.
+_DROPPED = (
+    "attn_implementation", "experts_implementation", "fusion_config", "kernel_config", "name_or_path",
+    "transformers_weights", "use_pretrained_backbone",
+)  # fmt: skip
+
+
+class _Outputs(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, outputs: tuple[str, ...]) -> None:
+        super().__init__()
+        self.model, self.outputs = model, outputs
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        found = self.model(pixel_values=images, return_dict=True)
+        return tuple(found[name] for name in self.outputs)
+
+
+def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, tensors: Tensors) -> Loaded:
+    family = plain_name(stored.get("model_type"), "The model_type in config.json")
+    settings = _cleaned(stored)
+    kind, architecture = DETECTORS.get(family, "classifier"), _architecture(family, stored)
+    with _offline_and_quiet():
+        config: Any = transformers.CONFIG_MAPPING[family].from_dict(settings)
+        model, report = architecture.from_pretrained(
+            None,
+            config=config,
+            state_dict=as_torch(tensors),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            ignore_mismatched_sizes=True,  # so that they are listed below
+            output_loading_info=True,
+        )
+        name = type(model).__name__
+        refuse_misfit(
+            name,
+            [f"{key} is missing" for key in sorted(report["missing_keys"])]
+            + [f"{key} is {list(a)}, not {list(b)}" for key, a, b in sorted(report["mismatched_keys"])],
+        )
+        preparation, size, assumptions = read_processor(family, processor)
+    if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
+        assumptions += (f"{name} has no use for {len(unused)} of the tensors, such as {unused[0][:120]}.",)
+    outputs = ("logits",) if kind == "classifier" else ("logits", "pred_boxes")
+    description = Description(
+        kind=kind,
+        preparation=preparation,
+        names=tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels)),
+        size=size,
+        sigmoid=config.problem_type == "multi_label_classification" or config.num_labels == 1,
+        assumptions=assumptions,
+    )
+    return Loaded(_Outputs(model, outputs), outputs, description)
+
+
+def _architecture(family: str, stored: Mapping[str, Any]) -> Any:
+    saved_as = str(next(iter(stored.get("architectures") or ()), ""))
+    if family in DETECTORS and family in transformers.CONFIG_MAPPING and "Segmentation" not in saved_as:
+        return transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING[transformers.CONFIG_MAPPING[family]]
+    known = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(family, ())
+    choices = [known] if isinstance(known, str) else list(known)
+    if choices and (not saved_as or "ForImageClassification" in saved_as):
+        return getattr(transformers, saved_as if saved_as in choices else choices[0])
+    raise InputError(
+        f"This is {saved_as[:80] or 'a model'} of type {family}. From a folder, trtbuild builds the image "
+        f"classifiers of transformers {transformers.__version__}, and its {', '.join(DETECTORS)} detectors. "
+        'Load any other in Python: trtbuild.build(module, shapes="pixel_values:1x3x224x224").'
+    )
+
+
+def _cleaned(settings: Any) -> Any:
+    """At every depth, because a backbone has a config of its own."""
+    if isinstance(settings, list):
+        return list(map(_cleaned, settings))
+    if not isinstance(settings, Mapping):
+        return settings
+    for key, reason in _REFUSED.items():
+        if settings.get(key):
+            raise InputError(f"config.json has {key}, so it {reason}.")
+    kept = {
+        key: value if key in ("id2label", "label2id") else _cleaned(value)
+        for key, value in settings.items()
+        if not key.startswith("_") and key not in _DROPPED
+    }
+    for key in {"model_args", "backbone_kwargs"} & kept.keys():
+        plain_arguments(kept[key], f"{key} in config.json")
+    if kept.get("backbone_config"):
+        kept.pop("backbone", None)
+    for key in ("architecture", "backbone"):
+        if kept.get(key) is not None:
+            plain_name(kept[key], f"The {key} in config.json")
+    if kept.get("backbone") and (arguments := kept.get("backbone_kwargs")):
+        # Given these, transformers would ask the hub whether the name is one of its repositories.
+        del kept["backbone_kwargs"]
+        kept["backbone_config"] = {
+            "model_type": "timm_backbone",
+            "backbone": kept.pop("backbone"),
+            **{key: arguments[key] for key in ("out_indices", "output_stride") if key in arguments},
+        }
+    return kept
+
+
+@contextmanager
+def _offline_and_quiet() -> Iterator[None]:
+    """Some configs have a hub repository as a default. What the library would log is reported by the caller."""
+    hub, logs = huggingface_hub.constants, transformers.utils.logging
+    offline, verbosity = hub.HF_HUB_OFFLINE, logs.get_verbosity()
+    hook = logs.set_tqdm_hook(
+        lambda bar, arguments, keywords: bar(*arguments, **keywords | {"disable": True})
+    )
+    hub.HF_HUB_OFFLINE = True
+    logs.set_verbosity(logs.ERROR)
+    try:
+        yield
+    finally:
+        hub.HF_HUB_OFFLINE = offline
+        logs.set_verbosity(verbosity)
+        logs.set_tqdm_hook(hook)

@@ -1,0 +1,110 @@
+"""timm's classifiers, from a folder's config or from an architecture's name."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+
+from trtbuild.builder.architectures.module import unwrappings
+from trtbuild.builder.frontends.onnx.description import IMAGENET, Description
+from trtbuild.builder.frontends.pytorch.files import Tensors
+from trtbuild.builder.frontends.pytorch.loading import Loaded, load_weights
+from trtbuild.builder.frontends.pytorch.references import plain_arguments, plain_name
+from trtbuild.builder.passes.sizes import Size
+from trtbuild.core.errors import InputError
+
+_FITS = {"center": "crop", "squash": "stretch"}
+
+
+def model_names() -> list[str]:
+    return list(timm.list_models())
+
+
+def has_model(name: str) -> bool:
+    return bool(timm.is_model(name))
+
+
+def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None) -> Loaded:
+    name = plain_name(config.get("architecture"), "The architecture in config.json")
+    arguments = plain_arguments(config.get("model_args"), "model_args in config.json")
+    settings = config.get("pretrained_cfg") or config  # early configs are flat
+    names = config.get("label_names") or settings.get("label_names") or settings.get("labels")
+    if id2label := config.get("id2label"):  # saved by transformers' wrapper
+        names = [id2label[str(index)] for index in range(len(id2label))]
+    unwrapped = {key.removeprefix("timm_model."): x for key, x in tensors.items()}
+    loaded = _loaded(name, arguments, settings, unwrapped, size, names)
+    if config.get("problem_type") == "multi_label_classification":
+        return loaded._replace(description=loaded.description.model_copy(update={"sigmoid": True}))
+    return loaded
+
+
+def from_name(name: str, tensors: Tensors, size: Size | None) -> Loaded:
+    return _loaded(name, {}, {}, tensors, size, None)
+
+
+def _loaded(
+    name: str,
+    arguments: dict[str, Any],
+    own: Mapping[str, Any],
+    tensors: Tensors,
+    size: Size | None,
+    names: Any,
+) -> Loaded:
+    if not has_model(name):
+        raise InputError(
+            f"timm {timm.__version__} has no architecture {name!r}. Check the name, or upgrade timm."
+        )
+    usual: Any = timm.get_pretrained_cfg(name)
+    settings = {**(usual.to_dict() if usual else {}), **own}
+    trained_size = tuple(settings.get("input_size", (3, 224, 224))[1:])
+    if (classes := _classes(settings.get("classifier"), tensors)) is None:
+        raise InputError(
+            f"The weights have no {settings.get('classifier')!r:.80} layer, so they are not those of timm's "
+            f"{name} as a classifier. To build a backbone, give the module in Python."
+        )
+    built = size or trained_size
+    if settings.get("fixed_input_size") and not (usual and built == usual.input_size[1:]):
+        arguments = {"img_size": built, **arguments}
+    arguments = {**arguments, "num_classes": classes, "pretrained": False, "exportable": True}
+    module = timm.create_model(name, **arguments)
+    load_weights(module, tensors, f"timm's {name}")
+    assumptions = []
+    if not own:
+        assumptions.append(
+            f"A state dict does not say how it takes images. They are prepared as for timm's {name}."
+            f"{settings.get('tag', '')}. If training differed, set fit, mean and std."
+        )
+    elif not names and (subset := infer_imagenet_subset({"num_classes": classes})):
+        info = ImageNetInfo(subset)
+        names = [info.index_to_description(index) for index in range(classes)]
+        assumptions.append(
+            f"The config has no class names. As timm does, {classes} are taken for ImageNet's."
+        )
+    description = Description(
+        kind="classifier",
+        preparation=_preparation(settings, built),
+        names=names,
+        size=trained_size,
+        assumptions=tuple(assumptions),
+    )
+    return Loaded(module, ("logits",), description)
+
+
+def _classes(classifier: Any, tensors: Tensors) -> int | None:
+    layer = classifier[0] if isinstance(classifier, list | tuple) else classifier
+    return next((len(x[key]) for x in unwrappings(tensors) if (key := f"{layer}.weight") in x), None)
+
+
+def _preparation(settings: Mapping[str, Any], size: tuple[int, ...]) -> dict[str, Any]:
+    if (mode := settings.get("crop_mode") or "center") not in _FITS:
+        raise InputError(f"The config's crop_mode is {mode!r:.40}, and trtbuild has {' and '.join(_FITS)}.")
+    share = settings.get("crop_pct") or 0.875
+    return {
+        "fit": _FITS[mode],
+        "zoom": [math.floor(side / share) / side for side in size],
+        "interpolation": settings.get("interpolation", "bicubic"),
+        "mean": settings.get("mean", IMAGENET["mean"]),
+        "deviation": settings.get("std", IMAGENET["deviation"]),
+    }

@@ -1,0 +1,167 @@
+"""Resolve every default of the options against a graph, and refuse those that cannot apply to it."""
+
+import math
+from typing import Any, NamedTuple
+
+from trtbuild.builder.frontends.graphs import GraphSource, described_inputs
+from trtbuild.builder.graph import Graph, GraphError
+from trtbuild.builder.passes.detection import default_candidates
+from trtbuild.builder.passes.inputs import as_one_image, rebatch
+from trtbuild.builder.passes.resize import is_global_pool
+from trtbuild.builder.passes.sizes import (
+    SIZE_OPTIONS,
+    Size,
+    at_shapes,
+    at_sizes,
+    image_axes,
+    own_size,
+    size_range,
+)
+from trtbuild.core.bundle.head import Head
+from trtbuild.core.bundle.options import BuildOptions, Needs
+from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
+from trtbuild.core.errors import InputError
+
+
+class ImageModel(NamedTuple):
+    """What a frontend knows about a model that takes images, beside its graph. Options override most of it."""
+
+    stride: int
+    size: Size
+    scaling: dict[str, Any]
+    """The fields of the letterbox that training fixed."""
+    names: Any = None
+    family: str | None = None
+    assumptions: tuple[str, ...] = ()
+
+
+def resolve_tensors(
+    graph: Graph, options: BuildOptions, batched: tuple[str, ...], notes: tuple[str, ...] = ()
+) -> GraphSource:
+    """A graph with no head."""
+    notes += options.refuse(Needs.IMAGES, "only for detectors, and this graph has no Detect.")
+    before, shapes, resolved = graph, options.shapes or {}, {}
+    sized = [name for name in SIZE_OPTIONS if getattr(options, name)]
+    if shapes and sized:
+        raise InputError(f"{', '.join(sized)}: shapes is given too. Use one or the other.")
+    if shapes:
+        graph = at_shapes(graph, shapes)
+    elif sized:
+        axes = image_axes(graph)
+        sizes = size_range(options, own_size(graph, axes))
+        graph, resolved = at_sizes(graph, axes, sizes), sizes._asdict()
+    assumptions = _pooling_assumptions(before, graph)
+    if own_batch := [name for name in batched if shapes.get(name, (1,))[0] not in (1, -1)]:
+        if options.max_batch > 1:
+            raise InputError(f"max_batch: shapes sets the batch of {own_batch[0]!r} too. Write -1 there.")
+        batched = ()
+    if options.max_batch > 1 and not batched:
+        raise InputError(
+            "max_batch needs an input with a batch axis. Write -1 as the first size in its shape."
+        )
+    try:
+        graph = rebatch(graph, batched, options.batch)
+    except GraphError as error:
+        raise InputError(
+            f"The graph does not hold with max_batch={options.max_batch} as the first size of "
+            f"{', '.join(batched)}: {error}. Write -1 as the first size of just the inputs that have a batch, "
+            "and 0 for the batch in a reshape, or leave out max_batch."
+        ) from None
+    return GraphSource(
+        graph=graph,
+        options=options.resolved(opt_batch=options.batch[1], **resolved),
+        requested=options.given(),
+        inputs=described_inputs(graph, graph),
+        batched_inputs=batched,
+        assumptions=assumptions,
+        notes=notes,
+    )
+
+
+def _pooling_assumptions(before: Graph, after: Graph) -> tuple[str, ...]:
+    kept = {node.scope for node in after.nodes if is_global_pool(node)}
+    return tuple(
+        f"The pool at {node.scope} covered its whole input, so it is taken as global and grows with the size."
+        for node in before.nodes
+        if is_global_pool(node) and node.scope not in kept
+    )
+
+
+def resolve_images(
+    graph: Graph, model: ImageModel, options: BuildOptions, notes: tuple[str, ...] = ()
+) -> GraphSource:
+    head = head_of(graph)
+    notes += options.refuse(Needs.TENSORS, "this model takes images, so use size and max_batch.")
+    for name in SIZE_OPTIONS:
+        check_multiple(name, getattr(options, name) or (model.stride, model.stride), model.stride)
+    sizes = size_range(options, model.size)
+    resized = at_sizes(as_one_image(graph), {"images": (2, 3)}, sizes)
+    if head is None:
+        notes += options.refuse(Needs.BOXES, "only for detectors, and this model is a classifier.")
+    elif head.end_to_end:
+        notes += options.refuse(Needs.NMS, "this head is end to end and has no NMS. head=one2many has.")
+    if options.nms == "kernel" and options.max_candidates:
+        notes += ("max_candidates had no effect: it is for the NMS in a plan, and nms=kernel has none.",)
+    resolved = options.resolved(
+        **sizes._asdict(),
+        **(_selection(head, options, sizes.max_size) if head else {"nms": "none"}),
+        opt_batch=options.batch[1],
+        names=_names(options.names, model.names, classes=graph.taps["class_logits"].shape[-1]),
+        family=model.family,
+    )
+    letterbox = Preprocess(
+        size=sizes.size,
+        stride=model.stride,
+        fit="pad" if head else "crop",
+        layout="NCHW" if options.input == "float32" else "NHWC",
+        channels="BGR" if options.input == "uint8_bgr" else "RGB",
+        divide_by=255 if options.input == "float32" else 1,
+    )
+    batched = rebatch(resized, ["images"], options.batch)
+    return GraphSource(
+        graph=batched,
+        options=resolved,
+        requested=options.given(),
+        inputs=described_inputs(batched, batched),
+        batched_inputs=("images",),
+        letterbox=letterbox.model_copy(update=model.scaling),
+        head=head,
+        assumptions=model.assumptions + _pooling_assumptions(graph, resized),
+        notes=notes,
+    )
+
+
+def head_of(source: Graph) -> Head | None:
+    """`None` for a graph that finds no boxes."""
+    if (decode := next((node for node in source.nodes if node.op == "decode"), None)) is None:
+        return None
+    if decode.attrs.get("decoded"):
+        return Head(end_to_end=decode.attrs.get("end_to_end", False))
+    boxes, _, _, *extras = decode.inputs
+    shape = extras[0].shape[2:] if extras else ()
+    return Head(boxes="distances", bins=boxes.shape[2] // 4, logits=True, extra_shape=shape, **decode.attrs)
+
+
+def _selection(head: Head, options: BuildOptions, largest: Size) -> dict[str, Any]:
+    """How this head's boxes are chosen."""
+    chosen: dict[str, Any] = {}
+    if head.end_to_end:
+        chosen = {"iou": 1.0, "multi_label": options.multi_label or not options.agnostic}
+    if head.extra or head.end_to_end:
+        if options.nms == "efficient":
+            why = "this head needs no NMS" if head.end_to_end else f"it cannot carry {head.extra}"
+            raise InputError(f"nms=efficient does not apply: {why}. Leave it out: the outputs are the same.")
+        chosen["nms"] = "native" if options.nms == "auto" else options.nms
+    usual = default_candidates(options.conf, options.max_det, math.prod(largest), options.max_batch)
+    candidates = options.max_det if head.end_to_end else usual
+    return chosen | {"max_candidates": options.max_candidates or candidates}
+
+
+def _names(given: tuple[str, ...] | None, stored: Any, classes: int) -> tuple[str, ...]:
+    if given is not None and len(given) != classes:
+        raise InputError(f"names has {len(given)} entries, and the model has {classes} classes.")
+    names = given or (
+        stored if isinstance(stored, list | tuple) and len(stored) == classes else range(classes)
+    )
+    # A pickle can hold lone surrogates, which JSON cannot.
+    return tuple(str(name).encode(errors="replace").decode() for name in names)

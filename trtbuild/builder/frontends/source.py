@@ -1,0 +1,100 @@
+"""`Source`: what a build asks of a model, whatever it was read from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from numpy.typing import DTypeLike
+
+from trtbuild.builder.compiler import Toolchain
+from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.graph import Graph, Shape
+from trtbuild.core.bundle.adapter import Adapter
+from trtbuild.core.bundle.head import Head
+from trtbuild.core.bundle.manifest import Manifest, Patches, Quantization, TensorInfo
+from trtbuild.core.bundle.options import BuiltOptions
+from trtbuild.core.bundle.preprocess import Preprocess
+
+if TYPE_CHECKING:
+    from trtbuild.builder.samples import Samples
+    from trtbuild.builder.verification.run import EngineUnderTest
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What an engine takes and gives."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    batchable: bool
+    """Row i of each output depends on row i of the inputs alone."""
+    patches: Patches | None = None
+    head_outputs: tuple[TensorInfo, ...] | None = None
+    """Of the head plan, if `Source.has_head_plan`. It has the same inputs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    options: BuiltOptions
+    """Resolved against the model. `settled` resolves the few that depend on the toolchain."""
+    requested: dict[str, Any]
+    inputs: tuple[TensorInfo, ...]
+    """The model's own. The engine's differ where the option `input` changes their form."""
+    batched_inputs: tuple[str, ...]
+    graph: Graph | None = None
+    """`None` if TensorRT's parser reads the layers, and trtbuild does not."""
+    letterbox: Preprocess | None = None
+    """Only a model that takes images has one."""
+    head: Head | None = None
+    adapter: Adapter | None = None
+    quantization: Quantization | None = None
+    assumptions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    @abstractmethod
+    def node_count(self) -> int: ...
+
+    @abstractmethod
+    def largest_tensors(self) -> Iterator[tuple[Shape, DTypeLike]]: ...
+
+    def settled(self, toolchain: Toolchain, old: Manifest | None, has_calibration: bool) -> Self:
+        """With every option resolved. `old` is the manifest of the bundle being rebuilt."""
+        return self
+
+    @abstractmethod
+    def check(self, toolchain: Toolchain) -> None:
+        """Refuse, without building, what would otherwise be refused only during the build."""
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.options.min_agreement is not None and self.quantization is None
+
+    def calibrated(self, samples: "Samples") -> Self:
+        return self
+
+    @abstractmethod
+    def signature(self) -> Signature:
+        """This may run the model, so check any limit on its inputs first."""
+
+    @abstractmethod
+    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]: ...
+
+    @property
+    def has_head_plan(self) -> bool:
+        """A source that sets `head` gives `define_head` too."""
+        return self.head is not None and self.requested.get("nms", "auto") in ("auto", "kernel")
+
+    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+        """The network that ends in `Signature.head_outputs`. With `nms=kernel`, `define` is not called."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
+        """Its reference, and how a build is compared with that. This imports torch."""
+
+    @abstractmethod
+    def stored(self) -> tuple[str, bytes]:
+        """The name and content of the file that a bundle keeps to rebuild from."""

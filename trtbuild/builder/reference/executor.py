@@ -1,0 +1,130 @@
+"""Run a graph with torch on the CPU: the truth that builds are checked against, and the server without a GPU."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trtbuild.builder.graph import Graph, Node, Value
+from trtbuild.builder.reference.meanings.primitives import MEANINGS, padded
+from trtbuild.core.errors import InputError
+from trtbuild.runtime.tensors import to_host
+
+_ONEDNN_ACTIVATIONS = {"silu": "swish", "relu": "relu"}
+
+
+@dataclass
+class _Step:
+    run: Callable[..., Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    last_use_of: list[Value] = field(default_factory=list)
+
+
+class ReferenceExecutor:
+    """FP16 ops compute in FP32 and round their results, as tensor cores do."""
+
+    device = "cpu"
+
+    def __init__(self, graph: Graph, *, fuse: bool = False) -> None:
+        """`fuse` runs each convolution and its activation as one oneDNN call, for serving."""
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._steps = _fused_steps(graph) if fuse and _can_fuse() else [_step(node) for node in graph.nodes]
+        last_step = {x: step for step in self._steps for x in step.inputs}
+        self._constants = {
+            x: _tensor(x.data) for x in [*last_step, *graph.outputs.values()] if x.data is not None
+        }
+        for value, step in last_step.items():
+            if value not in graph.outputs.values():
+                step.last_use_of.append(value)
+
+    @torch.inference_mode()
+    def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        live = self._constants | {x: _tensor(to_host(inputs[name])) for name, x in self._inputs.items()}
+        for step in self._steps:
+            try:
+                results = step.run(
+                    *(live[x].float() if x.dtype == "float16" else live[x] for x in step.inputs)
+                )
+            except (RuntimeError, IndexError) as error:  # such as two inputs with different batch sizes
+                raise InputError(f"These tensors fail at {step.outputs[0].name}: {error}") from error
+            for value, result in zip(
+                step.outputs, results if isinstance(results, list) else [results], strict=True
+            ):
+                live[value] = result.to(getattr(torch, value.dtype))
+            for value in step.last_use_of:
+                del live[value]
+        return {name: live[y].numpy().copy() for name, y in self._outputs.items()}
+
+    def close(self) -> None:
+        self._steps, self._constants = [], {}
+
+
+def _tensor(array: Any) -> Tensor:
+    usable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if usable else np.array(array, order="C"))
+
+
+def _step(node: Node) -> _Step:
+    return _Step(functools.partial(MEANINGS[node.op], **node.attrs), node.inputs, node.outputs)
+
+
+def _fused_conv(
+    weight: Any, bias: Any, attrs: Mapping[str, Any], activation: str
+) -> Callable[[Tensor], Tensor]:
+    pads, groups = attrs.get("pads", (0, 0, 0, 0)), attrs.get("groups", 1)
+    geometry = list(attrs.get("strides", (1, 1))), list(attrs.get("dilations", (1, 1))), groups
+    offsets = None if bias is None else _tensor(bias)
+
+    # oneDNN's layout depends on the input's shape and on the threads. Given another, it repacks at every call.
+    @functools.lru_cache(maxsize=1)
+    def packed(shape: torch.Size, padding: tuple[int, ...], _threads: int) -> Any:
+        return torch.ops.mkldnn._reorder_convolution_weight(_tensor(weight), padding, *geometry, shape)
+
+    def run(x: Tensor) -> Tensor:
+        x, padding = padded(x, pads, 0)
+        x = x.contiguous(memory_format=torch.channels_last)
+        kernel = packed(x.shape, tuple(padding), torch.get_num_threads())
+        y: Tensor = torch.ops.mkldnn._convolution_pointwise(
+            x, kernel, offsets, padding, *geometry, activation, [], ""
+        )
+        return y
+
+    return run
+
+
+@functools.cache
+def _can_fuse() -> bool:
+    """These are the ops that torch.compile emits. They are private, so try them before relying on them."""
+    try:
+        run = _fused_conv(np.full((1, 1, 1, 1), 2, np.float32), None, {}, "swish")
+        return bool(torch.allclose(run(torch.ones(1, 1, 1, 1)), torch.nn.functional.silu(torch.tensor(2.0))))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _fused_steps(graph: Graph) -> list[_Step]:
+    uses = Counter([x for node in graph.nodes for x in node.inputs] + list(graph.outputs.values()))
+    reader = {x: node for node in graph.nodes for x in node.inputs}
+    steps, absorbed = [], set()
+    for node in graph.nodes:
+        if node in absorbed:
+            continue
+        is_conv = node.op in ("conv", "quantized_conv") and node.inputs[1].data is not None
+        if not is_conv or node.inputs[0].dtype != "float32" or node.attrs.get("pads") == "same":
+            steps.append(_step(node))
+            continue
+        (x, weight, *bias), (y,) = node.inputs, node.outputs
+        last = node
+        if uses[y] == 1 and y in reader and reader[y].op in _ONEDNN_ACTIVATIONS:
+            absorbed.add(last := reader[y])
+        activation = _ONEDNN_ACTIVATIONS.get(last.op, "none")
+        run = _fused_conv(weight.data, bias[0].data if bias else None, node.attrs, activation)
+        steps.append(_Step(run, (x,), last.outputs))
+    return steps

@@ -1,0 +1,214 @@
+"""`build`: read, calibrate, compile, verify."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+
+from trtbuild.builder.compiler import Toolchain, resolve_toolchain
+from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.compiler.plan import compile_network
+from trtbuild.builder.frontends.read import ModelInput, WeightsInput, identify
+from trtbuild.builder.frontends.source import Signature, Source
+from trtbuild.builder.passes.patches import patch_notes
+from trtbuild.builder.quantize.request import caveats
+from trtbuild.builder.reference.network.record import NetworkRecord, read_network
+from trtbuild.core.bundle.files import HEAD_PLAN, PLAN, Bundle, describe_file
+from trtbuild.core.bundle.keywords import BuildKeywords
+from trtbuild.core.bundle.manifest import Manifest, Patches, Verification, objects_covered
+from trtbuild.core.bundle.options import BuildOptions
+from trtbuild.core.errors import InputError
+from trtbuild.core.tasks import task_of
+from trtbuild.core.tasks.classify import Classify
+from trtbuild.core.tasks.tensors import Tensors
+from trtbuild.runtime.tensorrt.flavors import each_warning_once
+from trtbuild.version import __version__
+
+if TYPE_CHECKING:
+    from trtbuild.builder.samples import Calibration, Samples
+
+_log = logging.getLogger("trtbuild.build")
+_RTX_NOTE = (
+    "This plan loads only in TensorRT-RTX. For trtexec, Triton or DeepStream, build with flavor=tensorrt."
+)
+_KERNEL_NOTE = (
+    "With nms=kernel, only predict gives detections. The plan ends in the head's raw tensors, so infer, /v2, "
+    "the downloaded plan and Triton give those. nms=auto adds a plan that ends in detections."
+)
+
+
+class Prepared(NamedTuple):
+    source: Source
+    toolchain: Toolchain
+    samples: "Samples | None"
+    """The caller's, or drawn images if the model takes images and is to be verified."""
+    old: Manifest | None
+    """Of the bundle being rebuilt."""
+
+
+class _Built(NamedTuple):
+    plan: bytes
+    network: NetworkRecord | None
+    """To verify in its place, if no GPU here can run it."""
+    taps: dict[str, str]
+    plugins: set[str]
+
+
+def prepare(
+    model: ModelInput,
+    weights: WeightsInput | None,
+    calibration: "Calibration | None",
+    options: Mapping[str, Any],
+    max_pixels: int | None = None,
+) -> Prepared:
+    """Check all of the caller's input, and build nothing. `max_pixels` bounds each calibration image."""
+    prepared = _read(model, weights, calibration, options, max_pixels)
+    prepared.source.check(prepared.toolchain)
+    return prepared
+
+
+@each_warning_once()
+def build(
+    model: ModelInput,
+    *,
+    weights: WeightsInput | None = None,
+    calibration: "Calibration | None" = None,
+    **options: Unpack[BuildKeywords],
+) -> Bundle:
+    """Build and verify an engine, in the calling process.
+
+    `model` is a checkpoint's path, a state dict, an ONNX file, a torch module or ExportedProgram, a Hugging Face
+    or timm folder, a frozen TensorFlow graph, a bundle to build again, or
+    graph JSON (a path or a dict), whose tensors come from `weights`.
+    `calibration` is samples to verify on and to calibrate INT8 and FP8: a folder, a zip, or a list of images
+    (paths, bytes, RGB arrays) or of tensors (.npy, .npz, arrays, dicts by input). See `BuildOptions` for the rest.
+    """
+    _log.info("Reading the weights")
+    source, toolchain, samples, old = _read(model, weights, calibration, options)
+    if samples and source.needs_calibration:
+        source = source.calibrated(samples)
+    kit, verifies = toolchain.kit, source.options.verify
+    signature = source.signature()  # first, because it names a shape that the model cannot take
+    _log.info("Building with %s %s for %s", kit.flavor, kit.version, ", ".join(toolchain.targets))
+    (plan, network, taps, plugins), head = _compile(source, signature, toolchain)
+
+    name, content = source.stored()
+    manifest = Manifest(
+        format=2 if source.options.nms == "kernel" or (source.letterbox and not source.graph) else 1,
+        trtbuild_version=__version__,
+        flavor=kit.flavor,
+        tensorrt_version=kit.version,
+        targets=toolchain.targets,
+        plugins=tuple(sorted(plugins)),
+        task=_task(source, signature),
+        options=source.options,
+        requested=source.requested,
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        batched_inputs=source.batched_inputs,
+        batchable=signature.batchable,
+        names=source.options.names or (),
+        letterbox=source.letterbox,
+        head=source.head,
+        adapter=source.adapter,
+        assumptions=source.assumptions,
+        notes=tuple(_notes(source, old, signature.patches)),
+        quantization=source.quantization,
+        patches=signature.patches,
+        verification=Verification(status="skipped"),
+        files={PLAN: describe_file(plan), name: describe_file(content)},
+        head_plan=describe_file(head.plan) if head else None,
+        head_outputs=signature.head_outputs,
+        objects_covered=None if source.adapter else objects_covered(source.options, source.head),
+    )
+    bundle = Bundle(manifest, plan, content, {HEAD_PLAN: head.plan} if head else {})
+    if not verifies:
+        return bundle
+    from trtbuild.builder.verification.run import verify  # imports torch
+
+    under_test = replace(
+        source.under_test(manifest, samples), read_network=partial(_network_of, source, toolchain)
+    )
+    _log.info("Verifying against %s", under_test.reference)
+    return verify(bundle, under_test, toolchain, network, taps, head.network if head else None)
+
+
+def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tuple[_Built, _Built | None]:
+    """The bundle's plan, and the head plan if that is a second one."""
+
+    def built(define: Callable[[Toolchain], AbstractContextManager[Network]], reports: bool) -> _Built:
+        with define(toolchain) as net:
+            plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain, reports)
+            reads_back = source.options.verify and not toolchain.gpu
+            network = read_network(net.trt, net.definition) if reads_back else None
+            return _Built(plan, network, net.taps, net.plugins)
+
+    if source.options.nms == "kernel":
+        return built(source.define_head, True), None
+    # Threads gain nothing: RTX runs one build at a time, and `tensorrt` would spoil its own timings.
+    return built(source.define, True), built(source.define_head, False) if source.has_head_plan else None
+
+
+def _task(source: Source, signature: Signature) -> str:
+    if source.head:  # a head plan's outputs do not tell
+        return task_of(["bboxes", "scores", source.head.extra or ""]).name
+    if source.letterbox and source.graph is None:  # its outputs have the file's own names
+        return Classify.name
+    return task_of([y.name for y in signature.outputs]).name if source.letterbox else Tensors.name
+
+
+def _network_of(source: Source, toolchain: Toolchain) -> NetworkRecord:
+    """The head plan's, if there is one, because that has no NMS."""
+    with (source.define_head if source.has_head_plan else source.define)(toolchain) as net:
+        return read_network(net.trt, net.definition)
+
+
+def _read(
+    model: ModelInput,
+    weights: WeightsInput | None,
+    calibration: "Calibration | None",
+    options: Mapping[str, Any],
+    max_pixels: int | None = None,
+) -> Prepared:
+    found = identify(model)
+    source = found.read(BuildOptions.parse(options, partial=found.is_rebuild), weights)
+    toolchain = resolve_toolchain(source.options)
+    source = source.settled(toolchain, found.manifest, calibration is not None)
+    return Prepared(source, toolchain, _samples(source, calibration, max_pixels), found.manifest)
+
+
+def _samples(source: Source, calibration: "Calibration | None", max_pixels: int | None) -> "Samples | None":
+    as_tensors, verifies = source.letterbox is None or source.graph is None, source.options.verify
+    if calibration is not None and not (verifies or source.needs_calibration):
+        raise InputError(
+            "calibration samples are used to verify, and verify is off. Leave out one of the two."
+        )
+    if calibration is None and (as_tensors or not verifies):
+        return None
+    from trtbuild.builder.samples import read_samples
+    from trtbuild.builder.verification.given import fit_samples  # imports OpenCV
+
+    samples = read_samples(
+        calibration, to_calibrate=source.needs_calibration, max_pixels=max_pixels, as_tensors=as_tensors
+    )
+    return fit_samples(samples, source.inputs) if as_tensors else samples
+
+
+def _notes(source: Source, old: Manifest | None, patches: Patches | None) -> Iterator[str]:
+    if source.options.flavor == "rtx":
+        yield _RTX_NOTE
+    if source.options.nms == "kernel":
+        yield _KERNEL_NOTE
+    if old and old.unknown_options:
+        note = (
+            f"This rebuild leaves out options of trtbuild {old.trtbuild_version} that {__version__} does not know: "
+            f"{', '.join(map(ascii, old.unknown_options))}. To keep them, upgrade and rebuild the original."
+        )
+        _log.warning("%s", note)
+        yield note
+    yield from source.notes
+    if source.quantization:
+        yield from caveats(source.quantization, source.options)
+    yield from patch_notes(patches)

@@ -1,0 +1,153 @@
+"""Compare a model that takes images with its reference."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtbuild.builder.graph import Graph
+from trtbuild.builder.passes.detection import head_tensors, is_detector, logit
+from trtbuild.builder.passes.pipeline import as_truth, folded
+from trtbuild.builder.passes.qdq import quantize
+from trtbuild.builder.reference.executor import ReferenceExecutor
+from trtbuild.builder.samples import Samples, variants
+from trtbuild.builder.verification.decoded import comparable
+from trtbuild.builder.verification.run import Findings
+from trtbuild.builder.verification.synthetic import probe_images
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.options import BuildOptions
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.decode import Pixels
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, Run, row_of, with_limits, worst_of
+from trtbuild.runtime.selfcheck.heads import anchor_check
+from trtbuild.runtime.selfcheck.probes import Probe, image_input, image_probe, sure_candidates
+from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
+
+_NO_DETECTION = (
+    "The head's tensors agree, but no sample had a detection. Give calibration images of your objects."
+)
+_QUANTISED = "The reference was the quantised graph. Agreement, not this report, says how near it is to FP32."
+# After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
+_FLIPS = 2
+_Size = tuple[int, int]
+_Answer = Callable[[int, _Size], Outputs]
+"""The outputs for one sample at one size."""
+
+
+@dataclass(frozen=True)
+class ImageVerifier:
+    manifest: Manifest
+    graph: Graph
+    preprocess: Preprocess
+    samples: Samples
+
+    def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
+        options, comparison = self.manifest.options, Comparison(self.manifest.options, arithmetic)
+        candidates, anchors = 0, []
+        for indices, size in self._groups(batches):
+            actual = run(self._inputs(indices, self.preprocess, size))
+            for row, index in enumerate(indices):
+                self._add(comparison, row_of(actual, row), expected := self._reference(index, size))
+                anchors += [anchor_check(actual, expected)] if "anchors" in actual else []
+                candidates = max(candidates, _candidates(expected["class_logits"], options))
+        found = Findings(str(self.samples), comparison.checks() + worst_of(anchors), batches=set(batches))
+        if self.manifest.quantization:
+            found.checks = with_limits(found.checks, self._limits_with_flips)
+            found.notes.append(_QUANTISED)
+        if options.nms != "none":
+            found.detections = comparison.matched
+            if candidates > (options.max_candidates or 0) and not self.manifest.plan_is_head:
+                found.notes.append(
+                    f"A sample had {candidates} candidates, over max_candidates: the plan's NMS saw only the best."
+                )
+        if not (candidates if found.detections is None else found.detections):
+            found.doubts.append(_NO_DETECTION)
+        return found
+
+    def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
+        options = self.manifest.options
+        if options.nms == "none" and self._has_queries:  # the rows have no firm order
+            return
+        before_nms = ReferenceExecutor(self._as_built(self.graph).with_taps()).infer
+        for image in probe_images(self.graph, self.preprocess, options):
+            expected = before_nms({"images": image_input(image, self.preprocess.plain())})
+            probe = image_probe(image, expected, self.manifest)
+            # With no detection to find, an engine that returns none would pass.
+            if options.nms == "none" or sure_candidates(probe, options, TOLERANCES[arithmetic]).scores.size:
+                yield probe
+
+    @property
+    def _is_decoded(self) -> bool:
+        return self.manifest.head is not None and self.manifest.head.boxes == "corners"
+
+    @property
+    def _has_queries(self) -> bool:
+        return self._is_decoded and self.manifest.head is not None and self.manifest.head.end_to_end
+
+    def _as_built(self, truth: Graph) -> Graph:
+        """An 8-bit build is compared with a graph that rounds where it does."""
+        found = self.manifest.quantization
+        return quantize(folded(truth), self.manifest.options.precision, found.scales) if found else truth
+
+    @functools.cached_property
+    def _images(self) -> list[Pixels]:
+        return variants(self.samples.images)
+
+    @functools.cached_property
+    def _reference(self) -> _Answer:
+        return self._answers(self._as_built(as_truth(self.graph, self.manifest.options)))
+
+    def _inputs(self, indices: list[int], form: Preprocess, size: _Size) -> Outputs:
+        sized = form.model_copy(update={"size": size})
+        return {"images": preprocessed([self._images[index] for index in indices], sized)[0]}
+
+    def _answers(self, graph: Graph) -> _Answer:
+        """A reference takes each image alone, once."""
+        tapped = graph.with_taps()
+        if is_detector(self.graph) and not self._is_decoded:
+            tapped.outputs["anchors"] = head_tensors(tapped)["anchors"]
+        infer, plain = ReferenceExecutor(tapped).infer, self.preprocess.plain()
+        return functools.cache(lambda index, size: infer(self._inputs([index], plain, size)))
+
+    def _add(self, comparison: Comparison, actual: Outputs, expected: Outputs) -> None:
+        selects = self.manifest.options.nms != "none"
+        names = self.graph.taps if selects else [name for name in expected if name != "anchors"]
+        if self._is_decoded:
+            for compared in comparable(actual, expected, ranked=self._has_queries):
+                comparison.add_tensor(*compared)
+        for name in () if self._is_decoded else names:
+            comparison.add_tensor(name, actual[name], expected[name])
+        if selects:
+            comparison.add_detections(actual, expected)
+
+    def _groups(self, batches: list[int]) -> Iterator[tuple[list[int], _Size]]:
+        """Each batch size and every sample at the opt size, and one sample at each extreme."""
+        options, count, start = self.manifest.options, len(self.samples.images), 0
+        for rows in [*batches, *[1] * (count - sum(batches))]:
+            yield [(start + row) % len(self._images) for row in range(rows)], self.preprocess.size
+            start += rows
+        for size in (options.min_size, options.max_size):
+            if size and size != self.preprocess.size:
+                yield [count - 1], size
+
+    @functools.cached_property
+    def _limits_with_flips(self) -> dict[tuple[str, str], float]:
+        """A multiple of how far the quantised graph itself is from the FP32 one."""
+        options = self.manifest.options
+        noise = Comparison(options, options.precision)
+        exact = self._answers(as_truth(self.graph, options))
+        for (index,), size in self._groups([1]):
+            self._add(noise, self._reference(index, size), exact(index, size))
+        return {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
+
+
+def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:
+    if class_logits.ndim == 2:  # a classifier always has an answer
+        return 1
+    above = class_logits > logit(options.conf)
+    count = int(np.sum(above if options.multi_label else above.any(axis=2)))
+    return count if options.iou < 1 else min(count, options.max_det)

@@ -1,0 +1,65 @@
+"""How an image is prepared for a model, as a bundle's manifest records it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from trtbuild.core.errors import InputError
+
+MAX_ZOOM = 4
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+_Zoom = Annotated[float, Field(ge=1, le=MAX_ZOOM)]
+_Spread = Annotated[float, Field(gt=0)]
+
+
+class Preprocess(BaseModel):
+    """How an image becomes the input: scale it, centre it, and fill or cut off the rest."""
+
+    model_config = ConfigDict(frozen=True)
+
+    size: tuple[int, int]
+    stride: int
+    fit: Literal["pad", "crop", "stretch"] = "pad"
+    """`pad` shows the whole image. `stretch` gives it the input's proportions. `crop` keeps its own and cuts
+    the longer side if the input is square, and otherwise stretches."""
+    fill: int = Field(default=114, ge=0, le=255)
+    interpolation: Interpolation = "bilinear"
+    layout: Literal["NCHW", "NHWC"]
+    channels: Literal["RGB", "BGR"]
+    divide_by: int = Field(ge=1)
+    # The rest are written only where they are set: a Triton model's versions must have equal recipes, as text.
+    zoom: tuple[_Zoom, _Zoom] = Field(default=(1, 1), exclude_if=lambda zoom: zoom == (1, 1))
+    """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
+    antialias: bool = Field(default=True, exclude_if=bool)
+    """For `crop` and `stretch`. `pad` never antialiases."""
+    mean: tuple[float, float, float] = Field(default=(0, 0, 0), exclude_if=lambda mean: mean == (0, 0, 0))
+    deviation: tuple[_Spread, _Spread, _Spread] = Field(
+        default=(1, 1, 1), exclude_if=lambda x: x == (1, 1, 1)
+    )
+    """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""
+
+    def by_plane(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and deviation, in the input's order of channels."""
+        step = -1 if self.channels == "BGR" else 1
+        return self.mean[::step], self.deviation[::step]
+
+    def input_shape(self, batch: int) -> tuple[int, ...]:
+        return (batch, 3, *self.size) if self.layout == "NCHW" else (batch, *self.size, 3)
+
+    def plain(self) -> Self:
+        """The same, in the form that a source graph takes: RGB NCHW in [0, 1]."""
+        return self.model_copy(update={"layout": "NCHW", "channels": "RGB", "divide_by": 255})
+
+    def scaling(self) -> dict[str, Any]:
+        """The fields that training fixed, which hold for any size and form of input."""
+        return {name: getattr(self, name) for name in ("fit", "interpolation", "zoom", "antialias")}
+
+
+def check_multiple(name: str, size: tuple[int, int], stride: int) -> None:
+    for axis, side in zip(("height", "width"), size, strict=True):
+        if side % stride:
+            below = side - side % stride
+            nearest = " or ".join(str(n) for n in (below, below + stride) if n)
+            raise InputError(
+                f"The {axis} {side} in {name} is not a multiple of the model's stride, {stride}. Use {nearest}."
+            )

@@ -1,0 +1,109 @@
+"""Writes that either finish or leave nothing behind, and archives that cannot exhaust memory."""
+
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtbuild.core.errors import InputError, LimitError
+
+MIB = 1 << 20
+# Trained weights shrink by about a tenth, so a high ratio on a large archive marks a bomb.
+_ALWAYS_ALLOWED_BYTES = 256 * MIB
+_MAX_EXPANSION_RATIO = 20
+
+
+def in_units(count: int) -> str:
+    return f"{count / 1e6:,.2f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("TRTBUILD_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtbuild"
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _scratch_beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{uuid.uuid4().hex}.partial")
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_file(path: Path, content: bytes) -> None:
+    scratch = _scratch_beside(path)
+    try:
+        _write_durably(scratch, content)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """Create or replace the folder `path`, so that readers never see part of it."""
+    fresh, previous = _scratch_beside(path), _scratch_beside(path)
+    try:
+        fresh.mkdir()
+        for name, content in files.items():
+            _write_durably(fresh / name, content)
+        if path.exists():
+            path.rename(previous)
+        fresh.rename(path)
+    finally:
+        if previous.exists() and not path.exists():
+            previous.rename(path)
+        shutil.rmtree(fresh, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)
+
+
+def expansion_limit(file_bytes: int) -> int:
+    """How many bytes a file of this size may become in memory."""
+    return max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION_RATIO * file_bytes)
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open an untrusted zip. Damage found while reading it becomes an `InputError`."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            expanded = sum(entry.file_size for entry in archive.infolist())
+            if expanded > (limit := expansion_limit(path.stat().st_size)):
+                raise LimitError(
+                    f"{path.name} would expand to {expanded // MIB} MiB, over the limit of "
+                    f"{limit // MIB} MiB for an archive of its size. Save it without compression."
+                )
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError, OSError) as error:
+        raise InputError(
+            f"{path.name} is a truncated or damaged zip archive ({error}). Copy or download it again."
+        ) from error
+
+
+def read_entry(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Read one entry, never inflating more than the size it declared."""
+    try:
+        entry = archive.getinfo(name)
+    except KeyError:
+        raise zipfile.BadZipFile(f"the entry {name} is missing") from None
+    if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(
+            f"The zip entry {name} is encrypted, or compressed with something other than deflate."
+        )
+    with archive.open(entry) as file:
+        return file.read(entry.file_size)

@@ -1,0 +1,113 @@
+"""Any common image file to upright 8-bit RGB."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from trtbuild.core.errors import InputError, LimitError
+from trtbuild.core.files import read_bytes
+
+Pixels = NDArray[np.uint8]
+ImageInput = str | os.PathLike[str] | bytes | NDArray[Any]
+MAX_PIXELS = 80_000_000
+# Listed so that an upload cannot reach Pillow's rarer decoders, one of which runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
+_SIGNATURE = re.compile(
+    rb"\xff\xd8|\x89PNG|RIFF....WEBP|BM.{13}\x00|GIF8|II[*+]|MM\x00[*+]|....ftyp(?:....){0,12}avi[fs]",
+    re.DOTALL,
+)
+_HEIC = re.compile(rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_BYTE = np.dtype(np.uint8)
+_TIFF_KIND, _TIFF_SUBIMAGES = 254, 330
+
+
+class FirstFrame(np.ndarray[Any, np.dtype[np.uint8]]):
+    """The pixels of a file that holds more frames or pages, so that the result can say so."""
+
+
+def starts_like_image(head: bytes) -> bool:
+    return bool(_SIGNATURE.match(head) or _HEIC.match(head))
+
+
+def read_image(image: ImageInput, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Pixels:
+    if type(image) is np.ndarray and image.shape[2:] == (3,) and image.dtype == _BYTE and image.size:
+        return np.ascontiguousarray(image)  # the usual frame, quickly
+    if isinstance(image, str | os.PathLike):
+        return decode_image(read_bytes(Path(image)), str(image), max_pixels)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return decode_image(bytes(image), label, max_pixels)
+    if isinstance(image, Image.Image):
+        return _to_rgb(ImageOps.exif_transpose(image))
+    if hasattr(image, "__cuda_array_interface__"):
+        raise InputError(f"{label} is on a GPU, and this runs on the CPU. Copy it, or load with device=cuda.")
+    if not isinstance(image, np.ndarray):
+        raise InputError(f"{label} is a {type(image).__name__}. Give a path, a file's bytes or an RGB array.")
+    check_array(image.dtype, image.shape, label)
+    if isinstance(image, FirstFrame):
+        return read_image(np.asarray(image)).view(FirstFrame)
+    channels = np.atleast_3d(image)
+    return np.ascontiguousarray(channels.repeat(3, axis=2) if channels.shape[2] == 1 else channels[..., :3])
+
+
+def check_array(dtype: np.dtype[Any], shape: tuple[int, ...], label: str) -> None:
+    if dtype != _BYTE or not all(shape) or shape[2:] not in ((), (1,), (3,), (4,)) or len(shape) < 2:
+        raise InputError(
+            f"{label} is {dtype} with shape {list(shape)}. An array must be uint8, height x width x 3, RGB."
+        )
+
+
+def decode_image(content: bytes, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Pixels:
+    if not content:
+        raise InputError(f"{label} is empty.")
+    # Checked here because Ultralytics, if it is imported, makes Pillow install packages for an unknown file.
+    if not _SIGNATURE.match(content):
+        if _HEIC.match(content):
+            raise InputError(f"{label} is HEIC, which is not supported. Convert it to JPEG or PNG.")
+        raise InputError(f"{label} is not an image in a supported format ({', '.join(_FORMATS)}).")
+    too_large = f"over the limit of {max_pixels:,} pixels. Scale it down."
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:  # reads only the header
+            if image.width * image.height > max_pixels:
+                raise LimitError(f"{label} is {image.width}x{image.height}, {too_large}")
+            if _is_thumbnail(image):
+                raise InputError(f"{label} is camera RAW, which is not supported. Convert it to JPEG or PNG.")
+            ImageOps.exif_transpose(image, in_place=True)
+            pixels = _to_rgb(image)
+            return pixels.view(FirstFrame) if _has_more_frames(image) else pixels
+    except InputError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise LimitError(f"{label} claims a size {too_large}") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{label} is truncated or damaged in its header.") from None
+    except Exception as error:  # Pillow's parsers raise many kinds on damaged data
+        raise InputError(f"{label} is truncated or damaged: {error}.") from error
+
+
+def _is_thumbnail(image: Image.Image) -> bool:
+    """A RAW file is a TIFF whose first image, the only one that Pillow reads, is a small preview."""
+    tags = getattr(image, "tag_v2", {})
+    return bool(tags.get(_TIFF_KIND, 0) & 1) and _TIFF_SUBIMAGES in tags
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    try:  # a phone's JPEG has depth maps and previews, which are not frames
+        return image.format != "MPO" and bool(getattr(image, "is_animated", False))
+    except Exception:  # there is a second frame, and it is damaged
+        return True
+
+
+def _to_rgb(image: Image.Image) -> Pixels:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

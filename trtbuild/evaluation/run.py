@@ -1,0 +1,102 @@
+"""`evaluate`: a bundle's accuracy on a dataset."""
+
+import functools
+import os
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from trtbuild.core.bundle.files import Bundle, read_manifest
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.errors import InputError
+from trtbuild.core.tasks import task_for
+from trtbuild.core.tasks.pose import Pose
+from trtbuild.core.tasks.results import Result
+from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.evaluation.dataset import Example, ModelInfo
+from trtbuild.evaluation.formats import read_dataset
+from trtbuild.evaluation.scoring import Report, score
+from trtbuild.runtime.tiled import tiling_for
+
+_EVALUATION_CONF = 0.001
+
+
+def evaluate(
+    path: Path,
+    data: Path,
+    start: Callable[[Bundle, str], AbstractContextManager[Callable[..., Sequence[Result]]]],
+    *,
+    split: str | None = None,
+    images: Path | None = None,
+    strict: bool = False,
+    plots: bool = False,
+    thresholds: Mapping[str, Any] | None = None,
+    tile: Any = None,
+    overlap: float | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+    track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
+) -> Report:
+    """`start` loads the bundle, once every label has been checked. It is told the folder of the images.
+
+    It gives a function that takes images, thresholds and tiles as `Model.predict` does.
+    """
+    bundle = Bundle.open(path)
+    model_info, options = _model_info(bundle.manifest, path), bundle.manifest.options
+    if plots and not model_info.detector:
+        raise InputError("--plot draws detections' precision, and this is a classifier. Leave it out.")
+    given = {name: value for name, value in (thresholds or {}).items() if value is not None}
+    if given and not model_info.detector:
+        raise InputError(f"{', '.join(given)}: only for detectors, and this is a classifier.")
+    if bundle.manifest.head_outputs:
+        given.setdefault("conf", _lowest_conf(bundle.manifest))
+    Thresholds.of(bundle.manifest, **given)  # before the labels are read
+    if tiling_for(bundle.manifest, tile, overlap, None):
+        given |= {"tile": tile, "overlap": overlap}
+    dataset = read_dataset(data, model_info, split=split, images=images, strict=strict)
+    if model_info.detector and "conf" not in given and options.conf > _EVALUATION_CONF:
+        warn(
+            f"The bundle has no head plan, and drops detections that score {options.conf:g} or less, which lowers "
+            f"mAP. For figures that compare with published ones, score this rebuild:\n  {_rebuild_command(path)}"
+        )
+    folder = os.path.commonpath([example.image.absolute().parent for example in dataset.examples])
+    with start(bundle, folder) as predict:
+        batch = options.max_batch if tile is None else 1  # one large image's tiles fill the batches
+        return score(functools.partial(predict, **given), dataset, model_info, batch=batch, track=track)
+
+
+def check_comparable(path: Path, other: Path, conf: float | None) -> None:
+    """Refuse two bundles whose figures would not mean the same."""
+    own, theirs = read_manifest(path), read_manifest(other)
+    if own.task != theirs.task:
+        raise InputError(
+            f"{path} is for {own.task}, and {other} for {theirs.task}. Compare models of one task."
+        )
+    (low, _), (high, limited) = sorted([(_lowest_conf(own), path), (_lowest_conf(theirs), other)])
+    if conf is None and task_for(own).has_boxes and low < high > _EVALUATION_CONF:
+        raise InputError(
+            f"{limited} drops detections that score {high:g} or less, and the other bundle does not, so their "
+            f"mAP would not compare. Add --conf {high:g}, or use this rebuild:\n  {_rebuild_command(limited)}"
+        )
+
+
+def _lowest_conf(manifest: Manifest) -> float:
+    return min(manifest.options.conf, _EVALUATION_CONF) if manifest.head_outputs else manifest.options.conf
+
+
+def _model_info(manifest: Manifest, bundle: Path) -> ModelInfo:
+    task = task_for(manifest)
+    if not (task.has_boxes or task.ranks_classes):
+        takes = f"is for {manifest.task}" if manifest.letterbox else "takes tensors, not images"
+        raise InputError(f"This engine {takes}, so it has no accuracy to measure.")
+    if not task.gives_results(manifest):
+        raise InputError(f"This engine has no NMS. Score this rebuild:\n  {_rebuild_command(bundle)}")
+    points = manifest.head.extra_shape[0] if manifest.head and manifest.head.extra == Pose.extra else 0
+    return ModelInfo(task.name, manifest.names, points)
+
+
+def _rebuild_command(bundle: Path) -> str:
+    source = bundle.resolve() if bundle.name in ("", "..") or str(bundle).startswith("-") else bundle
+    rebuilt = source.with_name(f"{source.stem}-eval.trt")
+    return shlex.join(["trtbuild", "build", str(source), "-o", str(rebuilt), "--nms", "auto"])

@@ -1,1 +1,0 @@
-"""Is an engine right? Verification, and scores on labelled images."""

@@ -1,1 +1,0 @@
-"""Accuracy on labelled pictures: datasets, the COCO evaluator, and the plot."""

@@ -1,0 +1,1 @@
+"""The GPU: its memory, streams and images."""

@@ -1,0 +1,1 @@
+"""From a head's tensors to its detections."""

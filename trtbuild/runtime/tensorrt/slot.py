@@ -1,0 +1,234 @@
+"""One set of buffers with its own stream, and a CUDA graph for each input shape. One thread uses it at a time."""
+
+import functools
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtbuild.builder.compiler.caches import ContextFactory
+from trtbuild.core.bundle.manifest import TensorInfo
+from trtbuild.core.bundle.tensors import Shape
+from trtbuild.core.errors import DeviceError, InputError
+from trtbuild.runtime.device.buffers import Allocator, MemoryMeter
+from trtbuild.runtime.device.gpu import Gpu, driver
+from trtbuild.runtime.device.stream import Stream
+from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
+from trtbuild.runtime.tensors import DeviceArray, Outputs, cuda_interface, to_host
+
+MAX_CUDA_GRAPHS = 32
+_ALIGNMENT = 256
+_log = logging.getLogger("trtbuild.runtime")
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _bytes(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def buffer_size(tensors: Sequence[TensorInfo]) -> int:
+    return sum(aligned(_bytes(info.max_shape, info.dtype)) for info in tensors)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor's place on the device, and its pinned twin."""
+
+    address: int
+    pinned_address: int
+    staged: NDArray[Any]
+
+
+@dataclass
+class Binding:
+    """A captured graph is valid only while its context keeps its shapes, so each shape has its own."""
+
+    context: Any
+    inputs: dict[str, Slot]
+    outputs: dict[str, Slot]
+    memory: MemoryMeter
+    """What the context and its graphs take."""
+    runs: dict[str, Callable[[], None]] = field(default_factory=dict)
+    graphs: dict[str, Any] = field(default_factory=dict)
+    """Of those of `runs` that could be captured."""
+
+    def forget(self, name: str) -> None:
+        self.runs.pop(name, None)
+        if name in self.graphs:
+            driver().cuGraphExecDestroy(self.graphs.pop(name))
+
+
+def _span(slots: Sequence[Slot]) -> int:
+    return slots[-1].address + slots[-1].staged.nbytes - slots[0].address
+
+
+class Lane:
+    """Call it with the GPU's context current."""
+
+    def __init__(
+        self,
+        kit: Toolkit,
+        gpu: Gpu,
+        contexts: ContextFactory,
+        allocator: Allocator,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        graphs: bool,
+    ) -> None:
+        self._kit, self._gpu, self._contexts, self._allocator = kit, gpu, contexts, allocator
+        self._inputs, self._outputs, self._graphs = inputs, outputs, graphs
+        size = buffer_size([*inputs, *outputs])
+        self._on_device, self._pinned = allocator.device(size), allocator.pinned(size)
+        self._scratch = allocator.device(contexts.scratch_size)
+        self.stream = Stream()
+        # TensorRT's own would block on the legacy stream, so any use of that would spoil a capture.
+        self._aux_streams = [Stream() for _ in range(contexts.aux_streams)]
+        self.bindings: OrderedDict[tuple[Shape, ...], Binding] = OrderedDict()
+
+    def binding(self, shapes: tuple[Shape, ...]) -> Binding:
+        if shapes not in self.bindings:
+            if len(self.bindings) >= MAX_CUDA_GRAPHS:
+                self._evict()
+            memory = MemoryMeter()
+            with memory, self._contexts.lock:  # the contexts share one runtime cache
+                binding = self._bind(shapes, memory)
+                self.enqueue(binding)  # the first run does set-up that cannot be captured
+                self.stream.synchronize()
+                self._contexts.save_cache()
+            self.bindings[shapes] = binding
+        self.bindings.move_to_end(shapes)
+        return self.bindings[shapes]
+
+    def captured(self, binding: Binding, name: str, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """`enqueue`, which runs the engine, as one launch. It is kept in `binding.runs` under `name`."""
+        binding.forget(name)
+        binding.runs[name] = enqueue
+        if not self._graphs:
+            return enqueue
+        graph = None
+        with binding.memory, self._contexts.lock:
+            if self._contexts.can_capture(binding.context, self.stream.handle):
+                # Twice, because another thread's wait for the whole device spoils a capture.
+                graph = self.stream.capture(enqueue) or self.stream.capture(enqueue)
+        if graph is None:
+            shapes = [slot.staged.shape for slot in binding.inputs.values()]
+            _log.warning("The engine cannot be captured in a CUDA graph at %s, and runs without one", shapes)
+        else:
+            binding.graphs[name], binding.runs[name] = graph, functools.partial(self.stream.launch, graph)
+        return binding.runs[name]
+
+    def bare_run(self, binding: Binding) -> Callable[[], None]:
+        """What launches the engine alone."""
+        return binding.runs.get("engine") or self.captured(binding, "engine", lambda: self.enqueue(binding))
+
+    def run(self, binding: Binding, launch: Callable[[], None], inputs: Mapping[str, Any]) -> None:
+        """Upload the inputs, launch and wait."""
+        try:
+            for name, slot in binding.inputs.items():
+                if cuda_interface(tensor := inputs[name]):
+                    self.stream.copy_device_array(slot.address, tensor, f"The input {name}", self._gpu)
+                else:
+                    np.copyto(slot.staged, to_host(tensor))
+                    self.stream.copy(slot.address, slot.pinned_address, slot.staged.nbytes)
+            launch()
+        finally:
+            self.stream.synchronize()
+
+    def download(self, slots: Sequence[Slot]) -> None:
+        """The slots are neighbours, so one copy fetches all."""
+        if slots:
+            self.stream.copy(slots[0].pinned_address, slots[0].address, _span(slots))
+
+    def read(self, slots: Mapping[str, Slot]) -> Outputs:
+        """What the slots hold on the device now."""
+        self.download(list(slots.values()))
+        self.stream.synchronize()
+        return {name: slot.staged.copy() for name, slot in slots.items()}
+
+    def infer(self, shapes: tuple[Shape, ...], inputs: Mapping[str, Any], on_device: bool) -> dict[str, Any]:
+        binding = self.binding(shapes)
+        engine = self.bare_run(binding)
+        if on_device:
+            self.run(binding, engine, inputs)
+            return self.device_arrays(binding.outputs)
+
+        def launch() -> None:
+            engine()
+            self.download(list(binding.outputs.values()))
+
+        self.run(binding, launch, inputs)
+        return {name: slot.staged.copy() for name, slot in binding.outputs.items()}
+
+    def device_arrays(self, outputs: Mapping[str, Slot | NDArray[Any]]) -> dict[str, Any]:
+        """Copies that the caller keeps, of slots or of C-contiguous arrays."""
+        sources = {
+            name: (y.staged, y.address) if isinstance(y, Slot) else (y, y.ctypes.data)
+            for name, y in outputs.items()
+        }
+        # Not from a pool: freeing waits for whatever still reads the block, on any of the caller's streams.
+        block = self._allocator.device(sum(aligned(y.nbytes) for y, _ in sources.values()))
+        arrays, address = {}, block.address
+        for name, (y, source) in sources.items():
+            self.stream.copy(address, source, y.nbytes)
+            arrays[name] = DeviceArray(y.shape, y.dtype, address, block)
+            address += aligned(y.nbytes)
+        self.stream.synchronize()
+        return arrays
+
+    def close(self) -> None:
+        while self.bindings:
+            self._evict()
+        for stream in (self.stream, *self._aux_streams):
+            stream.close()
+
+    def enqueue(self, binding: Binding) -> None:
+        with self._kit.errors() as errors:
+            if self._aux_streams:  # they hold for one run
+                binding.context.set_aux_streams([stream.handle for stream in self._aux_streams])
+            if not binding.context.execute_async_v3(self.stream.handle):
+                raise DeviceError(f"The engine failed to run: {reasons(errors)}")
+
+    def _bind(self, shapes: tuple[Shape, ...], memory: MemoryMeter) -> Binding:
+        with self._kit.errors() as errors:
+            context = self._contexts.create()
+            if context is None:
+                raise DeviceError(f"TensorRT cannot run the plan on this GPU: {reasons(errors)}")
+            context.set_device_memory(self._scratch.address, self._contexts.scratch_size)
+            sizes = None
+            if all(
+                context.set_input_shape(x.name, shape) for x, shape in zip(self._inputs, shapes, strict=True)
+            ):
+                with suppress(RuntimeError, ValueError):  # two inputs with different batch sizes, say
+                    sizes = [tuple(context.get_tensor_shape(y.name)) for y in self._outputs]
+            if sizes is None or any(-1 in shape for shape in sizes):
+                raise InputError(f"The input shapes {list(shapes)} do not fit together: {reasons(errors)}")
+        for y, shape in zip(self._outputs, sizes, strict=True):
+            if math.prod(shape) > math.prod(y.max_shape):  # an output need not grow with the inputs
+                raise InputError(
+                    f"{y.name} would have the shape {list(shape)}, and the engine has room for "
+                    f"{list(y.max_shape)}. Build it with size or shapes set to these inputs."
+                )
+        slots, offset = [], 0
+        for info, shape in zip([*self._inputs, *self._outputs], [*shapes, *sizes], strict=True):
+            staged = self._pinned[offset : offset + _bytes(shape, info.dtype)].view(info.dtype).reshape(shape)
+            slots.append(
+                (info.name, Slot(self._on_device.address + offset, self._pinned.ctypes.data + offset, staged))
+            )
+            context.set_tensor_address(info.name, self._on_device.address + offset)
+            offset += aligned(staged.nbytes)
+        return Binding(context, dict(slots[: len(shapes)]), dict(slots[len(shapes) :]), memory)
+
+    def _evict(self) -> None:
+        _, binding = self.bindings.popitem(last=False)
+        for name in list(binding.runs):
+            binding.forget(name)
+        binding.context = None  # after its graphs, and even if a traceback still holds the binding

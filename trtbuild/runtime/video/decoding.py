@@ -1,0 +1,251 @@
+"""One opened video, decoded by PyAV."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import av
+import av.logging
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from trtbuild.core.errors import InputError, LimitError
+from trtbuild.core.images.decode import Pixels
+from trtbuild.runtime.video import tls
+from trtbuild.runtime.video.addresses import Address
+from trtbuild.runtime.video.hls import Playlist
+
+WAIT_SECONDS = 10.0
+"""The longest wait to connect, and for each frame of a live source."""
+_MOST_THREADS = 8
+_SLACK_SECONDS = 0.1
+# These formats open further URLs, and pass on no TLS option to them.
+_SELF_CONTAINED = ",".join(av.formats_available - {"concat", "dash", "hls", "image2", "imf", "mlv", "vobsub"})
+_log = logging.getLogger("trtbuild.video")
+
+
+class Video:
+    """FFmpeg's errors and log lines quote the URL, so neither is passed on."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._playlist: Playlist | None = None
+        container = self._container = self._open()
+        cover = av.stream.Disposition.attached_pic
+        streams = [x for x in container.streams.video if not x.disposition & cover]
+        try:
+            if not streams or container.format.name == "tty":  # FFmpeg would show a text file as a video
+                raise InputError(f"{address.label} has no video in it.")
+            self._stream = streams[0]
+            self.is_live = not container.duration if address.is_live is None else address.is_live
+            self._set_up_decoder()
+        except InputError:
+            container.close()
+            raise
+        self._step = 1 / float(self._stream.guessed_rate or 25)
+        self.frame_count: int | None = self._stream.frames or None
+        """As the file states or its length suggests."""
+        if not self.frame_count and container.duration:
+            self.frame_count = round(container.duration / av.time_base / self._step)
+        self._is_avi = container.format.name == "avi"  # which stores no presentation times
+        self._to_rgb = VideoReformatter()
+        self._matrix: list[int] | None = None
+
+    def close(self) -> None:
+        with av.logging.Capture():
+            self._container.close()
+
+    def image(self, frame: av.VideoFrame) -> Pixels:
+        """Upright RGB, as a player shows it."""
+        self._check_size(frame.width, frame.height)
+        pixels: Any = self._to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        if self._matrix is None:  # once, because reading side data leaves the frame to the garbage collector
+            shown = frame.side_data.get("DISPLAYMATRIX")
+            self._matrix = np.frombuffer(bytes(shown), np.int32).tolist() if shown else [1, 0, 0, 0, 1]
+        across, x_to_y, _, y_to_x, down = self._matrix[:5]
+        if abs(x_to_y) > abs(across):
+            pixels, across, down = cv2.transpose(pixels), y_to_x, x_to_y
+        if across < 0 or down < 0:
+            pixels = cv2.flip(pixels, 0 if across >= 0 else 1 if down >= 0 else -1)
+        return np.ascontiguousarray(pixels)
+
+    def live_frames(self, is_wanted: Callable[[], bool]) -> Iterator[av.VideoFrame]:
+        """Until the source ends or stalls, which raises, or is no longer wanted."""
+        deadline = time.monotonic() + WAIT_SECONDS
+        for packet in self._packets():
+            if not is_wanted():
+                return
+            if packet.stream is self._stream:
+                for frame in self._decoded(packet) or ():
+                    deadline = time.monotonic() + WAIT_SECONDS
+                    yield frame
+            if time.monotonic() > deadline:
+                raise InputError(f"{self._address.label} sent no frame for {WAIT_SECONDS:g} seconds.")
+        raise InputError(f"{self._address.label} stopped sending.")
+
+    def timed_frames(self) -> Iterator[tuple[av.VideoFrame, float]]:
+        """Every good frame of a file, and its seconds from the first. Damage is raised after the last."""
+        origin, previous = None, -self._step
+        for frame in self._good_frames():
+            stamp = frame.dts if self._is_avi else frame.pts
+            seconds = previous + self._step
+            if stamp is not None:
+                stated = float(stamp * self._stream.time_base)
+                if origin is None or stated - origin < previous:  # joined recordings start their clock again
+                    origin = stated - seconds
+                seconds = stated - origin
+            previous = seconds
+            yield frame, round(seconds, 6)
+
+    def _good_frames(self) -> Iterator[av.VideoFrame]:
+        count = damaged = undecodable_start = 0
+        reached = widest_gap = 0.0
+        last: av.VideoFrame | None = None
+        fault, last_dts = "", None
+        try:
+            for packet in self._packets():
+                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                    reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+                if packet.stream is not self._stream:
+                    continue
+                frames = None if packet.is_corrupt else self._decoded(packet)
+                if frames is None:
+                    damaged += bool(count or packet.is_corrupt)
+                    undecodable_start += not count
+                    continue
+                last_dts = packet.dts
+                for frame in frames:
+                    if last is not None and last.pts is not None and frame.pts is not None:
+                        widest_gap = max(widest_gap, frame.time - last.time)
+                    damaged += frame.is_corrupt
+                    if not frame.is_corrupt:
+                        count, last = count + 1, frame
+                        yield frame
+        except InputError as error:
+            fault = f" {error}"
+        is_cut = bool(fault or damaged) or self._ends_early(reached, max(widest_gap, self._step))
+        held_back = self._decoded(None)
+        for frame in held_back or ():
+            if frame.is_corrupt or (is_cut and not self._follows(frame, last, last_dts)):
+                damaged += 1
+                break
+            count, last = count + 1, frame
+            yield frame
+        label = self._address.label
+        if is_cut or damaged or held_back is None:
+            raise InputError(f"{label} is truncated or damaged: only {count} frames could be read.{fault}")
+        if not count:
+            raise InputError(f"{label} has no frame that can be decoded.")
+        if undecodable_start:
+            _log.warning("%s starts before a key frame: %d frames were left out.", label, undecodable_start)
+
+    def _follows(self, frame: av.VideoFrame, last: av.VideoFrame | None, last_dts: int | None) -> bool:
+        """Frames are stored out of order, so a cut can remove one that is shown before this."""
+        if self._is_avi or last is None or last.pts is None or frame.pts is None:
+            return frame.dts is not None  # the decoder let it go in its turn, and not for lack of data
+        return (last_dts is not None and frame.pts <= last_dts) or frame.time - last.time < 1.5 * self._step
+
+    def _ends_early(self, seconds: float, longest_frame: float) -> bool:
+        """FFmpeg takes a cut for the end. These formats state what they should hold."""
+        container, stream = self._container, self._stream
+        match container.format.name.partition(",")[0]:
+            case "mov" if len(entries := stream.index_entries) and container.size:
+                final = entries[len(entries) - 1]
+                return bool(final.pos + final.size > container.size)
+            case "matroska":  # which may not say how long its last frame lasts
+                return bool(
+                    seconds + longest_frame + _SLACK_SECONDS < (container.duration or 0) / av.time_base
+                )
+            case "avi":
+                return bool(seconds + _SLACK_SECONDS < stream.frames * stream.time_base)
+        return False
+
+    def _packets(self) -> Iterator[Any]:
+        """Those of every stream, so that sound alone cannot keep a read waiting."""
+        packets = self._container.demux()
+        while True:
+            try:
+                with av.logging.Capture():
+                    packet = next(packets, None)
+            except av.FFmpegError as error:
+                reason = self._reason(error)
+                break
+            if packet is None:
+                if reason := self._playlist.fault if self._playlist else "":
+                    break
+                return
+            if packet.size:
+                yield packet
+        raise InputError(f"Cannot read {self._address.label}: {reason}.")
+
+    def _decoded(self, packet: Any) -> list[av.VideoFrame] | None:
+        try:
+            frames: list[av.VideoFrame] = self._stream.codec_context.decode(packet)
+        except av.FFmpegError:
+            return None
+        for frame in frames:
+            frame.time_base = self._stream.time_base
+        return frames
+
+    def _set_up_decoder(self) -> None:
+        decoder, options = self._stream.codec_context, self._address.options
+        allowed = options.get("codec_whitelist")
+        if decoder is None or (allowed and decoder.name not in allowed.split(",")):
+            raise InputError(f"{self._address.label} has a codec that is not supported. Convert it to H.264.")
+        self._check_size(decoder.width, decoder.height)
+        decoder.options = {name: options[name] for name in ("max_pixels",) if name in options}
+        # Each thread delays the frames by one, which only a file can afford.
+        decoder.thread_type = "AUTO"
+        decoder.thread_count = 1 if self.is_live else min(max(cv2.getNumThreads(), 1), _MOST_THREADS)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if (most := self._address.max_pixels) and width * height > most:
+            raise LimitError(
+                f"{self._address.label} is {width}x{height}, over the limit of {most:,} pixels. Scale it down."
+            )
+
+    def _open(self) -> Any:
+        address = self._address
+        is_upload = not isinstance(address.target, str)
+        is_remote, deadline = address.is_live is not False, time.monotonic() + WAIT_SECONDS
+        try:
+            with av.logging.Capture():
+                return self._connect(WAIT_SECONDS if is_remote else None)
+        except (av.FFmpegError, OSError) as error:
+            reason = self._reason(error)
+            is_unknown = is_upload or isinstance(error, av.InvalidDataError | EOFError)
+            # FFmpeg gives a refused certificate no code of its own. A plain URL can redirect to TLS.
+            if error.errno == errno.EIO and not self._playlist and address.scheme.startswith(tls.SCHEMES):
+                reason = f"the host was not reached, or its certificate was refused. {tls.HOW_TO_TRUST}"
+        if is_unknown and not is_remote:
+            kinds = "an MP4, MOV, MKV, WebM, AVI or MPEG-TS file" if is_upload else "a video"
+            raise InputError(f"{address.label} is not {kinds}, or is truncated and has lost its index.")
+        if time.monotonic() >= deadline and not self._playlist:  # RTSP calls this invalid data
+            reason = f"no answer in {WAIT_SECONDS:g} seconds"
+        raise InputError(f"Cannot open {address.label}: {reason}.")
+
+    def _connect(self, timeout: float | None) -> Any:
+        address, options = self._address, self._address.options
+        if address.scheme:
+            options = options | tls.ffmpeg_options() | {"format_whitelist": _SELF_CONTAINED}
+
+        def open_as(format: str | None) -> Any:
+            return av.open(address.target, "r", format, options, metadata_errors="replace", timeout=timeout)
+
+        try:
+            return open_as(address.format)
+        except av.ArgumentError:  # the format is not in the list
+            if not address.scheme.startswith("http"):
+                raise
+        if str(address.target).lower().endswith((".jpg", ".jpeg")):  # a snapshot, which passes for `image2`
+            return open_as("jpeg_pipe")
+        self._playlist = Playlist(str(address.target), WAIT_SECONDS)
+        return self._playlist.open()
+
+    def _reason(self, error: Any) -> str:
+        if self._playlist and self._playlist.fault:
+            return self._playlist.fault
+        return f"no answer in {WAIT_SECONDS:g} seconds" if isinstance(error, av.ExitError) else error.strerror

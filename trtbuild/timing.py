@@ -1,0 +1,59 @@
+"""How long a bundle takes: the bare engine, `infer` and `predict`."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from trtbuild.core.bundle.files import Bundle
+from trtbuild.core.errors import InputError
+from trtbuild.core.images.decode import read_image
+from trtbuild.core.tasks import gives_results
+from trtbuild.model import open_pipeline
+from trtbuild.runtime.device.gpu import select_gpu
+
+_WARM_UP_RUNS = 3
+
+
+def time_stages(
+    bundle: Bundle, device: str, batch: int, runs: int, image: Path | None
+) -> tuple[str, dict[str, dict[str, float]]]:
+    """The device that ran, and each stage's figures."""
+    manifest, random = bundle.manifest, np.random.default_rng(0)
+    if batch > (most := manifest.options.max_batch):
+        raise InputError(f"--batch {batch} is above this engine's max_batch, {most}.")
+    if image and not gives_results(manifest):
+        raise InputError("--image is for predict, and this engine returns raw tensors. Leave it out.")
+    pixels = read_image(image) if image else random.integers(0, 256, (480, 640, 3), np.uint8)
+    inputs = {}
+    for info in manifest.inputs:
+        batched = info.name in manifest.batched_inputs and info.shape[:1] == (-1,)
+        shape = (batch, *info.opt_shape[1:]) if batched else info.opt_shape
+        inputs[info.name] = np.asarray(
+            random.random(shape) * (255 if info.dtype == "uint8" else 1), info.dtype
+        )
+    with closing(open_pipeline(bundle, select_gpu(device))) as pipeline:
+        infer = _time(lambda: pipeline.infer(inputs), runs)  # first: the engine is timed on what this leaves
+        seconds = {"engine": pipeline.time_engine([x.shape for x in inputs.values()], runs), "infer": infer}
+        if gives_results(manifest):
+            seconds["predict"] = _time(lambda: pipeline.predict([pixels] * batch), runs)
+    return pipeline.device, {
+        stage: {
+            "median_ms": 1e3 * float(np.median(times)),
+            "p99_ms": 1e3 * float(np.percentile(times, 99)),
+            "per_second": batch / float(np.mean(times)),
+        }
+        for stage, times in seconds.items()
+        if times
+    }
+
+
+def _time(run: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(_WARM_UP_RUNS + runs):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return times[_WARM_UP_RUNS:]
