@@ -14,7 +14,7 @@ import trtbuild
 from tests.support.outputs import NAMES, PICTURE, model_for, outputs_for
 from tests.vision.test_results import TASKS, blobs
 from trtbuild import Result
-from trtbuild.evaluation.dataset import EngineUnderTest
+from trtbuild.evaluation.dataset import ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import score
 from trtbuild_api.cli.saving import CocoFile, YoloLabels
@@ -103,7 +103,7 @@ def test_our_evaluator_reads_the_files_back_as_a_perfect_match(task, form, resul
         coco.add(image, result)
         coco.save()
         assert len(COCO(data).loadRes(result.to_coco(1)).anns) == 2
-    under_test = EngineUnderTest(task, NAMES, 17 * (task == "pose"))
+    under_test = ModelInfo(task, NAMES, 17 * (task == "pose"))
     report = score(lambda _: [result], read_dataset(data, under_test), under_test)
     assert report.notes == [] and len(report.scores) == 1 + (task != "detect")
     assert [x.map50_95 for x in report.scores.values()][-1] == pytest.approx(1)

@@ -126,7 +126,7 @@ def test_download_is_never_run(read, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line, subject, message",
+    "line, model_info, message",
     [
         ("dog 0.5 0.5 0.1 0.1", {}, "'dog' is not a number"),
         ("1 0,5 0,5 0,1 0,1", {}, "'0,5' is not a number"),
