@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 
 from tests.support import shapes, videos
 from tests.support.server import Server, assert_problem, wait_for
-from trtbuild_api.http.app import create_app
+from trtbuild_api.http.app import Application
 from trtbuild_api.service.settings import Settings
 
 KEY, BUILD_KEY, FRAMES = "k/e=y+?", "builder", 8
@@ -174,13 +174,14 @@ def test_a_socket_is_told_what_is_wrong(server):
 
 def test_without_keys_another_site_cannot_open_a_socket_and_silence_ends_one(server, tmp_path):
     copy = shutil.copytree(server.data_dir, tmp_path / "data")
-    app = create_app(Settings(data_dir=copy, max_quiet_seconds=0.2, access_log=False))
-    with TestClient(app) as client:
+    application = Application(Settings(data_dir=copy, max_quiet_seconds=0.2, access_log=False))
+    with TestClient(application.app) as client:
         for origin, status in (("http://other.example", 403), ("http://localhost", 408)):
             url = "ws://localhost/v1/engines/live/stream"
             with client.websocket_connect(url, headers={"Origin": origin}) as connection:
                 assert status == 403 or "engine_id" in connection.receive_json()
                 assert connection.receive_json()["status"] == status
+        client.portal.call(application.stop)
 
 
 def test_the_command_prints_lines_and_saves_an_annotated_video(bundle, clip, tmp_path):

@@ -13,6 +13,7 @@ from alembic.migration import MigrationContext
 import trtbuild
 from tests.support.graphs import document, node
 from trtbuild.facade import Offer
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.intake import part_for
 from trtbuild_api.service.problems import ConflictError, NotFoundError, StoreError
 from trtbuild_api.service.settings import Settings
@@ -20,7 +21,6 @@ from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.builds import NewPart
 from trtbuild_api.service.store.bundles import has_whole_engine, open_bundle
 from trtbuild_api.service.store.files import engine_key, uploads_key
-from trtbuild_api.service.store.ids import new_id
 from trtbuild_api.service.store.move import copy_store
 from trtbuild_api.service.store.tables import Base, PartRow, StateRow, WorkerRow
 

@@ -44,7 +44,8 @@ def cli(*arguments, cwd=None):
 
 
 class Server:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, *bundles, **settings):
+        self.bundles = list(map(str, bundles))
         self.data_dir, self.log = Path(folder) / "data", Path(folder) / "server.log"
         self.environment = os.environ | {
             f"TRTBUILD_{name.upper()}": str(value) for name, value in settings.items()
@@ -52,7 +53,7 @@ class Server:
 
     def __enter__(self):
         with ExitStack() as stack:
-            command = [*COMMAND, "serve", "--port", "0", "--data-dir", str(self.data_dir)]
+            command = [*COMMAND, "serve", *self.bundles, "--port", "0", "--data-dir", str(self.data_dir)]
             log = stack.enter_context(self.log.open("w"))
             self.process = stack.enter_context(tethered(command, log, env=self.environment))
             self.url = wait_for(self._announced_url)

@@ -10,10 +10,18 @@ from trtbuild_api.cli.output import describe_device
 
 
 def serve(
+    bundles: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[BUNDLE]...",
+            help="Serve only these, under their folders' names, with no store and no builds.",
+        ),
+    ] = None,
     host: Annotated[str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="0 picks a free port.", show_default="8000")] = None,
     data_dir: Annotated[
-        Path | None, typer.Option(help="Records and engines.", show_default="~/.local/share/trtbuild")
+        Path | None,
+        typer.Option(help="The store. Named bundles need none.", show_default="~/.local/share/trtbuild"),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="auto, cuda, cuda:N or cpu.", show_default="auto")
@@ -26,7 +34,7 @@ def serve(
 
     Settings also come from TRTBUILD_* variables.
     """
-    from trtbuild_api.http.app import create_app
+    from trtbuild_api.http.app import Application
     from trtbuild_api.http.server import Server, bind
     from trtbuild_api.service.observe import configure_logging
     from trtbuild_api.service.settings import Settings
@@ -36,10 +44,11 @@ def serve(
     listener.listen()
     settings.port = listener.getsockname()[1]
     configure_logging()
-    app = create_app(settings)
+    application = Application(settings, bundles or ())
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url, device = f"http://{address}:{settings.port}", describe_device(app.state.service.device)
-    logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device)
-    server = Server(app, settings, app.state.service.gpus, app.state.service.drain)
+    url, device = f"http://{address}:{settings.port}", describe_device(application.inference.device)
+    server = Server(
+        application, lambda: logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device)
+    )
     server.run([listener])
     raise typer.Exit(server.exit_status)

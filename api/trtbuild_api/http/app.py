@@ -1,48 +1,100 @@
 """The HTTP application."""
 
 import importlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
 
 from fastapi import FastAPI
 
-from trtbuild import __version__
+from trtbuild import InputError, TrtbuildError, __version__
+from trtbuild.facade import select_gpus
 from trtbuild_api.http.gate import Gate
-from trtbuild_api.http.routes import MODULES
+from trtbuild_api.http.processes.followers import Followers
+from trtbuild_api.http.routes import BUILDING, SERVING
 from trtbuild_api.http.rules import Rules
-from trtbuild_api.http.state import Service
 from trtbuild_api.service.access import accepted_scopes
+from trtbuild_api.service.inference.catalog import BundleCatalog
+from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.problems import DOCUMENTED, install_handlers
 from trtbuild_api.service.settings import Settings
 
 
-def create_app(settings: Settings) -> FastAPI:
-    service = Service(settings)
+class Application:
+    """A server's first process: its services, and the ASGI app in front of them.
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.builds.start(after_poll=service.engines.follow_changes)
-        await service.followers.start(app)
-        yield
-        await service.stop()
+    With `bundles` it serves only those. With none it has a store, and builds.
+    """
 
+    def __init__(self, settings: Settings, bundles: Sequence[Path] = ()) -> None:
+        gpus = select_gpus(settings.device)  # before anything else: a missing GPU stops the start
+        self._building, self._named = None, {}
+        if bundles:
+            catalog = BundleCatalog(bundles)
+            self.inference, self._named = InferenceService(settings, gpus, catalog), catalog.paths
+        else:
+            _check_can_build()
+            from trtbuild_api.service.building import BuildService
+
+            self._building = BuildService(settings, gpus)
+            self.inference = self._building.inference
+        self._followers = Followers(settings, self.inference.catalog)
+        self.app = _api(
+            self.inference, self._followers, [*SERVING, *(["no_building"] if bundles else BUILDING)]
+        )
+        self.app.state.service = self._building
+
+    async def start(self) -> None:
+        for name, path in self._named.items():
+            try:
+                await self.inference.engines.load((await self.inference.engines.resolve(name)).id)
+            except TrtbuildError as error:
+                raise InputError(f"Cannot serve {path}. {error}") from error
+        if self._building:
+            await self._building.start()
+        await self._followers.start(self.app)
+
+    def drain(self) -> None:
+        """The server has stopped taking requests, and is about to wait for those that it has."""
+        self._followers.drain()
+        if self._building:
+            self._building.watches.drain()
+
+    async def stop(self) -> None:
+        await self._followers.stop()
+        if self._building:
+            await self._building.builds.stop()
+        await self.inference.engines.close()
+        if self._building:
+            self._building.store.close()
+
+
+def _check_can_build() -> None:
+    if not all(map(importlib.util.find_spec, ("trtbuild.builder", "sqlalchemy", "torch"))):
+        raise InputError(
+            "This install does not build, so name the bundles to serve, as in `trtbuild serve best.trt`. "
+            "A server that builds needs the full install: `pip install .` in trtbuild's repository."
+        )
+
+
+def _api(service: InferenceService, followers: Followers, modules: Sequence[str]) -> FastAPI:
+    settings = service.settings
     app = FastAPI(
         title="trtbuild",
         summary="Upload weights, get a checked TensorRT engine, get detections.",
         version=__version__,
-        lifespan=lifespan,
         responses=DOCUMENTED,
         docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = service
+    app.state.followers = followers
     install_handlers(app)
-    routers = [importlib.import_module(f"trtbuild_api.http.routes.{module}").router for module in MODULES]
+    routers = [importlib.import_module(f"trtbuild_api.http.routes.{module}").router for module in modules]
     for router in routers:
         app.include_router(router)
     if settings.processes > 1:
-        app.add_middleware(service.followers.publishing)
+        app.add_middleware(followers.publishing)
     app.add_middleware(Gate, front=service, rules=Rules(routers))
     if settings.api_keys:
         bearer = {"bearer": {"type": "http", "scheme": "bearer"}}

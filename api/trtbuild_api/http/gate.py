@@ -15,9 +15,9 @@ from trtbuild import TrtbuildError
 from trtbuild_api.http import sockets
 from trtbuild_api.http.exchange import Exchange, Room
 from trtbuild_api.http.rules import Rule, Rules
-from trtbuild_api.http.state import FrontEnd
 from trtbuild_api.service import observe
 from trtbuild_api.service.access import Access
+from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.problems import OverloadError, problem_for
 
 _USABLE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
@@ -27,7 +27,7 @@ _log = logging.getLogger("trtbuild_api")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, front: FrontEnd, rules: Rules) -> None:
+    def __init__(self, app: ASGIApp, front: InferenceService, rules: Rules) -> None:
         settings = front.settings
         self._app, self._front, self._settings, self._rules = app, front, settings, rules
         self._access = Access(settings.api_keys, settings.allowed_hosts)

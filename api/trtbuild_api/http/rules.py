@@ -12,6 +12,7 @@ from fastapi.routing import APIRoute
 
 from trtbuild import InputError
 from trtbuild_api.http.routes.bodies import BODY_LIMITS, INFERENCE
+from trtbuild_api.http.routes.no_building import refuse
 
 _UPLOAD_LIMIT = "max_upload_mb"
 _LONGEST_REMEMBERED = 256
@@ -36,6 +37,8 @@ class Rule:
         queries = [x.alias for x in get_flat_params(route.dependant) if isinstance(x.field_info, Query)]
         queries += [x["name"] for x in extra.get("parameters", ()) if x["in"] == "query"]
         checked = None if "page" in route.tags else tuple(queries)
+        if route.endpoint is refuse:
+            limit, checked = _UPLOAD_LIMIT, None
         return cls(route, limit, checked, route.endpoint in INFERENCE, limit == _UPLOAD_LIMIT)
 
     def check_query(self, query: bytes) -> None:

@@ -6,15 +6,15 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from trtbuild import DeviceError, InputError
-from trtbuild.facade import Gpu
+from trtbuild import DeviceError, InputError, TrtbuildError
+from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.problems import problem
 from trtbuild_api.service.settings import Settings
 
@@ -91,25 +91,52 @@ class _Connection(HttpToolsProtocol):
         self.transport.close()
 
 
+class Process(Protocol):
+    """What a server runs: the first process's application, or a follower."""
+
+    @property
+    def app(self) -> ASGIApp: ...
+
+    @property
+    def inference(self) -> InferenceService: ...
+
+    async def start(self) -> None: ...
+
+    def drain(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+
 class Server(uvicorn.Server):
+    """It starts and stops the process itself: ASGI's lifespan would turn an error at the start into a traceback."""
+
     exit_status = 0
 
-    def __init__(
-        self, app: ASGIApp, settings: Settings, gpus: Sequence[Gpu], on_drain: Callable[[], None]
-    ) -> None:
-        """`on_drain` is called when the server stops taking requests, before it waits for those that it has."""
-        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
-        seconds = settings.drain_seconds
-        super().__init__(
-            uvicorn.Config(
-                app, http=_Connection, proxy_headers=False, timeout_graceful_shutdown=seconds, **quiet
-            )
+    def __init__(self, process: Process, on_ready: Callable[[], None] = lambda: None) -> None:
+        self._process, self._on_ready = process, on_ready
+        self._settings, self._gpus = process.inference.settings, process.inference.gpus
+        config = uvicorn.Config(
+            process.app,
+            http=_Connection,
+            interface="asgi3",
+            lifespan="off",
+            proxy_headers=False,
+            timeout_graceful_shutdown=self._settings.drain_seconds,
+            log_config=None,
+            access_log=False,
+            server_header=False,
         )
-        self._settings, self._gpus, self._on_drain = settings, gpus, on_drain
+        super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         gc.freeze()  # what is imported stays, so no collection need walk it
+        try:
+            await self._process.start()
+        except TrtbuildError:
+            await self._process.stop()
+            raise
         await super().startup(sockets)
+        self._on_ready()
         if self._gpus:
             threading.Thread(target=self._stop_on_fatal_error, name="gpu-health", daemon=True).start()
 
@@ -121,8 +148,10 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._on_drain()
+        self._process.drain()
         await super().shutdown(sockets)
+        if not self.force_exit:
+            await self._process.stop()
 
     def _stop_on_fatal_error(self) -> None:
         """Only a new process clears one, and a supervisor restarts only a process that exits."""

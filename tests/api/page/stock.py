@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild_api.service.store.ids import new_id
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.store.tables import BuildRow, EngineRow
 
 

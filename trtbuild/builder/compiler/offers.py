@@ -3,25 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pydantic import BaseModel, ConfigDict
-
 from trtbuild.builder.compiler.targets import resolve_toolchain, rtx_targets
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.errors import InputError
+from trtbuild.core.offer import Offer
 from trtbuild.runtime.device.gpu import gpus
 from trtbuild.runtime.tensorrt.flavors import installed_flavors, toolkit
-
-
-class Offer(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    flavor: str
-    version: str
-    target: str
-
-    @property
-    def queue(self) -> str:
-        return f"{self.flavor}-{self.version}-{self.target}"
 
 
 def local_offer(options: BuildOptions) -> Offer:

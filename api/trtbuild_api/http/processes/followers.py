@@ -57,8 +57,7 @@ class Followers:
         self._publish()
         handlers: dict[str, Any] = {
             "request": lambda link, scope: take_over(app, link, scope),
-            "engines": lambda _, ref: self._catalog.engines_of(ref),
-            "bundle": lambda _, engine_id: self._catalog.bundle(engine_id),
+            "catalog": lambda _, method, *arguments: getattr(self._catalog, method)(*arguments),
             "ready": self._note_ready,
         }
         self._tried = {number: asyncio.Event() for number in range(1, self._settings.processes)}

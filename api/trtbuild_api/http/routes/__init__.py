@@ -1,17 +1,5 @@
-"""One module for each group of routes."""
+"""One module for each group of routes. The app serves the `router` of those listed here, in this order."""
 
-MODULES = (
-    "inference",
-    "predict",
-    "video",
-    "builds",
-    "schema",
-    "engines",
-    "names",
-    "evaluations",
-    "maintenance",
-    "workers",
-    "probes",
-    "page",
-)
-"""The modules here whose `router` the app serves, in this order."""
+SERVING = ("inference", "predict", "video", "engines", "probes", "page")
+BUILDING = ("builds", "schema", "stored", "names", "evaluations", "maintenance", "workers")
+"""These need the store. A server of named bundles has `no_building` in their place."""

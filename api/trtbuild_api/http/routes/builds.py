@@ -8,15 +8,16 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.datastructures import UploadFile
 
+from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.common import Cursor, Limit, header
 from trtbuild_api.http.routes.filters import ByHash, ByName, ByStatus, ByTags
 from trtbuild_api.http.routes.forms import FILE_FIELDS, Order, read_order, request_body
 from trtbuild_api.http.routes.progress import EVENTS, Wait, events_of, log_of, waited
-from trtbuild_api.http.state import Running, Service
+from trtbuild_api.service.building import BuildService
+from trtbuild_api.service.ids import check_tags
 from trtbuild_api.service.problems import ConflictError
 from trtbuild_api.service.schemas import Build, Engine, Page
 from trtbuild_api.service.store.bundles import zipped_source
-from trtbuild_api.service.store.ids import check_tags
 
 router = APIRouter(prefix="/v1", tags=["builds"])
 _LOCATION = header("Location", "The build's path.")
@@ -47,7 +48,7 @@ async def rebuild_engine(
     return await answer(build, request, response, service, wait)
 
 
-async def submit_rebuild(service: Service, engine: Engine, order: Order) -> Build:
+async def submit_rebuild(service: BuildService, engine: Engine, order: Order) -> Build:
     about = order.about._replace(rebuilt_from=engine.id)
     if engine.build_ids:
         first = await asyncio.to_thread(service.store.builds.get, engine.build_ids[0])
@@ -57,7 +58,9 @@ async def submit_rebuild(service: Service, engine: Engine, order: Order) -> Buil
     return await service.intake.submit(order.uploads | {"model": [model]}, order.variants, order.name, about)
 
 
-async def answer(build: Build, request: Request, response: Response, service: Service, wait: bool) -> Build:
+async def answer(
+    build: Build, request: Request, response: Response, service: BuildService, wait: bool
+) -> Build:
     service.builds.wake()
     response.headers["Location"] = f"/v1/builds/{build.id}"
     if wait:

@@ -6,11 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
+from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.common import Cursor, Limit, header
 from trtbuild_api.http.routes.filters import ByHash, ByStatus
 from trtbuild_api.http.routes.forms import DATASET_BODY, read_dataset
 from trtbuild_api.http.routes.progress import EVENTS, Wait, events_of, log_of, waited
-from trtbuild_api.http.state import Running
 from trtbuild_api.service.schemas import Evaluation, Page
 
 router = APIRouter(prefix="/v1", tags=["evaluations"])

@@ -12,3 +12,4 @@ ByName = Annotated[
 ByTags = Annotated[list[str] | None, Query(description="Builds with this tag. Repeat it to ask for several.")]
 ByStatus = Annotated[Status | None, Query()]
 ByHash = Annotated[str | None, Query(pattern="^[0-9a-f]{64}$", description="As `sha256sum` prints it.")]
+Target = Annotated[str | None, Query(description="Picks among a name's engines, as in `sm89`.")]

@@ -12,9 +12,9 @@ from starlette.datastructures import UploadFile
 from trtbuild import BuildOptions, InputError
 from trtbuild_api.http.routes.common import FILE
 from trtbuild_api.http.routes.spool import spooled_form
+from trtbuild_api.service.ids import check_name, check_tags
 from trtbuild_api.service.schemas import EvaluationOptions
 from trtbuild_api.service.store.builds import About
-from trtbuild_api.service.store.ids import check_name, check_tags
 
 FILE_FIELDS = {
     "model": FILE

@@ -14,8 +14,8 @@ from trtbuild.facade import MIB, plan_fit
 from trtbuild_api.http.exchange import exchange_of
 from trtbuild_api.http.routes.bodies import body_limit, inference
 from trtbuild_api.http.routes.common import FILE, REF
-from trtbuild_api.http.routes.probes import Store, check_ready
-from trtbuild_api.http.state import Running, Service, engine_for, front_of
+from trtbuild_api.http.routes.probes import Store
+from trtbuild_api.http.state import Inference, engine_for, front_of
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.clients import WhileConnected
 from trtbuild_api.service.inference.oip import (
@@ -132,10 +132,12 @@ async def model_metadata(ref: str, request: Request) -> ModelMetadata:
 
 @router.get("/models/{ref}/ready")
 @router.get("/models/{ref}/versions/{version}/ready", include_in_schema=False)
-async def model_ready(ref: str, request: Request, service: Running) -> ModelReady:
+async def model_ready(ref: str, request: Request, service: Inference) -> ModelReady:
     """Loads the engine, if it is not loaded."""
     engine = await engine_for(request)
-    await asyncio.gather(service.engines.load(engine.id), service.followers.ask_all("load", engine.id))
+    await asyncio.gather(
+        service.engines.load(engine.id), request.app.state.followers.ask_all("load", engine.id)
+    )
     return ModelReady(name=ref)
 
 
@@ -154,32 +156,32 @@ async def model_config(ref: str, request: Request) -> ModelConfig:
         "requestBody": {"content": {"application/json": {"schema": IndexRequest.model_json_schema()}}}
     },
 )
-async def repository_index(request: Request, service: Running) -> list[IndexEntry]:
+async def repository_index(request: Request, service: Inference) -> list[IndexEntry]:
     """Every name, and the id of each engine that has none. A model is loaded when it is first used."""
     try:  # whatever the content type, which Triton's clients leave out
         asked = IndexRequest.model_validate_json(await request.body() or b"{}")
     except ValidationError:
         raise InputError('The body must be empty, or like {"ready": true}.') from None
-    entries = await asyncio.to_thread(_index, service)
+    entries = await _index(service)
     return [entry for entry in entries if entry.state == "READY" or not asked.ready]
 
 
 @router.get("/health/live", operation_id="v2_live")
-async def alive(service: Running) -> Live:
+async def alive(service: Inference) -> Live:
     return Live(device=service.device, version=__version__)
 
 
 @router.get("/health/ready", operation_id="v2_ready")
-async def ready(service: Running, store: Store = True) -> Ready:
+async def ready(service: Inference, store: Store = True) -> Ready:
     """As `/readyz`."""
-    await check_ready(service, store)
+    await service.check_ready(with_catalog=store)
     return Ready(device=service.device, version=__version__)
 
 
-def _index(service: Service) -> list[IndexEntry]:
+async def _index(service: Inference) -> list[IndexEntry]:
     models, cursor = defaultdict(list), None
     while True:
-        page = service.store.engines.page(cursor, 1000)
+        page = await service.catalog.page(cursor, 1000)
         for engine in page.items:
             for name in engine.names or [engine.id]:
                 models[name].append(engine)

@@ -1,31 +1,20 @@
 """Upgrades and clean-up."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from typing import Annotated
 
-from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
+from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.builds import STARTED, answer, submit_rebuild
 from trtbuild_api.http.routes.forms import Order
 from trtbuild_api.http.routes.progress import Wait
-from trtbuild_api.http.state import Running
-from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.schemas import Build, Pruned, PruneRule
 from trtbuild_api.service.store.builds import About
 from trtbuild_api.service.store.pruning import prune
-from trtbuild_api.service.upgrades import rebuild_options, report_unloadable
+from trtbuild_api.service.upgrades import rebuild_options
 
-
-@asynccontextmanager
-async def _report_at_start(app: FastAPI) -> AsyncIterator[None]:
-    with suppress(UnavailableError):
-        await asyncio.to_thread(report_unloadable, app.state.service.store, app.state.service.gpus)
-    yield
-
-
-router = APIRouter(prefix="/v1", tags=["maintenance"], lifespan=_report_at_start)
+router = APIRouter(prefix="/v1", tags=["maintenance"])
 
 
 @router.post("/names/{name}/upgrade", status_code=202, responses=STARTED)
@@ -55,5 +44,5 @@ async def prune_store(
         service.store.freeing, lambda: prune(service.store, rule, dry_run=dry_run)
     )
     for engine_id in () if dry_run else pruned.engine_ids:
-        service.engines.drop(engine_id)
+        service.inference.engines.drop(engine_id)
     return pruned

@@ -4,8 +4,9 @@ from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Query
 
+from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.common import Cursor, Limit
-from trtbuild_api.http.state import Running, Service
+from trtbuild_api.service.building import BuildService
 from trtbuild_api.service.schemas import MovedName, Name, NameHistory, NameTarget, Page
 from trtbuild_api.service.upgrades import mark_names
 
@@ -15,7 +16,7 @@ DryRun = Annotated[bool, Query(description="Change nothing, and answer with `cha
 Marked = TypeVar("Marked", bound=Name)
 
 
-def _marked(service: Service, name: Marked) -> Marked:
+def _marked(service: BuildService, name: Marked) -> Marked:
     mark_names(service.store, [name], service.gpus)
     return name
 

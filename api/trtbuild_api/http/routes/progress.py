@@ -6,7 +6,7 @@ from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from trtbuild_api.http.routes.common import returns
-from trtbuild_api.http.state import Service
+from trtbuild_api.service.building import BuildService
 from trtbuild_api.service.inference.clients import WhileConnected
 from trtbuild_api.service.schemas import UNFINISHED
 from trtbuild_api.service.store.builds import Jobs, Record
@@ -28,7 +28,7 @@ Wait = Annotated[bool, Query(description="Answer when it ends, or with 202 if th
 
 
 async def waited(
-    request: Request, response: Response, service: Service, jobs: Jobs[Record], job: Record
+    request: Request, response: Response, service: BuildService, jobs: Jobs[Record], job: Record
 ) -> Record:
     """200 once the job has ended. The answer stays a 202 if the server stops first."""
     with WhileConnected(request):  # the job itself goes on
@@ -38,11 +38,11 @@ async def waited(
     return job
 
 
-def log_of(service: Service, jobs: Jobs[Any], job_id: str) -> str:
+def log_of(service: BuildService, jobs: Jobs[Any], job_id: str) -> str:
     return "".join(service.store.journal.read(jobs.get(job_id).id, "log").values())
 
 
-def events_of(service: Service, jobs: Jobs[Any], job_id: str) -> StreamingResponse:
+def events_of(service: BuildService, jobs: Jobs[Any], job_id: str) -> StreamingResponse:
     events = service.watches.events(jobs, jobs.get(job_id).id)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events, media_type="text/event-stream", headers=headers)

@@ -23,10 +23,11 @@ from trtbuild_api.http.routes.bodies import body_limit
 from trtbuild_api.http.routes.common import FILE, REF, query_parameters, returns
 from trtbuild_api.http.routes.predict import PredictQuery
 from trtbuild_api.http.rules import Rule
-from trtbuild_api.http.state import FrontEnd, engine_for, front_of
+from trtbuild_api.http.state import engine_for, front_of
 from trtbuild_api.service.inference.clients import WhileConnected
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.served import Served
+from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.inference.turns import Asker
 from trtbuild_api.service.inference.videos import frame_results, uploaded_video
 from trtbuild_api.service.problems import OverloadError
@@ -41,7 +42,7 @@ _BODY = {
     "content": {"application/octet-stream": {"schema": FILE}, "multipart/form-data": {"schema": _FORM}},
 }
 _TOO_BIG = 1009
-_open_streams: Counter[FrontEnd] = Counter()
+_open_streams: Counter[InferenceService] = Counter()
 
 
 class VideoQuery(PredictQuery, frozen=True):
@@ -52,7 +53,7 @@ class _Stream:
     """One client's frames through one engine."""
 
     def __init__(
-        self, front: FrontEnd, engine: Engine, served: Served, query: VideoQuery, track: bool
+        self, front: InferenceService, engine: Engine, served: Served, query: VideoQuery, track: bool
     ) -> None:
         self._front, self._served, self._asker = front, served, Asker()
         self._preprocess, self._thresholds = served.preprocess(query.size), query.thresholds(engine.manifest)
@@ -78,7 +79,9 @@ class _Stream:
 
 
 @asynccontextmanager
-async def _stream(front: FrontEnd, engine: Engine, query: VideoQuery, track: bool) -> AsyncIterator[_Stream]:
+async def _stream(
+    front: InferenceService, engine: Engine, query: VideoQuery, track: bool
+) -> AsyncIterator[_Stream]:
     if _open_streams[front] >= front.settings.max_streams:
         raise OverloadError(f"The streams in progress have reached {front.settings.describe('max_streams')}.")
     _open_streams[front] += 1
@@ -150,7 +153,7 @@ async def video(request: Request) -> Response:
 @router.websocket("/engines/{ref}/stream")
 async def frames(socket: WebSocket) -> None:
     """Each binary message is an image, and is answered with its result."""
-    front: FrontEnd = socket.scope["front"]
+    front: InferenceService = socket.scope["front"]
     await sockets.accept(socket)
     try:
         Rule(queries=_QUERIES).check_query(socket.scope["query_string"])
@@ -164,7 +167,7 @@ async def frames(socket: WebSocket) -> None:
         await sockets.end_with(socket, error, _TOO_BIG if isinstance(error, LimitError) else None)
 
 
-async def _answer_frames(socket: WebSocket, front: FrontEnd, stream: _Stream) -> None:
+async def _answer_frames(socket: WebSocket, front: InferenceService, stream: _Stream) -> None:
     settings, began, answer = front.settings, None, None
     for number in itertools.count():
         try:

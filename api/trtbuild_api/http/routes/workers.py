@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
+from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.common import Cursor, Limit
-from trtbuild_api.http.state import Running
 from trtbuild_api.service.schemas import Page, Worker
 
 router = APIRouter(prefix="/v1/workers", tags=["builds"])

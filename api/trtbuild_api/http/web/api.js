@@ -3,7 +3,7 @@
 const PAGE_SIZE = 100;
 const UNREACHABLE = "The server cannot be reached. Check that it is running, then try again.";
 
-export const session = { key: "", onUnauthorized() {} };
+export const session = { key: "", builds: true, onUnauthorized() {} };
 
 // A browser reports a file that it can no longer read just as it reports a dead server.
 async function explained(error, body) {

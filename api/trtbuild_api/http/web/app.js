@@ -13,13 +13,13 @@ import { showVersions } from "./versions.js";
 
 async function listEverything() {
   await listEngines();
-  await listBuilds();
+  if (session.builds) await listBuilds();
 }
 
 stored.onChosen = (engine) => {
   showReport(engine);
   tryEngine(engine);
-  return showVersions(engine);
+  return session.builds && showVersions(engine);
 };
 
 session.onUnauthorized = () => {
@@ -33,14 +33,16 @@ $("key-form").onsubmit = reporting("key-error", async () => {
   session.key = key;
   await listEverything();
   $("key-form").hidden = true;
-  $("build-form").elements.model.focus();
+  (session.builds ? $("build-form").elements.model : $("engines")).focus();
 });
 
 setUpFileInputs();
 reporting("engine-error", async () => {
   const [{ device, version }, schema] = await Promise.all([json("healthz"), json("openapi.json")]);
   $("server").textContent = `${version}, serving on ${device}`;
-  setUpBuildForm(schema);
+  session.builds = "/v1/builds" in schema.paths; // a server of named bundles has no store
+  if (session.builds) setUpBuildForm(schema);
+  else $("building").hidden = $("stored-actions").hidden = true;
   setUpThresholds(schema);
   await listEverything();
 })();

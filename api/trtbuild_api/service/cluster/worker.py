@@ -13,13 +13,13 @@ from celery import signals
 
 from trtbuild.facade import Offer
 from trtbuild_api.service.cluster.broker import TASK, broker_queue, check_broker, make_app
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import run_attempt
 from trtbuild_api.service.jobs.offers import queues_of
 from trtbuild_api.service.jobs.placement import evaluation_queues
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
-from trtbuild_api.service.store.ids import new_id
 
 _EXIT_SECONDS = 8
 _log = logging.getLogger("trtbuild_api.worker")

@@ -20,6 +20,7 @@ from trtbuild.facade import (
     local_offers,
     task_for,
 )
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import UNCHECKED
 from trtbuild_api.service.jobs.folder import JobFolder, safe_filename
 from trtbuild_api.service.jobs.offers import choose_offer
@@ -32,7 +33,6 @@ from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.builds import NOTHING_KNOWN, About, NewPart, Record
 from trtbuild_api.service.store.bundles import has_whole_engine
 from trtbuild_api.service.store.files import uploads_key
-from trtbuild_api.service.store.ids import new_id
 from trtbuild_api.service.store.space import Answer, writing_to
 
 Uploads = Mapping[str, Sequence[UploadFile]]

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from trtbuild.facade import local_offers
 from trtbuild_api.service import observe
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import run_attempt
 from trtbuild_api.service.jobs.offers import queues_of
 from trtbuild_api.service.jobs.placement import evaluation_queues
@@ -19,7 +20,6 @@ from trtbuild_api.service.problems import DiskFullError, UnavailableError
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.builds import Jobs, Record
-from trtbuild_api.service.store.ids import new_id
 
 POLL_SECONDS = 1.0
 _SWEEP_SECONDS, _CLEAR_SECONDS, _THREADS = 2.0, 600, 32

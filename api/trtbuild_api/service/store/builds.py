@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, selectinload
 
 from trtbuild_api.service import observe
+from trtbuild_api.service.ids import is_well_formed
 from trtbuild_api.service.problems import (
     ConflictError,
     DiskFullError,
@@ -22,7 +23,6 @@ from trtbuild_api.service.schemas import UNFINISHED, Build, Evaluation, Page, St
 from trtbuild_api.service.store.database import Database, batches, newest_first, now, utc
 from trtbuild_api.service.store.files import Files, engine_key, uploads_key
 from trtbuild_api.service.store.history import announcement, make_move, plan_move, refusal
-from trtbuild_api.service.store.ids import is_well_formed
 from trtbuild_api.service.store.tables import (
     BuildRow,
     EngineRow,

@@ -8,14 +8,15 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from trtbuild.facade import Manifest
+from trtbuild_api.service.ids import is_well_formed
 from trtbuild_api.service.problems import ConflictError, NotFoundError
 from trtbuild_api.service.schemas import UNFINISHED, Engine, Page
 from trtbuild_api.service.store.builds import changing, end, leave_over, matching, remove_jobs
 from trtbuild_api.service.store.database import Database, batches, newest_first, revise, utc
 from trtbuild_api.service.store.evaluations import latest_scores
 from trtbuild_api.service.store.files import Files, engine_key
-from trtbuild_api.service.store.ids import is_well_formed
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, NameRow, TagRow, build_engines
+from trtbuild_api.service.targets import engine_for_target
 
 
 class Needs(NamedTuple):
@@ -36,14 +37,7 @@ class Engines:
             return _describe(session, _engine_rows(session, ref))
 
     def get(self, ref: str, target: str | None = None) -> Engine:
-        """`target` picks among a name's engines. One built for just that target wins over a portable one."""
-        engines = self.all_of(ref)
-        if target is None:
-            return engines[0]
-        if fitting := [engine for engine in engines if serves(target, engine.manifest.targets)]:
-            return min(fitting, key=lambda engine: len(engine.manifest.targets))
-        offered = ", ".join(name for engine in engines for name in engine.manifest.targets)
-        raise NotFoundError(f"{ref} has no engine for the target {target[:80]!r}, only for {offered}.")
+        return engine_for_target(ref, self.all_of(ref), target)
 
     def page(
         self, cursor: int | None, limit: int, name: str | None = None, tags: Collection[str] = ()
@@ -101,10 +95,6 @@ def remove_engines(session: Session, engine_ids: Sequence[str]) -> None:
     for engine_id in engine_ids:
         leave_over(session, engine_key(engine_id))
         session.info.setdefault("removed", set()).add(engine_key(engine_id))
-
-
-def serves(target: str, targets: Sequence[str]) -> bool:
-    return len(targets) > 1 if target == "portable" else target in targets
 
 
 def _engine_rows(session: Session, ref: str) -> list[EngineRow]:

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, selectinload
 
+from trtbuild_api.service.ids import check_name, is_well_formed
 from trtbuild_api.service.problems import ConflictError, NotFoundError, printable
 from trtbuild_api.service.schemas import Cause, MovedName, Name, NameHistory, Page, PastMove
 from trtbuild_api.service.store.builds import build_row
 from trtbuild_api.service.store.database import Database, newest_first, revise, utc
-from trtbuild_api.service.store.engines import serves
 from trtbuild_api.service.store.history import UNDOABLE, catch_up, make_move, plan_move, refusal
-from trtbuild_api.service.store.ids import check_name, is_well_formed
 from trtbuild_api.service.store.tables import BuildRow, MoveRow, NameRow
+from trtbuild_api.service.targets import serves
 
 _LOCAL = ("auto", "current")
 

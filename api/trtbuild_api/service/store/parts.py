@@ -10,12 +10,12 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, aliased
 
 from trtbuild.facade import Manifest
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.schemas import Score
 from trtbuild_api.service.store.builds import changing, end, leave_over, settle
 from trtbuild_api.service.store.database import Database, now
 from trtbuild_api.service.store.files import Files, engine_key, uploads_key
-from trtbuild_api.service.store.ids import new_id
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, PartRow
 
 MAX_ATTEMPTS = 3

@@ -7,9 +7,9 @@ import sqlalchemy as sa
 
 from trtbuild import Bundle, InputError
 from trtbuild.facade import Manifest
+from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.store.database import now, revise
 from trtbuild_api.service.store.files import engine_key
-from trtbuild_api.service.store.ids import new_id
 from trtbuild_api.service.store.store import Store
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, TagRow
 
