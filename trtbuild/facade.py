@@ -28,6 +28,7 @@ _NAMES = {
     "runtime.tiled": "TiledImage tiling_for",
     "serving": "Devices Replica plan_fit",
     "core.tasks": "task_for",
+    "core.tasks.records": "ImageResult",
     "core.tasks.task": "Task",
     "core.tasks.thresholds": "Thresholds",
     "runtime.tracking": "Tracker",
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from trtbuild.core.images.tiles import Tiling, Window
     from trtbuild.core.offer import Offer
     from trtbuild.core.tasks import task_for
+    from trtbuild.core.tasks.records import ImageResult
     from trtbuild.core.tasks.task import Task
     from trtbuild.core.tasks.thresholds import Thresholds
     from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge

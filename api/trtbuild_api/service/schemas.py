@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from trtbuild.facade import Manifest, Offer
+from trtbuild.facade import ImageResult, Manifest, Offer
 
 Item = TypeVar("Item")
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -199,46 +199,10 @@ class Pruned(BaseModel):
     bytes: int = Field(description="The size of those engines' files.")
 
 
-class Mask(BaseModel):
-    """COCO's compressed RLE, over the whole upright image."""
-
-    size: tuple[int, int] = Field(description="Height, width.")
-    counts: str
-
-
-class ScoredClass(BaseModel):
-    score: float
-    label: int
-    name: str
-
-
-class Detection(ScoredClass):
-    box: list[float] = Field(description="x1, y1, x2, y2 in the upright image's pixels, before any turn.")
-    mask: Mask | None = Field(None, description="`segment` only.")
-    keypoints: list[list[float]] | None = Field(
-        None, description="`pose` only. x, y and, if the model gives it, the probability that it is visible."
-    )
-    angle: float | None = Field(None, description="`obb` only. Radians, clockwise about the box's centre.")
-    corners: list[tuple[float, float]] | None = Field(None, description="`obb` only. Four of x, y.")
-
-
-class ImageResult(BaseModel):
-    width: int
-    height: int
-    detections: list[Detection] = Field(description="Best first. Empty for a classifier.")
-    classes: list[ScoredClass] | None = Field(
-        None, description="`classify` only. The best five of those that `conf` and `classes` keep."
-    )
-    probabilities: list[float] | None = Field(None, description="`classify` only. Every class's, by label.")
-    notes: list[str] | None = Field(
-        None, description="What was left out, such as an animation's other frames."
-    )
-
-
 class Prediction(BaseModel):
     engine_id: str
     device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
-    results: list[ImageResult]
+    results: list[ImageResult]  # type: ignore[valid-type]  # made from the table of tasks
 
 
 class Health(BaseModel):

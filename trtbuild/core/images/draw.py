@@ -16,7 +16,6 @@ from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.runs import Runs
 
 _GOLDEN_RATIO = 0.618034  # steps of it keep neighbouring labels' hues far apart
-VISIBLE = 0.5
 _COCO_KEYPOINTS = 17
 # COCO's skeleton as chains of keypoints: the face, the left side, the right side, and across the trunk.
 _LIMBS: tuple[list[tuple[int, ...]], ...] = (
@@ -83,12 +82,8 @@ class Sketch:
         left, top = min(points, key=lambda point: point[1])
         self._caption(left, top - self._line_height, caption, label)
 
-    def pose(self, keypoints: NDArray[Any]) -> None:
-        shown = {
-            index: (x, y)
-            for index, (x, y, *visibility) in enumerate(keypoints.tolist())
-            if min(visibility, default=1) >= VISIBLE
-        }
+    def pose(self, keypoints: NDArray[Any], is_visible: NDArray[Any]) -> None:
+        shown = {index: (x, y) for index, (x, y) in enumerate(keypoints.tolist()) if is_visible[index]}
         for part, chains in enumerate(_LIMBS if len(keypoints) == _COCO_KEYPOINTS else ()):
             for start, end in (bone for chain in chains for bone in itertools.pairwise(chain)):
                 if start in shown and end in shown:

@@ -1,14 +1,16 @@
-"""Masks as the places where they switch on and off, which cost as much as their outlines and not their areas."""
+"""Run-length masks: the places where each switches on and off. They cost as their outlines, not their areas."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.core.images.tiles import Window
+if TYPE_CHECKING:
+    from .tiles import Window
 
 Switches = NDArray[np.int64]
 """Ascending indices into the pixels, column by column as COCO counts them. Each pair is a run's start and end."""
@@ -24,7 +26,7 @@ class Runs:
     def switches(self) -> list[Switches]:
         return self._switches
 
-    def __getitem__(self, rows: NDArray[Any]) -> "Runs":
+    def __getitem__(self, rows: NDArray[Any]) -> Runs:
         own = self.switches
         return Runs([own[row] for row in np.arange(len(own))[rows]], self.height, self.width)
 
@@ -72,6 +74,8 @@ class Runs:
 
     def outline(self, row: int) -> NDArray[Any]:
         """[n, 2]: one polygon along the pixels' edges. Cuts of no width join its islands and holes."""
+        import cv2  # the client has this module, and no OpenCV
+
         if not len(self.switches[row]):
             return np.empty((0, 2), int)
         top, left, pixels = self._cropped(self.switches[row])

@@ -1,21 +1,18 @@
-"""The table of tasks. It imports no torch, OpenCV, Pillow or COCO tools, because every build and load reads it."""
+"""Tasks: what a model's outputs mean, and the `Result` that they become."""
+
+from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from typing import TYPE_CHECKING
 
-from trtbuild.core.bundle.manifest import Manifest
-from trtbuild.core.images.placement import Placement
-from trtbuild.core.tasks.classify import Classify
-from trtbuild.core.tasks.detect import Detect
-from trtbuild.core.tasks.obb import Obb
-from trtbuild.core.tasks.pose import Pose
-from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.segment import Segment
-from trtbuild.core.tasks.task import Outputs, Task
-from trtbuild.core.tasks.tensors import Tensors
+from .results import Result
+from .table import TASKS as TASKS
+from .task import NO_ROWS, Outputs, Task
 
-TASKS: dict[str, Task] = {
-    task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify())
-}
+if TYPE_CHECKING:
+    from ..bundle.manifest import Manifest
+    from ..images.placement import Placement
+
 FIRST_FRAME = "The file has several frames or pages, and only the first was used."
 
 
@@ -26,7 +23,7 @@ def task_of(outputs: Container[str]) -> Task:
 
 def task_for(manifest: Manifest) -> Task:
     """A later release's task still gives its tensors."""
-    return TASKS.get(manifest.task, TASKS[Tensors.name])
+    return TASKS.get(manifest.task, TASKS["tensors"])
 
 
 def gives_results(manifest: Manifest) -> bool:
@@ -41,8 +38,14 @@ def result_of(
     device: str = "cpu",
     notes: Iterable[str] | None = None,
 ) -> Result:
-    """`notes` say what selection left out. By default, they are those of the NMS in the plan."""
+    """One item of an engine's batch as a result. `notes` say what selection left out, if that ran outside the plan."""
     task = task_for(manifest)
-    about = {"class_names": manifest.names, "width": at.width, "height": at.height, "device": device}
     notes = task.losses(outputs, index, manifest) if notes is None else notes
-    return task.result(outputs, index, at, notes=(*[FIRST_FRAME] * at.first_frame, *notes), **about)
+    return Result(
+        class_names=manifest.names,
+        width=at.width,
+        height=at.height,
+        device=device,
+        notes=(*[FIRST_FRAME] * at.first_frame, *notes),
+        **NO_ROWS | task.read(outputs, index, at),
+    )

@@ -1,16 +1,18 @@
 """Upright boxes. The tasks that give more for each box build on this one."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trtbuild.core.bundle.manifest import Manifest
-from trtbuild.core.images.boxes import pairwise_iou
-from trtbuild.core.images.placement import Placement
-from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.task import Array, Columns, Outputs, Task, caption, rounded
+from ..images.boxes import pairwise_iou
+from .task import Array, Outputs, Task, caption
 
 if TYPE_CHECKING:
-    from trtbuild.core.images.draw import Sketch
+    from ..bundle.manifest import Manifest
+    from ..images.draw import Sketch
+    from ..images.placement import Placement
+    from .results import Result
 
 _EDGE_WEIGHT = 6  # an edge that moves by 1% of its box counts about as a score that moves by 0.02
 
@@ -24,15 +26,14 @@ class Detect(Task):
 
     def __init__(self) -> None:
         self.outputs = ("bboxes", "scores", self.extra) if self.extra else ("bboxes", "scores")
-        self.per_row = ("boxes", *self.per_row, self.field) if self.field else ("boxes", *self.per_row)
 
     def gives_results(self, manifest: Manifest) -> bool:
         return manifest.options.nms != "none"
 
-    def result(self, outputs: Outputs, index: int, at: Placement, **about: Any) -> Result:
+    def read(self, outputs: Outputs, index: int, at: Placement) -> dict[str, Any]:
         own = self.kept(outputs, index)
         whole = {name: y[index] for name, y in outputs.items() if name not in own}
-        return Result(scores=own["scores"], labels=own["labels"], **self.placed(own | whole, at), **about)
+        return {"scores": own["scores"], "labels": own["labels"], **self.placed(own | whole, at)}
 
     def losses(self, outputs: Outputs, index: int, manifest: Manifest) -> list[str]:
         """The plan does not say how many candidates there were, so the number of detections stands in."""
@@ -53,18 +54,15 @@ class Detect(Task):
         """The fields of `Result` that are in the image's pixels, from one item's outputs."""
         return {"boxes": at.restore(own["bboxes"])}
 
-    def columns(self, result: Result) -> Columns:
-        return {"box": rounded(result.boxes, 3), **super().columns(result)}
-
-    def draw(self, result: Result, sketch: "Sketch") -> None:
+    def draw(self, result: Result, sketch: Sketch) -> None:
         for row in reversed(range(len(result))):  # the best ends up on top
             self.draw_row(result, row, sketch)
 
-    def draw_row(self, result: Result, row: int, sketch: "Sketch") -> None:
+    def draw_row(self, result: Result, row: int, sketch: Sketch) -> None:
         sketch.box(result.boxes[row], *caption(result, row))
 
     def overlaps(self, these: Outputs, those: Outputs) -> Array:
-        """Of each pair of detections, as NMS measures them."""
+        """The IoU of each pair of detections, as NMS measures it."""
         return pairwise_iou(these["bboxes"], those["bboxes"])
 
     def extra_size(self, box: Array, extra: Array) -> Any:

@@ -1,31 +1,31 @@
 """A result in other tools' formats."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cv2
 import numpy as np
 
 from trtbuild.core.errors import InputError
+from trtbuild.core.images.boxes import boxes_around
 from trtbuild.core.images.decode import Pixels
-from trtbuild.core.images.draw import VISIBLE, check_size
-from trtbuild.core.tasks.task import Array, Columns, records, rounded
-
-if TYPE_CHECKING:
-    from trtbuild.core.tasks.results import Result
+from trtbuild.core.images.draw import check_size
+from trtbuild.core.tasks.fields import Array, rounded, rows_of
+from trtbuild.core.tasks.pose import is_visible
+from trtbuild.core.tasks.results import Result
 
 _LABELLED = 2  # COCO's and YOLO's flag for a keypoint that can be seen
 
 
 def coco_annotations(
-    result: "Result", image_id: int | str, category_ids: Sequence[int] | Mapping[int, int] | None
+    result: Result, image_id: int | str, category_ids: Sequence[int] | Mapping[int, int] | None
 ) -> list[dict[str, Any]]:
     boxes, labels = _upright_boxes(result, "COCO JSON"), result.labels.tolist()
     try:
         categories = labels if category_ids is None else [int(category_ids[label]) for label in labels]
     except LookupError:
         raise InputError("category_ids must have an id for each of the model's labels.") from None
-    columns: Columns = {
+    columns: dict[str, Sequence[Any]] = {
         "image_id": [image_id] * len(result),
         "category_id": categories,
         "bbox": rounded(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), 3),
@@ -43,10 +43,10 @@ def coco_annotations(
         columns["num_keypoints"] = np.count_nonzero(points[..., 2], axis=1).tolist()
     if result.track_ids is not None:
         columns["track_id"] = result.track_ids.tolist()
-    return records(columns)
+    return rows_of(columns)
 
 
-def yolo_lines(result: "Result", scores: bool) -> str:
+def yolo_lines(result: Result, scores: bool) -> str:
     boxes, size = _upright_boxes(result, "A YOLO label file"), np.array([result.width, result.height])
     corners, lines = result.corners, []
     points = None if result.keypoints is None else _flagged(result.keypoints) / (*size, 1)
@@ -65,7 +65,7 @@ def yolo_lines(result: "Result", scores: bool) -> str:
     return "".join(lines)
 
 
-def crops(result: "Result", image: Pixels) -> list[Pixels]:
+def crops(result: Result, image: Pixels) -> list[Pixels]:
     _upright_boxes(result, "A crop")
     check_size(image, result.height, result.width, "the result is for")
     if result.angles is not None:
@@ -76,7 +76,7 @@ def crops(result: "Result", image: Pixels) -> list[Pixels]:
     return [np.array(image[a[1] : b[1], a[0] : b[0]]) for a, b in zip(lows, highs, strict=True)]
 
 
-def supervision_detections(result: "Result") -> Any:
+def supervision_detections(result: Result) -> Any:
     boxes = _upright_boxes(result, "supervision's Detections")
     try:
         from supervision import Detections
@@ -97,16 +97,16 @@ def supervision_detections(result: "Result") -> Any:
     )
 
 
-def _upright_boxes(result: "Result", wanted: str) -> Array:
-    if len(result.boxes) != len(result) or result.probabilities is not None:
-        raise InputError(f"{wanted} needs boxes, and a classifier gives none.")
-    corners = result.corners
-    return result.boxes if corners is None else np.hstack([corners.min(axis=1), corners.max(axis=1)])
+def _upright_boxes(result: Result, wanted: str) -> Array:
+    if not (task := result._tasks[-1]).has_boxes or len(result.boxes) != len(result):
+        kind = "a classifier" if task.ranks_classes else "this model"
+        raise InputError(f"{wanted} needs boxes, and {kind} gives none.")
+    return result.boxes if (corners := result.corners) is None else boxes_around(corners)
 
 
 def _flagged(keypoints: Array) -> Array:
     """[n, P, 3], with a flag in place of the probability."""
-    return np.dstack([keypoints[..., :2], _LABELLED * (keypoints[..., 2:] >= VISIBLE).all(axis=2)])
+    return np.dstack([keypoints[..., :2], _LABELLED * is_visible(keypoints)])
 
 
 def _levelled(image: Pixels, box: Array, angle: float) -> Pixels:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.core.images.boxes import boxes_around, pairwise_iou
 from trtbuild.core.images.polygons import clipped, convex_overlap
 from trtbuild.core.images.tiles import Window
-from trtbuild.core.tasks.task import Array
+from trtbuild.core.tasks.fields import Array
+from trtbuild.core.tasks.results import Result
 
 _SAME = 0.5
 _COMPARED = 3
@@ -23,11 +24,12 @@ class Pieces:
     """Every tile's detections, tile by tile, in the image's pixels. The first window is the whole image."""
 
     def __init__(
-        self, windows: Sequence[Window], owners: Array, boxes: Array, corners: Array | None, kinds: Array
+        self, windows: Sequence[Window], found: Result, owners: Array, rows: Array, kinds: Array
     ) -> None:
-        """`owners` index the windows. Only pieces of one kind can match."""
-        self.owners, self.kinds, self._corners = owners, kinds, corners
-        self.boxes = boxes if corners is None else np.hstack([corners.min(axis=1), corners.max(axis=1)])
+        """`owners` index the windows, and `rows` all tiles' rows end to end. Only pieces of one kind can match."""
+        self.windows, self.owners, self.rows, self.kinds = windows, owners, rows, kinds
+        self._corners = found.corners
+        self.boxes = found.boxes if self._corners is None else boxes_around(self._corners)
         edges = np.array(windows, float)
         self._margin = max(_MARGIN * min(windows[1].height, windows[1].width), 1)
         self._grown = edges + self._margin * _OUTWARDS  # so that tiles that only touch share a strip

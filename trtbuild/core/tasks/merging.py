@@ -7,14 +7,13 @@ from typing import Any
 import cv2
 import numpy as np
 
-from trtbuild.core.images.boxes import gaussian_iou, pairwise_overlap
-from trtbuild.core.images.draw import VISIBLE
+from trtbuild.core.images.boxes import boxes_around, gaussian_iou, pairwise_overlap
 from trtbuild.core.images.polygons import convex_overlap
-from trtbuild.core.images.runs import Runs, joined
+from trtbuild.core.images.runs import Runs
 from trtbuild.core.images.tiles import Tiling, Window
+from trtbuild.core.tasks.fields import Array, Column
 from trtbuild.core.tasks.matching import Pieces
 from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.task import Array
 from trtbuild.core.tasks.thresholds import Thresholds
 
 MOST_MERGED = 30_000
@@ -23,23 +22,24 @@ _DOUBT = 0.5  # for the score of what ends at a border, where the next tile saw 
 _SLACK = 0.1  # tiles disagree by up to this share of an object about where it ends
 _INSIDE = 0.7  # the share of a cut object that a larger one must cover to stand for it
 _BLOCK = 128
+_MATCHED_BY = ("boxes", "scores", "labels", "angles")  # every other column merges itself
 
 
 def without_prototypes(part: Result) -> Result:
-    """Those of all of an image's tiles would take hundreds of megabytes, so trace each tile's masks at once."""
+    """Trace a tile's masks now: the prototypes of all of an image's tiles would take hundreds of megabytes."""
     masks = part._masks
     return part if masks is None else replace(part, _masks=Runs(masks.switches, masks.height, masks.width))
 
 
 def merged(parts: Sequence[Result], windows: Sequence[Window], tiling: Tiling, wanted: Thresholds) -> Result:
-    """The first window is the whole image."""
+    """The first window is the whole image, and gives the fields that are not per row."""
     if len(parts) == 1:
         return parts[0]
-    every, owners, places = _in_one_result(parts, windows)
+    every, owners, indices = _in_one_result(parts, windows)
     if not len(every):
         return replace(parts[0], notes=every.notes)
     kinds = np.zeros_like(every.labels) if wanted.agnostic else every.labels
-    pieces = Pieces(windows, owners, every.boxes, every.corners, kinds)
+    pieces = Pieces(windows, every, owners, indices, kinds)
     is_cut, members = pieces.cut_sides.any(axis=1), pieces.objects()
     scores = every.scores.tolist()
     # An uncut piece gives the shape, from a tile if it can, which is finer. Failing one, all give it together.
@@ -50,49 +50,35 @@ def merged(parts: Sequence[Result], windows: Sequence[Window], tiling: Tiling, w
     best = [max(rows, key=scores.__getitem__) for rows in members]
     found = replace(every[leads], scores=every.scores[best], labels=every.labels[best])
     for index in np.flatnonzero(is_cut[leads]).tolist():
-        _join(
-            found,
-            index,
-            every[members[index]],
-            pieces.boxes[members[index]],
-            pieces.cut_sides[members[index]],
-        )
+        own = members[index]
+        _join(found, index, every[own], pieces.boxes[own], pieces.cut_sides[own])
     order = np.argsort(-found.scores, kind="stable")
     order = order[found.scores[order] > wanted.conf] if wanted.conf else order
     order = order[_distinct(found[order], kinds[leads[order]], is_cut[leads[order]], wanted.iou)]
     order = order[: tiling.max_det]
-    if parts[0]._masks is None:
-        return found[order]
+    objects = [members[index] if is_cut[leads[index]] else members[index][:1] for index in order]
+    others = {
+        x.name: x.merged([getattr(part, x.name) for part in parts], pieces, objects)
+        for x in _other_columns(parts[0])
+    }
+    return replace(found[order], **others)
 
-    def mask(row: int) -> Array:
-        masks = parts[int(owners[row])]._masks
-        assert masks is not None
-        return masks.moved(int(places[row]), windows[int(owners[row])], every.height)
 
-    chosen = (members[index] if is_cut[leads[index]] else [leads[index]] for index in order)
-    switches = [joined([mask(row) for row in rows]) for rows in chosen]
-    return replace(found[order], _masks=Runs(switches, every.height, every.width))
+def _other_columns(part: Result) -> list[Column]:
+    return [x for x in part._columns() if not x.derived and x.name not in _MATCHED_BY]
 
 
 def _in_one_result(parts: Sequence[Result], windows: Sequence[Window]) -> tuple[Result, Array, Array]:
-    """Without masks, in the image's pixels. With it come each row's tile, and its row there."""
+    """The best rows' boxes in the image's pixels, with each one's tile and its index among all tiles' rows."""
     owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-    places = np.concatenate([np.arange(len(part)) for part in parts])
-    fields: dict[str, Any] = {
-        name: np.concatenate([getattr(part, name) for part in parts])
-        for name in ("boxes", "scores", "labels", "keypoints", "angles")
-        if getattr(parts[0], name) is not None
-    }
-    origins = np.array(windows, np.float32)[owners, :2]
-    fields["boxes"] += np.tile(origins, 2)
-    if "keypoints" in fields:
-        fields["keypoints"][..., :2] += origins[:, None]
-    notes = (
-        *dict.fromkeys(x for part in parts for x in part.notes),
-        *[_TOO_MANY] * (len(owners) > MOST_MERGED),
-    )
+    fields: dict[str, Any] = {x.name: None for x in _other_columns(parts[0])}
+    for name in _MATCHED_BY:
+        if getattr(parts[0], name) is not None:
+            fields[name] = np.concatenate([getattr(part, name) for part in parts])
+    fields["boxes"] += np.tile(np.array(windows, np.float32)[owners, :2], 2)
+    notes = [x for part in parts for x in part.notes] + [_TOO_MANY] * (len(owners) > MOST_MERGED)
     kept = np.sort(np.argsort(-fields["scores"], kind="stable")[:MOST_MERGED])
-    return replace(parts[0], _masks=None, notes=notes, **fields)[kept], owners[kept], places[kept]
+    return replace(parts[0], notes=tuple(dict.fromkeys(notes)), **fields)[kept], owners[kept], kept
 
 
 def _join(found: Result, row: int, pieces: Result, boxes: Array, cut_sides: Array) -> None:
@@ -109,20 +95,12 @@ def _join(found: Result, row: int, pieces: Result, boxes: Array, cut_sides: Arra
         centre, sides, degrees = cv2.minAreaRect(pieces.corners.reshape(-1, 2))
         found.boxes[row] = np.tile(centre, 2) + np.outer((-0.5, 0.5), sides).ravel()
         found.angles[row] = np.radians(degrees)
-    if found.keypoints is not None and pieces.keypoints is not None:
-        # A tile guesses at points beyond its border, so take each from the piece that has it furthest inside.
-        points = pieces.keypoints
-        depths = np.dstack([points[..., :2] - boxes[:, None, :2], boxes[:, None, 2:] - points[..., :2]])
-        depths = np.where(cut_sides[:, None], depths, np.inf).min(axis=2)
-        is_seen = (points[..., 2:] >= VISIBLE).all(axis=2) & (depths > 0)
-        chosen = np.lexsort((depths, is_seen), axis=0)[-1]
-        found.keypoints[row] = points[chosen, np.arange(points.shape[1])]
 
 
 def _distinct(found: Result, kinds: Array, is_cut: Array, iou: float) -> Array:
     """Of rows that are best first: NMS across the tiles, and no cut piece inside a larger object."""
     corners, kept = found.corners, np.ones(len(found), bool)
-    boxes = found.boxes if corners is None else np.hstack([corners.min(axis=1), corners.max(axis=1)])
+    boxes = found.boxes if corners is None else boxes_around(corners)
     areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)
     worse: dict[int, Array] = {}
     for rows, others in _neighbours(boxes, kinds):

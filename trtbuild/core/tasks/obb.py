@@ -1,32 +1,35 @@
 """Rotated boxes: an angle for each box."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtbuild.core.images.boxes import gaussian_iou
-from trtbuild.core.images.placement import Placement
-from trtbuild.core.tasks.detect import Detect, lack_outlines
-from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.task import Array, Columns, Outputs, caption, rounded
+from ..images.boxes import boxes_around, gaussian_iou
+from .detect import Detect, lack_outlines
+from .fields import Array, Column
+from .task import Outputs, caption
 
 if TYPE_CHECKING:
-    from trtbuild.core.images.draw import Sketch
+    from ..images.draw import Sketch
+    from ..images.placement import Placement
+    from .results import Result
 
 
 class Obb(Detect):
-    name, extra, field, quick_rows = "obb", "angles", "angles", 30
+    name, extra, quick_rows = "obb", "angles", 30
+    fields = (
+        Column("angles", float, "`obb` only. Radians, clockwise about the box's centre.", key="angle"),
+        Column("corners", list[tuple[float, float]], "`obb` only. Four of x, y.", digits=3, derived=True),
+    )
     metric, overlap = "rotated_box", "rotated"
 
     def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
         return {"boxes": at.restore(own["bboxes"], clip=False), "angles": own["angles"]}
 
-    def columns(self, result: Result) -> Columns:
-        turns = {"angle": rounded(result.angles, 5), "corners": rounded(result.corners, 3)}
-        return super().columns(result) | turns
-
-    def draw_row(self, result: Result, row: int, sketch: "Sketch") -> None:
+    def draw_row(self, result: Result, row: int, sketch: Sketch) -> None:
         sketch.turned_box(np.asarray(result.corners)[row], *caption(result, row))
 
     def overlaps(self, these: Outputs, those: Outputs) -> Array:
@@ -39,4 +42,4 @@ class Obb(Detect):
     def scored(self, result: Result, overlap: str) -> dict[str, Any]:
         if (corners := result.corners) is None:
             return super().scored(result, overlap)
-        return {"boxes": np.hstack([corners.min(axis=1), corners.max(axis=1)]), "corners": corners}
+        return {"boxes": boxes_around(corners), "corners": corners}

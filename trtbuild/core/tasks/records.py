@@ -1,95 +1,73 @@
-"""From a result's JSON back to its fields."""
+"""The schema of a result's JSON, made from the declared fields, and the way from that JSON back to them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+import pydantic
 
-from trtbuild.core.errors import InputError
-
-_MOST_CLASSES = 1_000_000
-
-
-class _Mask(BaseModel):
-    size: tuple[int, int]
-    counts: str
+from ..errors import InputError
+from .fields import BOXES, IMAGE_FIELDS, RANKING, TRACK_IDS, Column, Field
+from .table import TASK_FIELDS, TASKS
+from .task import NO_ROWS
 
 
-class _Row(BaseModel):
-    score: float
-    label: int = Field(ge=0, lt=_MOST_CLASSES)
-    name: str
+def _model(name: str, fields: Iterable[Field]) -> Any:
+    entries: dict[str, Any] = {
+        x.key: (x.schema, pydantic.Field(description=x.description))
+        if x.required
+        else (x.schema | None, pydantic.Field(None, description=x.description))
+        for x in fields
+    }
+    return pydantic.create_model(name, __config__=pydantic.ConfigDict(defer_build=True), **entries)
 
 
-class _Detection(_Row):
-    box: tuple[float, float, float, float]
-    mask: _Mask | None = None
-    keypoints: list[Annotated[list[float], Field(min_length=2, max_length=3)]] | None = None
-    angle: float | None = None
-    track_id: int | None = Field(None, ge=-1, lt=2**63)
+def _columns(has_boxes: bool) -> list[Field]:
+    fields = (x for task in TASKS.values() if task.has_boxes == has_boxes for x in task.fields)
+    return [*RANKING, *(x for x in fields if isinstance(x, Column))]
 
 
-class _Record(BaseModel):
-    width: PositiveInt
-    height: PositiveInt
-    detections: list[_Detection]
-    classes: list[_Row] | None = None
-    probabilities: list[float] | None = None
-    notes: tuple[str, ...] | None = None
-    source: int | str | None = None
-    frame: int | None = None
-    time: float | None = None
-    dropped: int | None = None
+def _rows(name: str, columns: Iterable[Field]) -> Any:
+    return list[_model(name, columns)]  # type: ignore[misc]
 
 
-def fields_of(given: Mapping[str, Any], class_names: Sequence[str] | None) -> dict[str, Any]:
+_OF_DETECTION, _OF_CLASS = [BOXES, *_columns(True), TRACK_IDS], _columns(False)
+_OF_IMAGE = [*IMAGE_FIELDS, *(x for x in TASK_FIELDS if not isinstance(x, Column))]
+_ROWS = (
+    Field("detections", _rows("Detection", _OF_DETECTION), "Best first. Empty without boxes.", required=True),
+    Field("classes", _rows("ScoredClass", _OF_CLASS), "The best five that `conf` and `classes` keep."),
+)
+ImageResult = _model("ImageResult", [*_OF_IMAGE, *_ROWS])
+
+
+def fields_of(record: Mapping[str, Any], class_names: Sequence[str] | None = None) -> dict[str, Any]:
+    """The arguments of `Result` that a record holds. Keys that no task declares are passed over."""
     try:
-        return _fields(_Record.model_validate(given), class_names)
-    except ValidationError as error:
+        return _fields(ImageResult.model_validate(record), class_names)
+    except pydantic.ValidationError as error:
         fault = error.errors()[0]
         cause = f"at {'.'.join(map(str, fault['loc'])) or 'the top level'}: {fault['msg']}"
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         cause = str(error)
     raise InputError(f"This is not one image's result ({cause}). Give `to_dict()`, or an item of `results`.")
 
 
-def _fields(record: _Record, class_names: Sequence[str] | None) -> dict[str, Any]:
-    found = record.detections
-    rows: Sequence[_Row] = record.classes or found
-    fields = record.model_dump(exclude={"detections", "classes"}, exclude_none=True)
-    fields |= {
-        "boxes": np.array([x.box for x in found], np.float32).reshape(-1, 4),
-        "scores": np.array([x.score for x in rows], np.float32),
-        "labels": np.array([x.label for x in rows], np.int32),
-        "class_names": _names(rows, class_names, len(record.probabilities or ())),
-    }
-    if record.probabilities is not None:
-        fields["probabilities"] = np.array(record.probabilities, np.float32)
-    for key, name, dtype in (
-        ("keypoints", "keypoints", np.float32),
-        ("angle", "angles", np.float32),
-        ("track_id", "track_ids", np.int64),
-    ):
-        if column := _column(found, key):
-            fields[name] = np.array(column, dtype)
-    if masks := _column(found, "mask"):
-        from trtbuild.core.images.runs import Runs
-
-        if any(mask.size != (record.height, record.width) for mask in masks):
-            raise ValueError("a mask's size is not the image's")
-        fields["_masks"] = Runs.decoded([mask.counts for mask in masks], record.height, record.width)
-    return fields
+def _fields(record: Any, class_names: Sequence[str] | None) -> dict[str, Any]:
+    rows, columns = (record.classes, _OF_CLASS) if record.classes else (record.detections, _OF_DETECTION)
+    given = {x: getattr(record, x.key) for x in _OF_IMAGE}
+    given |= {x: _column(rows, x.key) for x in columns if not x.derived}
+    fields = {x.name: x.from_json(y, record.height, record.width) for x, y in given.items() if y is not None}
+    names = _names(rows, class_names, len(record.probabilities or ()))
+    return NO_ROWS | fields | {"class_names": names}
 
 
-def _column(detections: Sequence[_Detection], key: str) -> list[Any]:
-    column = [value for x in detections if (value := getattr(x, key)) is not None]
-    if 0 < len(column) < len(detections):
+def _column(rows: Sequence[Any], key: str) -> list[Any] | None:
+    column = [value for row in rows if (value := getattr(row, key)) is not None]
+    if 0 < len(column) < len(rows):
         raise ValueError(f"only some detections have `{key}`")
-    return column
+    return column or None
 
 
-def _names(rows: Sequence[_Row], given: Sequence[str] | None, at_least: int) -> tuple[str, ...]:
+def _names(rows: Sequence[Any], given: Sequence[str] | None, at_least: int) -> tuple[str, ...]:
     seen = {row.label: row.name for row in rows}
     count = max(max(seen, default=-1) + 1, at_least)
     if given is None:

@@ -1,5 +1,7 @@
 """What a model found in one image."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import difflib
@@ -11,20 +13,29 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.core.errors import InputError
+from ..errors import InputError
+from .fields import BOXES, IMAGE_FIELDS, RANKING, TRACK_IDS, Column, rows_of
+from .table import TASK_FIELDS, TASKS
+from .task import Task
 
 if TYPE_CHECKING:
-    from trtbuild.core.images.decode import ImageInput, Pixels
-    from trtbuild.core.images.runs import Runs
-    from trtbuild.core.tasks.task import Task
+    from ..images.decode import ImageInput, Pixels
+    from ..images.runs import Runs
+
+    _TaskFields = object
+else:
+    _STORED = [(x.name, Any, None) for x in TASK_FIELDS if not x.derived]
+    _TaskFields = dataclasses.make_dataclass("_TaskFields", _STORED, frozen=True, eq=False, kw_only=True)
 
 _CORNER_SIGNS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)], np.float32)
-_OF_VIDEO = ("source", "frame", "time", "dropped")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Result:
-    """Detections, or a classifier's classes, best first. What belongs to another task is `None`."""
+class BaseResult(_TaskFields):
+    """The fields that the library's `Result` and the client's share.
+
+    It inherits one for each that a task declares. Naming one again here only tells editors its type.
+    """
 
     boxes: NDArray[np.float32]
     """[n, 4]: x1, y1, x2, y2 in the upright image's own pixels, before any turn. A classifier has no rows."""
@@ -54,22 +65,10 @@ class Result:
     """How many of that stream's frames have been dropped so far."""
     track_ids: NDArray[np.int64] | None = None
     """[n], when tracking: the same number for an object in every frame, and -1 while it is unconfirmed."""
-    _masks: "Runs | None" = field(default=None, repr=False)
+    _masks: Runs | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
-
-    def __getitem__(self, rows: int | slice | Sequence[int] | NDArray[Any]) -> Self:
-        """By a row's number, a slice, several numbers or a boolean array. One row is still a result."""
-        chosen: Any = rows if isinstance(rows, slice) else np.asarray(rows)
-        if not isinstance(chosen, slice) and not chosen.size:
-            chosen = chosen.astype(int)  # an empty list would be floats
-        if (taken := np.arange(len(self))[chosen]).ndim > 1:
-            raise IndexError("A result has one axis: give a number, a slice, or a flat list or array.")
-        return self._taken(np.atleast_1d(taken))
-
-    def __iter__(self) -> Iterator[Self]:
-        return (self[row] for row in range(len(self)))
 
     @property
     def names(self) -> list[str]:
@@ -91,6 +90,23 @@ class Result:
         turns = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
         return np.asarray((low + high + (_CORNER_SIGNS * (high - low)) @ turns) / 2, np.float32)
 
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result(BaseResult):
+    """Detections, or a classifier's classes, best first. What belongs to another task is `None`."""
+
+    def __getitem__(self, rows: int | slice | Sequence[int] | NDArray[Any]) -> Self:
+        """By a row's number, a slice, several numbers or a boolean array. One row is still a result."""
+        chosen: Any = rows if isinstance(rows, slice) else np.asarray(rows)
+        if not isinstance(chosen, slice) and not chosen.size:
+            chosen = chosen.astype(int)  # an empty list would be floats
+        if (taken := np.arange(len(self))[chosen]).ndim > 1:
+            raise IndexError("A result has one axis: give a number, a slice, or a flat list or array.")
+        return self._taken(np.atleast_1d(taken))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
     def filter(
         self, *, conf: float | None = None, labels: Iterable[int | str] | int | str | None = None
     ) -> Self:
@@ -101,27 +117,27 @@ class Result:
         return self._taken(kept)
 
     def _taken(self, rows: NDArray[Any]) -> Self:
-        per_row = {name for task in self._tasks for name in task.per_row}
-        per_row |= set() if self.track_ids is None else {"track_ids"}
-        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in per_row})
+        cut = {x.name: getattr(self, x.name)[rows] for x in self._columns() if not x.derived}
+        return dataclasses.replace(self, **cut)
 
     def to_dict(self) -> dict[str, Any]:
         """As the HTTP service returns it."""
-        about: dict[str, Any] = {"width": self.width, "height": self.height}
-        about |= {name: value for name in _OF_VIDEO if (value := getattr(self, name)) is not None}
-        if self.notes:
-            about["notes"] = list(self.notes)
-        columns = {key: column for task in self._tasks for key, column in task.columns(self).items()}
-        if self.track_ids is not None:
-            columns["track_id"] = self.track_ids.tolist()
-        return about | self._tasks[-1].describe(self, columns)
+        record = {x.key: x.to_json(y) for x in IMAGE_FIELDS if (y := getattr(self, x.name)) not in (None, ())}
+        task = self._tasks[-1]
+        shown = self if task.shown_rows is None else self[: task.shown_rows]
+        rows = rows_of({x.key: x.to_json(getattr(shown, x.name)) for x in self._columns()})
+        record |= {"detections": [], "classes": rows} if task.ranks_classes else {"detections": rows}
+        for x in TASK_FIELDS:
+            if not isinstance(x, Column) and (value := getattr(self, x.name)) is not None:
+                record[x.key] = x.to_json(value)
+        return record
 
     @classmethod
     def from_dict(
         cls, record: Mapping[str, Any], class_names: Sequence[str] | None = None, device: str = "unknown"
     ) -> Self:
         """The reverse of `to_dict`. Without `class_names`, a class that has no row is named by its label."""
-        from trtbuild.core.tasks.records import fields_of
+        from .records import fields_of
 
         return cls(device=device, **fields_of(record, class_names))
 
@@ -129,33 +145,33 @@ class Result:
         self, image_id: int | str, category_ids: Sequence[int] | Mapping[int, int] | None = None
     ) -> list[dict[str, Any]]:
         """Entries of a COCO results file. `category_ids` are by label, and default to the labels."""
-        from trtbuild.core.tasks.exports import coco_annotations
+        from .exports import coco_annotations
 
         return coco_annotations(self, image_id, category_ids)
 
     def to_yolo(self, *, scores: bool = False) -> str:
         """The text of a YOLO label file. With `scores`, each line ends in its score."""
-        from trtbuild.core.tasks.exports import yolo_lines
+        from .exports import yolo_lines
 
         return yolo_lines(self, bool(scores))
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`. That package is installed separately."""
-        from trtbuild.core.tasks.exports import supervision_detections
+        from .exports import supervision_detections
 
         return supervision_detections(self)
 
-    def crops(self, image: "ImageInput") -> "list[Pixels]":
+    def crops(self, image: ImageInput) -> list[Pixels]:
         """An RGB array for each box, cut from `image`. A rotated box comes out level."""
-        from trtbuild.core.images.decode import read_image
-        from trtbuild.core.tasks.exports import crops
+        from ..images.decode import read_image
+        from .exports import crops
 
         return crops(self, read_image(image))
 
-    def draw(self, image: "ImageInput") -> "Pixels":
+    def draw(self, image: ImageInput) -> Pixels:
         """A copy of `image`, as an RGB array, with the result and its captions drawn on it."""
-        from trtbuild.core.images.decode import read_image
-        from trtbuild.core.images.draw import Sketch
+        from ..images.decode import read_image
+        from ..images.draw import Sketch
 
         sketch = Sketch(self._tasks[0].backdrop(self, read_image(image)))
         for task in self._tasks:
@@ -163,12 +179,16 @@ class Result:
         return sketch.image()
 
     @functools.cached_property
-    def _tasks(self) -> "list[Task]":
+    def _tasks(self) -> list[Task]:
         """By the fields that are set, because a program may make or add to a result."""
-        from trtbuild.core.tasks import TASKS
-
-        own = [task for task in TASKS.values() if getattr(self, task.field, None) is not None]
+        own = [x for x in TASKS.values() if x.fields and getattr(self, x.fields[0].name) is not None]
         return own or [TASKS["detect"]]
+
+    def _columns(self) -> list[Column]:
+        """The fields that have a value for each of this result's rows, in the JSON's order."""
+        columns = [BOXES, *RANKING] if self._tasks[-1].has_boxes else [*RANKING]
+        columns += [x for task in self._tasks for x in task.fields if isinstance(x, Column)]
+        return columns if self.track_ids is None else [*columns, TRACK_IDS]
 
 
 def labels_of(classes: Iterable[int | str] | int | str, names: Sequence[str]) -> list[int]:

@@ -1,32 +1,67 @@
 """A mask for each box: a weighted sum of the image's prototypes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pydantic
 
-from trtbuild.core.images.placement import Placement
-from trtbuild.core.tasks.detect import Detect, lack_outlines
-from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.task import Array, Columns, Outputs
+from ..images.runs import Runs, joined
+from .detect import Detect, lack_outlines
+from .fields import Array, Column
+from .task import Outputs
+
+if TYPE_CHECKING:
+    from ..images.placement import Placement
+    from .matching import Pieces
+    from .results import Result
+
+
+class Mask(pydantic.BaseModel, defer_build=True):
+    """COCO's compressed RLE, over the whole upright image."""
+
+    size: tuple[int, int] = pydantic.Field(description="Height, width.")
+    counts: str
+
+
+class MaskColumn(Column):
+    """Its value is a `Runs`, not an array."""
+
+    def to_json(self, value: Runs) -> Any:
+        return value.encoded()
+
+    def from_json(self, value: Sequence[Mask], height: int, width: int) -> Runs:
+        if any(mask.size != (height, width) for mask in value):
+            raise ValueError("a mask's size is not the image's")
+        return Runs.decoded([mask.counts for mask in value], height, width)
+
+    def merged(self, tiles: Sequence[Runs], pieces: Pieces, objects: Sequence[Sequence[int]]) -> Runs:
+        """An object's mask is the union of its pieces'."""
+        height, width = tiles[0].height, tiles[0].width
+        starts = np.cumsum([0, *(len(tile.switches) for tile in tiles)])
+
+        def moved(piece: int) -> Array:
+            tile = int(pieces.owners[piece])
+            return tiles[tile].moved(pieces.rows[piece] - starts[tile], pieces.windows[tile], height)
+
+        return Runs([joined([moved(piece) for piece in own]) for own in objects], height, width)
 
 
 class Segment(Detect):
-    name, extra, field, quick_rows = "segment", "mask_coefficients", "_masks", 0
+    name, extra, quick_rows = "segment", "mask_coefficients", 0
+    fields = (MaskColumn("_masks", Mask, "`segment` only.", key="mask"),)
     metric, overlap = "mask", "segm"
 
     def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
-        from trtbuild.core.images.masks import Masks
+        from ..images.masks import Masks
 
         boxes = at.restore(own["bboxes"])
         return {"boxes": boxes, "_masks": Masks(own[self.extra], own["prototypes"], boxes, at)}
 
-    def columns(self, result: Result) -> Columns:
-        assert result._masks is not None
-        return super().columns(result) | {"mask": result._masks.encoded()}
-
     def backdrop(self, result: Result, image: Array) -> Array:
-        from trtbuild.core.images.draw import tint
+        from ..images.draw import tint
 
         assert result._masks is not None
         return tint(image, result._masks, result.labels.tolist())

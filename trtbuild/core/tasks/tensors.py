@@ -1,11 +1,10 @@
 """A model that takes and gives raw tensors."""
 
-from trtbuild.core.bundle.manifest import Manifest
-from trtbuild.core.tasks.task import Task
+from .task import Task
 
 
 class Tensors(Task):
     name = "tensors"
 
-    def gives_results(self, manifest: Manifest) -> bool:
+    def gives_results(self, manifest: object) -> bool:
         return False
