@@ -24,8 +24,7 @@ from examples.shapes.drawing import draw_scene
 from tests.support.load import drive, post
 from tests.support.running import MODEL, SHAPES, Running, trtbuild_server
 from tests.support.services import AWS_SETTINGS, S3, Postgres, Valkey, tethered
-from trtbuild.facade import local_offers
-from trtbuild_api.service.jobs.offers import queues_of
+from trtbuild_api.service.jobs.capabilities import local_capabilities
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.builds import NewPart
@@ -168,32 +167,34 @@ def connections(cluster: Cluster, postgres: Postgres, valkey: Valkey) -> Iterato
 
 def steps(store: Store) -> dict[str, Callable[[], object]]:
     """What replicas and workers do again and again, with 100 workers and a full queue."""
-    offers = list(local_offers())
+    capabilities = list(local_capabilities())
     for number in range(WORKERS):
-        store.workers.announce(f"wrk_{number}", "host", offers, 1)
+        store.workers.announce(f"wrk_{number}", "host", capabilities, 1)
     for number in range(WORKERS + QUEUED):
-        store.builds.add(f"bld_q{number}", [NewPart(f"q{number}", offers[0].queue, {})], None, "a.pt", {})
+        store.builds.add(
+            f"bld_q{number}", [NewPart(f"q{number}", capabilities[0].queue, {})], None, "a.pt", {}
+        )
     claim, *_ = filter(None, [store.parts.claim(f"wrk_{number}") for number in range(WORKERS)])
 
     queued = itertools.count(claim.serial + WORKERS)
 
     def sweep() -> None:
         store.parts.expire()
-        store.parts.fail_unserved(queues_of(store.workers.recent_offers(600)), 600)
+        store.parts.fail_unserved([x.queue for x in store.workers.recent_capabilities(600)], 600)
         store.parts.to_send()
 
     def accept() -> None:
         build_id = f"bld_n{next(_batches)}"
-        store.builds.add(build_id, [NewPart(build_id, offers[0].queue, {})], None, "a.pt", {})
+        store.builds.add(build_id, [NewPart(build_id, capabilities[0].queue, {})], None, "a.pt", {})
 
     return {
         "a replica's poll": lambda: store.database.poll(1e9, 0),
         "resolving a name": lambda: store.engines.all_of("shapes"),
-        "a worker's heartbeat": lambda: store.workers.announce("wrk_0", "host", offers, 1),
+        "a worker's heartbeat": lambda: store.workers.announce("wrk_0", "host", capabilities, 1),
         "renewing a lease": lambda: store.parts.renew(claim),
         "appending to a log": lambda: store.journal.append(claim.build_id, {"log": "a line\n"}),
         "dropping a repeated message": lambda: store.parts.claim("wrk_0", serial=claim.serial),
-        "finding a build's offer": store.workers.live_offers,
+        "finding a build's capability": store.workers.live_capabilities,
         "a sweep": sweep,
         "moving a name (one at a time)": lambda: store.names.point("moving", "bld_0"),
         "recording a build (one at a time)": accept,

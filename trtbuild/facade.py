@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 _NAMES = {
     "core.bundle.files": "check_destination read_manifest source_files stored_files",
     "core.bundle.manifest": "Manifest Patches TensorInfo",
-    "builder.compiler.offers": "local_offer local_offers",
-    "core.offer": "Offer",
     "core.errors": "LimitError listed",
     "core.files": "MIB in_units open_archive write_file",
     "builder.frontends.graph_json.ops": "json_schema",
@@ -47,7 +45,6 @@ _NAMES = {
 }
 
 if TYPE_CHECKING:
-    from trtbuild.builder.compiler.offers import local_offer, local_offers
     from trtbuild.builder.frontends.graph_json.ops import json_schema
     from trtbuild.builder.frontends.read import identify
     from trtbuild.builder.limits import check_build
@@ -63,7 +60,6 @@ if TYPE_CHECKING:
     from trtbuild.core.images.draw import encode_jpeg
     from trtbuild.core.images.listing import files_under, image_files
     from trtbuild.core.images.tiles import Tiling, Window
-    from trtbuild.core.offer import Offer
     from trtbuild.core.tasks import task_for
     from trtbuild.core.tasks.records import ImageResult
     from trtbuild.core.tasks.task import Task

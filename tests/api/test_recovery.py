@@ -84,7 +84,7 @@ def test_no_room_corruption_and_a_drain(tmp_path):
 
 
 def test_format_1_still_opens(tmp_path):
-    """A store as the first release wrote it. Never make this archive again: add one for each new format."""
+    """A store of the first schema. Never make this archive again: add one for each new format."""
     shutil.unpack_archive(Path(__file__).with_name("store-format-1.tar.xz"), tmp_path / "data", filter="data")
     with Server(tmp_path) as server:
         builds = server.http.get("/v1/builds").json()["items"]

@@ -7,13 +7,13 @@ import pytest
 
 import trtbuild
 from tests.support.server import Server, assert_problem
-from trtbuild.facade import Offer
 from trtbuild_api.service.inference.resolver import Resolver, best_for
-from trtbuild_api.service.jobs.offers import choose_offer
+from trtbuild_api.service.jobs.capabilities import choose_capability
 from trtbuild_api.service.problems import UnavailableError
+from trtbuild_api.service.schemas import Capability
 
-OFFERS = [
-    Offer(flavor=flavor, version=version, target=target)
+CAPABILITIES = [
+    Capability(flavor=flavor, version=version, target=target)
     for flavor, version, target in map(
         str.split,
         [
@@ -37,22 +37,25 @@ OFFERS = [
         ({"target": "current", "flavor": "rtx"}, "sm89", "rtx-1.7-sm89"),
     ],
 )
-def test_a_request_goes_to_the_best_offer(options, own, queue):
-    assert choose_offer(trtbuild.BuildOptions(**options), OFFERS, own).queue == queue
+def test_a_request_goes_to_the_best_capability(options, own, queue):
+    assert choose_capability(trtbuild.BuildOptions(**options), CAPABILITIES, own).queue == queue
 
 
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"target": "sm75"}, "No live worker offers flavor=auto, target=sm75. They offer: rtx portable"),
-        ({"target": "sm90", "flavor": "rtx"}, "No live worker offers flavor=rtx"),
+        (
+            {"target": "sm75"},
+            "No live worker can build flavor=auto, target=sm75. Their capabilities: rtx portable",
+        ),
+        ({"target": "sm90", "flavor": "rtx"}, "No live worker can build flavor=rtx"),
         ({"nms": "efficient"}, "nms=efficient"),
         ({"target": "current"}, "this replica has none"),
     ],
 )
-def test_what_nobody_offers_is_refused(options, message):
+def test_what_nobody_can_build_is_refused(options, message):
     with pytest.raises(trtbuild.InputError, match=message):
-        choose_offer(trtbuild.BuildOptions(**options), OFFERS, None)
+        choose_capability(trtbuild.BuildOptions(**options), CAPABILITIES, None)
 
 
 def test_a_replica_takes_the_plan_that_loads_on_its_gpu(bundle):
@@ -71,7 +74,7 @@ def test_a_replica_takes_the_plan_that_loads_on_its_gpu(bundle):
 def test_one_server_builds_several_targets(tmp_path):
     with Server(tmp_path) as server:
         (worker,) = server.http.get("/v1/workers").json()["items"]
-        assert {"portable", "sm75", "sm89"} <= {offer["target"] for offer in worker["offers"]}
+        assert {"portable", "sm75", "sm89"} <= {x["target"] for x in worker["offers"]}
         build = server.build(target=["sm75, sm89", "sm75"], name="both")
         assert (build["options"]["target"], len(build["engine_ids"])) == ("sm75,sm89", 2)
         for target in ("sm75", "sm89"):

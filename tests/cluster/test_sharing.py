@@ -15,7 +15,7 @@ from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.events import parse_events
 from tests.support.server import assert_problem, wait_for
-from trtbuild.facade import Offer
+from trtbuild_api.service.schemas import Capability
 from trtbuild_api.service.settings import Settings
 
 pytestmark = pytest.mark.cluster
@@ -43,18 +43,18 @@ def broker(cluster):
 def queue_for(replica, target):
     from trtbuild_api.service.cluster.broker import broker_queue
 
-    offers = [Offer(**offer) for worker in listed(replica, "workers") for offer in worker["offers"]]
-    return next(broker_queue(offer.queue) for offer in offers if offer.target == target)
+    capabilities = [Capability(**x) for worker in listed(replica, "workers") for x in worker["offers"]]
+    return next(broker_queue(x.queue) for x in capabilities if x.target == target)
 
 
 def targets_of(replica, engine_id):
     return replica.http.get(f"/v1/engines/{engine_id}").json()["manifest"]["targets"]
 
 
-def test_workers_are_listed_with_what_they_offer(cluster):
+def test_workers_are_listed_with_their_capabilities(cluster):
     workers = listed(cluster.b, "workers")
-    offers = sorted(sorted((o["flavor"], o["target"]) for o in worker["offers"]) for worker in workers)
-    assert offers == [[("rtx", "sm80"), ("rtx", "sm86")], [("rtx", "sm86"), ("rtx", "sm89")]]
+    capabilities = sorted(sorted((o["flavor"], o["target"]) for o in worker["offers"]) for worker in workers)
+    assert capabilities == [[("rtx", "sm80"), ("rtx", "sm86")], [("rtx", "sm86"), ("rtx", "sm89")]]
     first = cluster.b.http.get("/v1/workers", params={"limit": 1}).json()
     second = cluster.b.http.get("/v1/workers", params={"limit": 1, "cursor": first["next"]}).json()
     assert [worker["id"] for worker in first["items"] + second["items"]] == [w["id"] for w in workers]
@@ -70,7 +70,7 @@ def test_build_through_one_replica_and_predict_through_the_other(cluster):
     assert plans[0] == plans[1] and len(plans[0]) > 100_000
 
 
-def test_each_target_goes_to_a_worker_that_offers_it_and_gives_an_engine(cluster):
+def test_each_target_goes_to_a_worker_that_can_build_it_and_gives_an_engine(cluster):
     graph = Scaling()
     with cluster.farm.holding() as held:
         build_id = graph.start(cluster.a, name="both", target="sm80,sm89")
@@ -111,7 +111,7 @@ def test_a_build_waits_for_its_own_worker_as_a_number_in_json(cluster, broker):
 
 
 @pytest.mark.parametrize("fields", [{"target": "sm120"}, {"target": "sm89,sm120"}, {"flavor": "tensorrt"}])
-def test_what_no_worker_offers_is_refused_at_once(cluster, fields):
+def test_what_no_worker_can_build_is_refused_at_once(cluster, fields):
     before = listed(cluster.a, "builds")
     assert_problem(Scaling().submit(cluster.a, **fields), 422, "sm80", "sm86", "sm89")
     assert listed(cluster.a, "builds") == before

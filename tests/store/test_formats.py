@@ -16,11 +16,8 @@ from trtbuild_api.service.store import Store
 ARCHIVE = Path(__file__).parents[1] / "api/store-format-1.tar.xz"
 
 
-def test_format_1_keeps_its_logs_and_its_unfinished_builds(tmp_path):
+def test_format_1_keeps_its_unfinished_builds(tmp_path):
     shutil.unpack_archive(ARCHIVE, data := tmp_path / "data", filter="data")
-    finished = next((data / "builds").iterdir())
-    (finished / "log.txt").write_text("an old line\n")
-    events = (finished / "events.jsonl").read_text().splitlines()
     (upload := data / "builds/bld_old/work/model/00000").mkdir(parents=True)
     shutil.copy(shapes.WEIGHTS, upload)
     with closing(sqlite3.connect(data / "trtbuild.db")) as database, database:
@@ -29,10 +26,6 @@ def test_format_1_keeps_its_logs_and_its_unfinished_builds(tmp_path):
             "('bld_old', 'k', 'running', 'late', 'a', '{\"size\": 64, \"verify\": false}', 0, 1, '2026-01-01 00:00:00')"
         )
     with Server(tmp_path) as server:
-        assert server.http.get(f"/v1/builds/{finished.name}/log").text == "an old line\n"
-        stream = server.http.get(f"/v1/builds/{finished.name}/events").text
-        assert events
-        assert all(f"data: {line}\n" in stream for line in events)
         assert server.ended("bld_old")["engine_ids"] == [server.http.get("/v1/engines/late").json()["id"]]
 
 

@@ -12,10 +12,10 @@ from alembic.migration import MigrationContext
 
 import trtbuild
 from tests.support.graphs import document, node
-from trtbuild.facade import Offer
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.intake import part_for
 from trtbuild_api.service.problems import ConflictError, NotFoundError, StoreError
+from trtbuild_api.service.schemas import Capability
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.builds import NewPart
@@ -25,7 +25,7 @@ from trtbuild_api.service.store.move import copy_store
 from trtbuild_api.service.store.tables import Base, PartRow, StateRow, WorkerRow
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
-OFFER = Offer(flavor="rtx", version="1.7", target="sm89")
+CAPABILITY = Capability(flavor="rtx", version="1.7", target="sm89")
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +191,7 @@ def test_a_part_is_sent_once_in_each_lease(store):
     assert store.parts.to_send() == [second]
 
 
-def test_a_build_that_nobody_offers_fails_after_its_wait(store):
+def test_a_build_that_nobody_can_build_fails_after_its_wait(store):
     served, unserved = add(store, targets=["sm80"]), add(store, targets=["sm89"])
     store.parts.fail_unserved(["sm80"], 3600)
     assert statuses(store, served, unserved) == ["queued", "queued"]
@@ -264,14 +264,21 @@ def test_a_reader_of_the_journal_gets_each_run_once(store):
 def test_workers_are_listed_while_they_speak(store):
     build = add(store)
     for worker in ("busy", "leaving", "busy"):
-        store.workers.announce(worker, "host", [OFFER], 2)
+        store.workers.announce(worker, "host", [CAPABILITY], 2)
     store.parts.claim("busy")
     store.workers.leave("leaving")
     (listed,) = store.workers.page(None, 9).items
-    assert (listed.id, listed.building, store.workers.live_offers()) == ("busy", [build.id], {OFFER})
+    assert (listed.id, listed.building, store.workers.live_capabilities()) == (
+        "busy",
+        [build.id],
+        {CAPABILITY},
+    )
     age(store, WorkerRow, seen_at=datetime.now(UTC) - timedelta(hours=2))
-    assert (store.workers.page(None, 9).items, store.workers.live_offers()) == ([], set())
-    assert (store.workers.recent_offers(3 * 3600), store.workers.recent_offers(60)) == ({OFFER}, set())
+    assert (store.workers.page(None, 9).items, store.workers.live_capabilities()) == ([], set())
+    assert (store.workers.recent_capabilities(3 * 3600), store.workers.recent_capabilities(60)) == (
+        {CAPABILITY},
+        set(),
+    )
 
 
 def test_one_poller_sweeps_and_none_just_after_an_outage(store):
@@ -314,12 +321,10 @@ def test_scratch_space_of_a_dead_process_is_cleared(settings):
 
 def test_a_moved_build_keeps_the_toolchain_that_its_key_was_made_for(store, tmp_path):
     with closing(Store(Settings(data_dir=tmp_path / "old"))) as old:
-        offer = Offer(flavor="rtx", version="1.7.1", target="portable")
-        for part in (part_for({}, offer), NewPart("any", "any", {})):
-            old.builds.add(new_id("bld"), [part], None, "a.pt", {"target": "auto"})
+        capability = Capability(flavor="rtx", version="1.7.1", target="portable")
+        old.builds.add(new_id("bld"), [part_for({}, capability)], None, "a.pt", {"target": "auto"})
         copy_store(old, store, print)
     assert store.parts.claim("a GPU worker").options == {"flavor": "rtx", "target": "portable"}
-    assert store.parts.claim("a GPU worker").options == {"target": "auto"}
 
 
 def test_a_name_never_points_at_only_some_of_its_targets(store, bundles):

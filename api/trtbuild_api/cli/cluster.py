@@ -15,9 +15,10 @@ _NO_LISTENER = "127.0.0.1"  # these commands open no port, so a TRTBUILD_HOST me
 
 
 def worker(
-    flavor: Annotated[str | None, typer.Option(help="Offer only rtx, or only tensorrt.")] = None,
+    flavor: Annotated[str | None, typer.Option(help="Build only with rtx, or only with tensorrt.")] = None,
     target: Annotated[
-        list[str] | None, typer.Option(help="Offer only this target, such as sm89 or portable. Repeatable.")
+        list[str] | None,
+        typer.Option(help="Build only for this target, such as sm89 or portable. Repeatable."),
     ] = None,
     concurrency: Annotated[int | None, typer.Option(min=1, help="Builds at once.", show_default="1")] = None,
     data_dir: Annotated[Path | None, typer.Option(help="Scratch space.", show_default=_DATA_DIR)] = None,
@@ -26,7 +27,7 @@ def worker(
 
     Needs TRTBUILD_DATABASE_URL, TRTBUILD_STORAGE_URL and TRTBUILD_BROKER_URL.
     """
-    from trtbuild.facade import local_offers
+    from trtbuild_api.service.jobs.capabilities import local_capabilities
     from trtbuild_api.service.observe import configure_logging
     from trtbuild_api.service.settings import Settings
 
@@ -36,19 +37,19 @@ def worker(
             "A worker needs TRTBUILD_BROKER_URL, TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL."
         )
     require_extra()
-    possible = list(local_offers())
+    possible = list(local_capabilities())
     targets = {name.strip() for entry in target or () for name in entry.split(",")}
-    offers = [
+    capabilities = [
         own for own in possible if flavor in (None, own.flavor) and (not targets or own.target in targets)
     ]
-    if not offers or targets - {offer.target for offer in offers}:
+    if not capabilities or targets - {x.target for x in capabilities}:
         asked = " ".join(filter(None, [flavor, ", ".join(sorted(targets))])) or "anything"
-        can = ", ".join(f"{offer.flavor} {offer.target}" for offer in possible) or "nothing, with no TensorRT"
+        can = ", ".join(f"{x.flavor} {x.target}" for x in possible) or "nothing, with no TensorRT"
         raise InputError(f"This machine cannot build {asked}. It can build: {can}.")
     from trtbuild_api.service.cluster.worker import run_worker
 
     configure_logging()
-    run_worker(settings, offers)
+    run_worker(settings, capabilities)
 
 
 def migrate(

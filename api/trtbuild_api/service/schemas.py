@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from trtbuild.facade import ImageResult, Manifest, Offer
+from trtbuild.facade import ImageResult, Manifest
 
 Item = TypeVar("Item")
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -120,10 +120,24 @@ class Engine(BaseModel):
     unloadable: str | None = Field(None, description=f"{_UNLOADABLE} it.")
 
 
+class Capability(BaseModel):
+    """A flavour, a TensorRT version and a target that a worker can build for."""
+
+    model_config = ConfigDict(frozen=True)
+
+    flavor: str
+    version: str
+    target: str
+
+    @property
+    def queue(self) -> str:
+        return f"{self.flavor}-{self.version}-{self.target}"
+
+
 class Worker(BaseModel):
     id: str
     host: str
-    offers: list[Offer]
+    offers: list[Capability] = Field(description="Its capabilities.")
     slots: int = Field(description="How many builds it runs at once.")
     building: list[str] = Field(description="The ids of the builds and evaluations that it is running.")
     seen_at: datetime

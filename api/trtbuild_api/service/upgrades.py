@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from trtbuild import BuildOptions
-from trtbuild.facade import Gpu, Offer, local_offers
-from trtbuild_api.service.schemas import Engine, Name
+from trtbuild.facade import Gpu
+from trtbuild_api.service.jobs.capabilities import local_capabilities
+from trtbuild_api.service.schemas import Capability, Engine, Name
 from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.engines import Needs
 
@@ -17,7 +18,7 @@ _log = logging.getLogger("trtbuild_api.serving")
 
 @functools.cache
 def _installed() -> dict[str, str]:
-    return {offer.flavor: offer.version for offer in local_offers()}
+    return {x.flavor: x.version for x in local_capabilities()}
 
 
 def why_unloadable(needs: Needs, gpus: Sequence[Gpu]) -> str | None:
@@ -70,17 +71,17 @@ def _unloadable_names(store: Store, gpus: Sequence[Gpu]) -> Iterator[Name]:
 
 
 def rebuild_options(
-    given: Mapping[str, Any], offers: Collection[Offer], gpus: Sequence[Gpu]
+    given: Mapping[str, Any], capabilities: Collection[Capability], gpus: Sequence[Gpu]
 ) -> list[BuildOptions]:
     """What a bundle does not remember of its build's options: once for each target, with this server's among them.
 
-    A flavour that nobody offers any more is dropped. So is such a target, if it is the only one.
+    A flavour that no worker can build any more is dropped. So is such a target, if it is the only one.
     """
     kept = {name: given[name] for name in ("flavor", "verify") if name in given}
-    if kept.get("flavor") not in {offer.flavor for offer in offers}:
+    if kept.get("flavor") not in {x.flavor for x in capabilities}:
         kept.pop("flavor", None)
     targets = given.get("target", "auto").split(",")
     if gpus and {"auto", "current", "portable", *(gpu.target for gpu in gpus)}.isdisjoint(targets):
-        is_gone = len(targets) == 1 and targets[0] not in {offer.target for offer in offers}
+        is_gone = len(targets) == 1 and targets[0] not in {x.target for x in capabilities}
         targets = [*([] if is_gone else targets), gpus[0].target]
     return [BuildOptions.parse(kept | {"target": target}, partial=True) for target in targets]

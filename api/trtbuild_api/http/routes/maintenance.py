@@ -26,7 +26,9 @@ async def upgrade_name(
     if (build := await asyncio.to_thread(builds.replacing, name, current.build_id)) is None:
         old = await asyncio.to_thread(builds.get, current.build_id)
         engine = await asyncio.to_thread(service.store.engines.get, name)
-        variants = rebuild_options(old.options, await asyncio.to_thread(service.intake.offered), service.gpus)
+        variants = rebuild_options(
+            old.options, await asyncio.to_thread(service.intake.live_capabilities), service.gpus
+        )
         async with service.intake.place():
             order = Order({}, variants, name, About(tags=old.tags, replaces=old.id))
             build = await submit_rebuild(service, engine, order)

@@ -1,4 +1,4 @@
-"""Celery carries a part's number to a worker that offers its target. The database decides who builds it."""
+"""Celery carries a part's number to a worker that can build its target. The database decides who builds it."""
 
 import logging
 import re

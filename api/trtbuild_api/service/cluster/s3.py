@@ -16,8 +16,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from trtbuild import InputError
 from trtbuild.facade import MIB
 from trtbuild_api.service.problems import UnavailableError
+from trtbuild_api.service.store.breaker import CircuitBreaker
 from trtbuild_api.service.store.files import Files
-from trtbuild_api.service.store.fuse import Fuse
 from trtbuild_api.service.store.space import writing_to
 
 _log = logging.getLogger("trtbuild_api.storage")
@@ -34,7 +34,7 @@ _CLIENT = Config(
 
 class S3Files(Files):
     def __init__(self, folder: Path, url: str, cache_mb: int) -> None:
-        self._fuse = Fuse(_UNREACHABLE, BotoCoreError)
+        self._breaker = CircuitBreaker(_UNREACHABLE, BotoCoreError)
         self._client, self._bucket, self._prefix = _connect(url)
         self._cache, self._cache_bytes = folder / "bundles", cache_mb * MIB
         self._cache.mkdir(exist_ok=True)
@@ -94,7 +94,7 @@ class S3Files(Files):
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
-            with self._fuse.guard():
+            with self._breaker.guard():
                 yield
         except (BotoCoreError, ClientError) as error:
             _log.warning("The storage failed: %s", error)

@@ -1,4 +1,4 @@
-"""A Celery worker that announces its offers, and runs the parts that it is sent."""
+"""A Celery worker that announces its capabilities, and runs the parts that it is sent."""
 
 import asyncio
 import logging
@@ -11,13 +11,12 @@ from typing import Any
 
 from celery import signals
 
-from trtbuild.facade import Offer
 from trtbuild_api.service.cluster.broker import TASK, broker_queue, check_broker, make_app
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import run_attempt
-from trtbuild_api.service.jobs.offers import queues_of
 from trtbuild_api.service.jobs.placement import evaluation_queues
 from trtbuild_api.service.problems import UnavailableError
+from trtbuild_api.service.schemas import Capability
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
 
@@ -26,12 +25,12 @@ _log = logging.getLogger("trtbuild_api.worker")
 
 
 class Worker:
-    def __init__(self, store: Store, settings: Settings, offers: list[Offer]) -> None:
-        self._store, self._settings, self._offers = store, settings, offers
+    def __init__(self, store: Store, settings: Settings, capabilities: list[Capability]) -> None:
+        self._store, self._settings, self._capabilities = store, settings, capabilities
         self._id, self._stopping = new_id("wrk"), threading.Event()
-        self._evaluates = evaluation_queues(settings, offers)
+        self._evaluates = evaluation_queues(settings, capabilities)
         self._heart = threading.Thread(target=self._announce, daemon=True)
-        self._queues = [*queues_of(offers), *self._evaluates]
+        self._queues = [*(x.queue for x in capabilities), *self._evaluates]
         self._slots, self._busy = threading.Semaphore(settings.parallel_builds), set[str]()
         self._takers = [
             threading.Thread(target=self._take_overdue, daemon=True) for _ in range(settings.parallel_builds)
@@ -95,7 +94,11 @@ class Worker:
                 _log.warning("Cannot take an overdue part: %s", error)
 
     def _on_ready(self, **_: Any) -> None:
-        _log.info("Worker %s offers %s", self._id, ", ".join(offer.queue for offer in self._offers))
+        _log.info(
+            "Worker %s can build %s",
+            self._id,
+            ", ".join(x.queue for x in self._capabilities),
+        )
         for thread in (*self._takers, self._heart):
             thread.start()
 
@@ -120,7 +123,11 @@ class Worker:
                 (settings.data_dir / "worker-alive").touch()
             try:
                 workers.announce(
-                    self._id, socket.gethostname(), self._offers, settings.parallel_builds, self._evaluates
+                    self._id,
+                    socket.gethostname(),
+                    self._capabilities,
+                    settings.parallel_builds,
+                    self._evaluates,
                 )
             except Exception as error:
                 _log.warning("Cannot announce this worker: %s", error)
@@ -129,7 +136,7 @@ class Worker:
             workers.leave(self._id)
 
 
-def run_worker(settings: Settings, offers: list[Offer]) -> None:
+def run_worker(settings: Settings, capabilities: list[Capability]) -> None:
     check_broker(settings)
     with closing(Store(settings)) as store:
-        Worker(store, settings, offers).run()
+        Worker(store, settings, capabilities).run()

@@ -14,20 +14,17 @@ from starlette.datastructures import UploadFile
 
 from trtbuild import BuildOptions, InputError, __version__
 from trtbuild.facade import (
-    Offer,
     identify,
-    local_offer,
-    local_offers,
     task_for,
 )
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import UNCHECKED
+from trtbuild_api.service.jobs.capabilities import choose_capability, local_capabilities, local_capability
 from trtbuild_api.service.jobs.folder import JobFolder, safe_filename
-from trtbuild_api.service.jobs.offers import choose_offer
 from trtbuild_api.service.jobs.placement import evaluation_queues, place
 from trtbuild_api.service.jobs.process import run_child
 from trtbuild_api.service.problems import ConflictError, DiskFullError, OverloadError, UnavailableError
-from trtbuild_api.service.schemas import Build, Engine, Evaluation, EvaluationOptions
+from trtbuild_api.service.schemas import Build, Capability, Engine, Evaluation, EvaluationOptions
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.builds import NOTHING_KNOWN, About, NewPart, Record
@@ -68,18 +65,18 @@ class Intake:
         about: About = NOTHING_KNOWN,
     ) -> Build:
         """`variants` are the options, once for each target."""
-        offers = await asyncio.to_thread(self._offers, variants)
+        capabilities = await asyncio.to_thread(self._capabilities, variants)
         store, folder, build_id = self._store, self._store.files.scratch(), new_id("bld")
         job, options = JobFolder(folder, folder / "uploads"), variants[0].given()
         if variants[1:]:
             options["target"] = ",".join(variant.target for variant in variants)
         try:
             request = await asyncio.to_thread(_stage, job, uploads, variants[0])
-            parts = {offer: part_for(request, offer) for offer in offers}
+            parts = {capability: part_for(request, capability) for capability in capabilities}
             missing = [x for x in parts if not await self.on_storage(has_whole_engine, store, parts[x].key)]
-            for offer in missing:
-                if not await self._check(job, options | parts[offer].options, offer):
-                    parts[offer].options[UNCHECKED] = True
+            for capability in missing:
+                if not await self._check(job, options | parts[capability].options, capability):
+                    parts[capability].options[UNCHECKED] = True
             filename = safe_filename(uploads["model"][0].filename)
             if not about.rebuilt_from:
                 first = {field: hashes[0] for field, hashes in request["files"].items()}
@@ -116,13 +113,17 @@ class Intake:
         finally:
             await asyncio.to_thread(job.remove)
 
-    def offered(self) -> set[Offer]:
-        return self._store.workers.live_offers() if self._settings.broker_url else set(local_offers())
+    def live_capabilities(self) -> set[Capability]:
+        return (
+            self._store.workers.live_capabilities()
+            if self._settings.broker_url
+            else set(local_capabilities())
+        )
 
     def _evaluation_queues(self) -> set[str]:
         if self._settings.broker_url:
             return self._store.workers.evaluation_queues(live=True)
-        return set(evaluation_queues(self._settings, local_offers()))
+        return set(evaluation_queues(self._settings, local_capabilities()))
 
     async def on_storage(self, call: Callable[..., Answer], *arguments: Any) -> Answer:
         """On threads of its own, so that a storage that hangs holds up no lease and no poll."""
@@ -139,15 +140,15 @@ class Intake:
                 await self.on_storage(store.leftovers.discard, key)
             raise
 
-    def _offers(self, variants: Sequence[BuildOptions]) -> list[Offer]:
+    def _capabilities(self, variants: Sequence[BuildOptions]) -> list[Capability]:
         if not self._settings.broker_url:
-            return list(map(local_offer, variants))
-        offers = self._store.workers.live_offers()
-        return [choose_offer(options, offers, self._own_target) for options in variants]
+            return list(map(local_capability, variants))
+        capabilities = self._store.workers.live_capabilities()
+        return [choose_capability(options, capabilities, self._own_target) for options in variants]
 
-    async def _check(self, job: JobFolder, options: dict[str, Any], offer: Offer) -> bool:
+    async def _check(self, job: JobFolder, options: dict[str, Any], capability: Capability) -> bool:
         """False leaves it to the worker."""
-        if self._settings.broker_url and not await asyncio.to_thread(_is_offered_here, offer):
+        if self._settings.broker_url and not await asyncio.to_thread(_can_build_here, capability):
             # Only the worker has that toolchain. RTX stands in for it, except where the parser decides.
             if not await asyncio.to_thread(_rtx_can_check, job.uploads("model")[0]):
                 return False
@@ -158,12 +159,14 @@ class Intake:
         return True
 
 
-def _is_offered_here(offer: Offer) -> bool:
-    return any((own.flavor, own.target) == (offer.flavor, offer.target) for own in local_offers())
+def _can_build_here(capability: Capability) -> bool:
+    return any(
+        (own.flavor, own.target) == (capability.flavor, capability.target) for own in local_capabilities()
+    )
 
 
 def _rtx_can_check(model: Path) -> bool:
-    return any(own.flavor == "rtx" for own in local_offers()) and not identify(model).needs_parser
+    return any(own.flavor == "rtx" for own in local_capabilities()) and not identify(model).needs_parser
 
 
 def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str, Any]:
@@ -184,7 +187,7 @@ def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str,
     }
 
 
-def part_for(request: dict[str, Any], offer: Offer) -> NewPart:
+def part_for(request: dict[str, Any], capability: Capability) -> NewPart:
     """It names its toolchain: on another machine, `auto` could make a different engine under the same key."""
-    key = hashlib.sha256(json.dumps([request, offer.queue], sort_keys=True).encode()).hexdigest()
-    return NewPart(key, offer.queue, {"flavor": offer.flavor, "target": offer.target})
+    key = hashlib.sha256(json.dumps([request, capability.queue], sort_keys=True).encode()).hexdigest()
+    return NewPart(key, capability.queue, {"flavor": capability.flavor, "target": capability.target})

@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from trtbuild import DeviceError, InputError
-from trtbuild.facade import Gpu, Offer, select_gpus
+from trtbuild.facade import Gpu, select_gpus
 from trtbuild_api.service.problems import UnavailableError
-from trtbuild_api.service.schemas import Engine
+from trtbuild_api.service.schemas import Capability, Engine
 from trtbuild_api.service.settings import Settings
 
 _CPU = "cpu"
 
 
-def evaluation_queues(settings: Settings, offers: Iterable[Offer]) -> list[str]:
-    """Those that this machine takes. A process that knows no evaluations listens to none of them."""
-    own = {_queue(offer.flavor, offer.version, gpu.target) for offer in offers for gpu in _gpus(settings)}
+def evaluation_queues(settings: Settings, capabilities: Iterable[Capability]) -> list[str]:
+    """Those that this machine takes."""
+    own = {_queue(x.flavor, x.version, gpu.target) for x in capabilities for gpu in _gpus(settings)}
     return [*sorted(own), _queue(_CPU)]
 
 

@@ -10,11 +10,10 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from trtbuild.facade import local_offers
 from trtbuild_api.service import observe
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import run_attempt
-from trtbuild_api.service.jobs.offers import queues_of
+from trtbuild_api.service.jobs.capabilities import local_capabilities
 from trtbuild_api.service.jobs.placement import evaluation_queues
 from trtbuild_api.service.problems import DiskFullError, UnavailableError
 from trtbuild_api.service.settings import Settings
@@ -37,8 +36,8 @@ class BuildQueue:
             from trtbuild_api.service.cluster.broker import Dispatcher
 
             self._dispatcher = Dispatcher(store, settings)
-        self._offers = [] if self._dispatcher else list(local_offers())
-        self._evaluates = evaluation_queues(settings, self._offers)
+        self._capabilities = [] if self._dispatcher else list(local_capabilities())
+        self._evaluates = evaluation_queues(settings, self._capabilities)
         observe.QUEUE_DEPTH.labels("builds").set_function(self._depth)
 
     def start(self, after_poll: Callable[[], Awaitable[None]]) -> None:
@@ -105,7 +104,9 @@ class BuildQueue:
 
     async def _build(self) -> None:
         self._has_work.clear()
-        queues = [*queues_of(self._offers), *self._evaluates] if self._settings.is_shared else None
+        queues = (
+            [*(x.queue for x in self._capabilities), *self._evaluates] if self._settings.is_shared else None
+        )
         claiming = asyncio.create_task(asyncio.to_thread(self._store.parts.claim, self._id, queues=queues))
         try:
             claim = await asyncio.shield(claiming)
@@ -141,8 +142,8 @@ class BuildQueue:
     def _sweep(self) -> None:
         store, seconds = self._store, self._settings.worker_wait_seconds
         store.parts.expire()
-        offers = store.workers.recent_offers(seconds)
-        served = [*(queues_of(offers) if offers else []), *store.workers.evaluation_queues(live=False)]
+        capabilities = store.workers.recent_capabilities(seconds)
+        served = [*(x.queue for x in capabilities), *store.workers.evaluation_queues(live=False)]
         store.parts.fail_unserved(served, seconds)
 
     async def _heartbeat(self) -> None:
@@ -151,7 +152,11 @@ class BuildQueue:
 
     def _announce(self) -> None:
         self._store.workers.announce(
-            self._id, socket.gethostname(), self._offers, self._settings.parallel_builds, self._evaluates
+            self._id,
+            socket.gethostname(),
+            self._capabilities,
+            self._settings.parallel_builds,
+            self._evaluates,
         )
 
 

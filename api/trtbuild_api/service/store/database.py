@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 
 from trtbuild import InputError
 from trtbuild_api.service.problems import DamagedError, UnavailableError
-from trtbuild_api.service.store.fuse import Fuse
+from trtbuild_api.service.store.breaker import CircuitBreaker
 from trtbuild_api.service.store.space import writing_to
 from trtbuild_api.service.store.tables import StateRow
 
@@ -37,7 +37,7 @@ class Database:
         self._is_server = self._file is None
         # A frozen holder of a lease must lose its locks well before the lease runs out.
         self._idle_seconds = min(_IDLE_SECONDS, lease_seconds / 2)
-        self._fuse = Fuse(_UNREACHABLE, *_OUTAGES)
+        self._breaker = CircuitBreaker(_UNREACHABLE, *_OUTAGES)
         self.fault: str | None = None
         """Why the SQLite file is not to be trusted. Nothing is read or written then."""
         try:
@@ -101,7 +101,7 @@ class Database:
         seconds = (_BULK_SECONDS, _BULK_SECONDS) if bulk else (_STATEMENT_SECONDS, self._idle_seconds)
         try:
             with Session(self.engine) as session:
-                with self._fuse.guard():
+                with self._breaker.guard():
                     limit(session.connection(), *seconds)
                 yield session
         except (*_OUTAGES, UnavailableError) as error:

@@ -31,20 +31,14 @@ def make_move(session: Session, name: str, build: BuildRow, move: Move, cause: C
     if (row := session.get(NameRow, name)) is None:
         session.add(NameRow(name=name, build=build))
     else:
-        catch_up(session, row)
         row.build = build
     session.flush()
-    _record(session, name, build, move, cause)
+    past = MoveRow(name=name, build_id=build.id, previous_build_id=move.previous_build_id, cause=cause)
+    past.filename, past.source_sha256, past.moved_at = build.filename, build.source_sha256, now(session)
+    past.changes = [change.model_dump() for change in move.changes]
+    session.add(past)
     revise(session)
     _log.log(logging.WARNING if move.changes else logging.INFO, "%s", announcement(name, build.id, move))
-
-
-def catch_up(session: Session, row: NameRow) -> None:
-    """During an upgrade, a process that knows only schema 2 can move a name and record nothing."""
-    latest = sa.select(MoveRow.build_id).filter_by(name=row.name).order_by(MoveRow.serial.desc()).limit(1)
-    if (known := session.scalar(latest)) != row.build_id:
-        move = Move(previous_build_id=known, changes=[], refused=False)
-        _record(session, row.name, row.build, move, "unrecorded")
 
 
 def announcement(name: str, build_id: str, move: Move) -> str:
@@ -61,10 +55,3 @@ def refusal(name: str, build_id: str, move: Move, is_rollback: bool = False) -> 
         f"The name {name} is protected, so it stays at {move.previous_build_id}. {changes} To move it all the "
         f"same, {forced}."
     )
-
-
-def _record(session: Session, name: str, build: BuildRow, move: Move, cause: Cause) -> None:
-    row = MoveRow(name=name, build_id=build.id, previous_build_id=move.previous_build_id, cause=cause)
-    row.filename, row.source_sha256, row.moved_at = build.filename, build.source_sha256, now(session)
-    row.changes = [change.model_dump() for change in move.changes]
-    session.add(row)

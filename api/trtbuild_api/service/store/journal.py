@@ -1,14 +1,13 @@
 """A build's log and progress, in the database so that any replica can show them."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 import sqlalchemy as sa
 
-from trtbuild_api.service.jobs.folder import FILE_NAMES, Kind
+from trtbuild_api.service.jobs.folder import Kind
 from trtbuild_api.service.problems import printable
 from trtbuild_api.service.store.database import Database
-from trtbuild_api.service.store.tables import BuildRow, JournalRow
+from trtbuild_api.service.store.tables import JournalRow
 
 
 class Journal:
@@ -34,13 +33,3 @@ class Journal:
             query = sa.select(JournalRow).where(own, JournalRow.serial > (0 if late else last))
             rows = session.scalars(query.order_by(JournalRow.serial))
             return {row.serial: row.text for row in rows if row.serial not in known}
-
-    def take_in_files(self, builds: Path) -> None:
-        """Format 1 of the store kept these as files in each build's folder."""
-        for kind, name in FILE_NAMES.items():
-            for file in builds.glob(f"*/{name}"):
-                with self._database.reading() as session:
-                    build_id = session.scalar(sa.select(BuildRow.id).filter_by(id=file.parent.name))
-                if build_id and not self.read(build_id, kind):
-                    self.append(build_id, {kind: file.read_text(errors="replace")})
-                file.unlink()

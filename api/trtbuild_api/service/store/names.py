@@ -11,7 +11,7 @@ from trtbuild_api.service.problems import ConflictError, NotFoundError, printabl
 from trtbuild_api.service.schemas import Cause, MovedName, Name, NameHistory, Page, PastMove
 from trtbuild_api.service.store.builds import build_row
 from trtbuild_api.service.store.database import Database, newest_first, revise, utc
-from trtbuild_api.service.store.history import UNDOABLE, catch_up, make_move, plan_move, refusal
+from trtbuild_api.service.store.history import UNDOABLE, make_move, plan_move, refusal
 from trtbuild_api.service.store.tables import BuildRow, MoveRow, NameRow
 from trtbuild_api.service.targets import serves
 
@@ -45,7 +45,7 @@ class Names:
     def roll_back(self, name: str, *, force: bool = False, dry_run: bool = False) -> MovedName:
         """Undo the latest move that is not undone yet."""
         with self._changing(dry_run) as session:
-            catch_up(session, row := _name_row(session, name))
+            row = _name_row(session, name)
             moves = sa.select(MoveRow).where(MoveRow.name == name, UNDOABLE).order_by(MoveRow.serial.desc())
             if (last := session.scalar(moves.limit(1))) is None or last.previous_build_id is None:
                 raise ConflictError(

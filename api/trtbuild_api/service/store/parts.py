@@ -146,7 +146,7 @@ class Parts:
             old = BuildRow.created_at < now(session) - timedelta(seconds=seconds)
             query = sa.select(PartRow).join(BuildRow).where(_READY, old, PartRow.queue.not_in(queues))
             while part := session.scalar(query.limit(1)):
-                error = f"No worker has offered {part.queue} for {seconds:g} seconds. Start one, and submit it again."
+                error = f"No worker for {part.queue} has run for {seconds:g} seconds. Start one, and submit it again."
                 end(session, part.build, "failed", error)
 
 

@@ -68,10 +68,6 @@ class Store:
             self.workers = Workers(self.database, settings.lease_seconds)
             if not settings.is_shared and not self.database.fault:
                 self._look_for_lost_engines()
-                if (
-                    not self.database.fault
-                ):  # this deletes the files, and a lost database knows none of their builds
-                    self.journal.take_in_files(folder / "builds")
             self.close = stack.pop_all().close
 
     def _look_for_lost_engines(self) -> None:

@@ -138,6 +138,7 @@ class WorkerRow(Base):
     id: Mapped[str] = mapped_column(unique=True)
     host: Mapped[str]
     offers: Mapped[list[dict[str, Any]]] = mapped_column(sa.JSON)
+    """Its capabilities."""
     evaluates: Mapped[list[str] | None] = mapped_column(sa.JSON)
     """The queues of evaluations that it takes."""
     slots: Mapped[int]

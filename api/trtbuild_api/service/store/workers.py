@@ -7,8 +7,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild.facade import Offer
-from trtbuild_api.service.schemas import Page, Worker
+from trtbuild_api.service.schemas import Capability, Page, Worker
 from trtbuild_api.service.store.database import Database, newest_first, now, utc
 from trtbuild_api.service.store.tables import PartRow, WorkerRow
 
@@ -18,13 +17,18 @@ class Workers:
         self._database, self._lease = database, timedelta(seconds=lease_seconds)
 
     def announce(
-        self, worker_id: str, host: str, offers: list[Offer], slots: int, evaluates: Sequence[str] = ()
+        self,
+        worker_id: str,
+        host: str,
+        capabilities: list[Capability],
+        slots: int,
+        evaluates: Sequence[str] = (),
     ) -> None:
         with self._database.writing(alone=False) as session:
             moment = now(session)
             seen = sa.update(WorkerRow).filter_by(id=worker_id).values(seen_at=moment)
             if session.scalar(seen.returning(WorkerRow.id)) is None:
-                listed = [offer.model_dump() for offer in offers]
+                listed = [x.model_dump() for x in capabilities]
                 row = WorkerRow(id=worker_id, host=host, offers=listed, slots=slots, seen_at=moment)
                 row.evaluates = list(evaluates)
                 session.add(row)
@@ -49,7 +53,7 @@ class Workers:
                 Worker(
                     id=row.id,
                     host=row.host,
-                    offers=list(map(Offer.model_validate, row.offers)),
+                    offers=list(map(Capability.model_validate, row.offers)),
                     slots=row.slots,
                     building=building[row.id],
                     seen_at=utc(row.seen_at),
@@ -58,16 +62,16 @@ class Workers:
             ]
         return Page(items=items, next=following)
 
-    def live_offers(self) -> set[Offer]:
+    def live_capabilities(self) -> set[Capability]:
         with self._database.reading() as session:
-            return _offers(session, self._is_live(session))
+            return _capabilities(session, self._is_live(session))
 
-    def recent_offers(self, seconds: float) -> set[Offer]:
-        """What anyone has offered in the last `seconds`. Workers gone for longer are forgotten."""
+    def recent_capabilities(self, seconds: float) -> set[Capability]:
+        """The capabilities of the workers seen in the last `seconds`. Workers gone for longer are forgotten."""
         with self._database.writing(alone=False) as session:
             long_ago = now(session) - max(timedelta(seconds=seconds), self._lease)
             session.execute(sa.delete(WorkerRow).where(WorkerRow.seen_at < long_ago))
-            return _offers(session, sa.true())
+            return _capabilities(session, sa.true())
 
     def evaluation_queues(self, *, live: bool) -> set[str]:
         """Those that the live workers take, or all that are not forgotten yet."""
@@ -79,6 +83,6 @@ class Workers:
         return sa.and_(~WorkerRow.has_left, WorkerRow.seen_at > now(session) - self._lease)
 
 
-def _offers(session: Session, which: sa.ColumnElement[bool]) -> set[Offer]:
+def _capabilities(session: Session, which: sa.ColumnElement[bool]) -> set[Capability]:
     lists = session.scalars(sa.select(WorkerRow.offers).where(which))
-    return {Offer(**offer) for offers in lists for offer in offers}
+    return {Capability(**x) for capabilities in lists for x in capabilities}
