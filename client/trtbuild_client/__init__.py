@@ -18,17 +18,8 @@ from trtbuild_client.errors import (
     UnavailableError,
 )
 from trtbuild_client.frames import AsyncStream
-from trtbuild_client.records import (
-    Build,
-    Engine,
-    Evaluation,
-    MovedName,
-    Name,
-    PastMove,
-    Progress,
-    Pruned,
-    Score,
-)
+from trtbuild_client.progress import Progress
+from trtbuild_client.records import Build, Engine, Evaluation, MovedName, Name, PastMove, Pruned, Score
 from trtbuild_client.results import Result
 
 __all__ = [

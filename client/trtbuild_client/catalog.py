@@ -14,9 +14,9 @@ from trtbuild_client.records import (
     Build,
     Engine,
     Evaluation,
-    History,
     MovedName,
     Name,
+    NameHistory,
     Page,
     PastMove,
     Pruned,
@@ -24,7 +24,7 @@ from trtbuild_client.records import (
 from trtbuild_client.session import AnyRecord, Calls, given, segment
 from trtbuild_client.uploads import one_or_many
 
-AnyPage = TypeVar("AnyPage", bound=Page[Any] | History)
+AnyPage = TypeVar("AnyPage", bound=Page[Any] | NameHistory)
 _PAGE_SIZE = 100
 
 
@@ -55,7 +55,7 @@ class Catalog(Calls):
 
     async def history(self, name: str) -> AsyncGenerator[PastMove]:
         """A name's moves, newest first."""
-        async for page in self._pages(History, f"/v1/names/{segment(name)}", {}):
+        async for page in self._pages(NameHistory, f"/v1/names/{segment(name)}", {}):
             for move in page.history:
                 yield move
 
@@ -69,7 +69,7 @@ class Catalog(Calls):
 
     async def get_name(self, name: str) -> Name:
         found = await self._session.record(Name, "GET", f"/v1/names/{segment(name)}", query={"limit": 1})
-        return Name.model_validate(found.model_dump(exclude=set(History.model_fields)))
+        return Name.model_validate(found.model_dump(exclude={"history", "next"}))
 
     async def move(
         self,

@@ -11,8 +11,8 @@ from trtbuild_client.catalog import Catalog
 from trtbuild_client.frames import AsyncStream
 from trtbuild_client.inference import Inference, Thresholds
 from trtbuild_client.jobs import AnyJob, Jobs
+from trtbuild_client.progress import Report
 from trtbuild_client.session import Calls, Session
-from trtbuild_client.uploads import Report
 from trtbuild_client.wires import AsyncWire, BlockingWire, Wire
 
 

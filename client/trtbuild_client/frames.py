@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from trtbuild_client import errors
 from trtbuild_client.results import Result
-from trtbuild_client.session import Session, understanding
+from trtbuild_client.session import Session, checked, understanding
 from trtbuild_client.uploads import Image, image_file
 from trtbuild_client.wires import Socket
 
@@ -46,17 +46,14 @@ class AsyncStream:
         message = await self._message()
         with understanding():
             self.outstanding -= "frame" in message
-            if "error" in message:
-                raise errors.error_for(message["status"], message["error"])
-            return Result.from_dict(message, self.engine_id, self.device, tracked=self._track)
+            return Result.from_dict(checked(message), self.engine_id, self.device, tracked=self._track)
 
     @classmethod
     async def _greeted(cls, session: Session, socket: Socket, track: bool) -> Self:
-        message = await (stream := cls(session, socket, track))._message()
+        stream = cls(session, socket, track)
+        message = await stream._message()
         with understanding():
-            if "error" in message:
-                raise errors.error_for(message["status"], message["error"])
-            stream.engine_id, stream.device = message["engine_id"], message["device"]
+            stream.engine_id, stream.device = checked(message)["engine_id"], message["device"]
         return stream
 
     async def _message(self) -> Any:

@@ -7,10 +7,11 @@ from typing import Any, TypedDict, Unpack
 
 from numpy.typing import ArrayLike, NDArray
 
-from trtbuild_client import errors, tensors
+from trtbuild_client import tensors
 from trtbuild_client.frames import AsyncStream
+from trtbuild_client.records import Prediction
 from trtbuild_client.results import Result
-from trtbuild_client.session import Calls, segment, understanding
+from trtbuild_client.session import Calls, checked, segment, understanding
 from trtbuild_client.uploads import File, Image, file_part, image_file, one_or_many
 
 Size = int | str | tuple[int, int]
@@ -43,10 +44,11 @@ class Inference(Calls):
         if not listed:
             return []
         parts = await self._session.wire.run(lambda: [("image", image_file(image)) for image in listed])
-        body, _ = await self._session.fetch("POST", path, query=query, files=parts, repeatable=True)
+        answer = await self._session.record(
+            Prediction, "POST", path, query=query, files=parts, repeatable=True
+        )
         with understanding():
-            answer = json.loads(body)
-            return [Result.from_dict(x, answer["engine_id"], answer["device"]) for x in answer["results"]]
+            return [Result.from_dict(x, answer.engine_id, answer.device) for x in answer.results]
 
     async def infer(
         self, ref: str, inputs: Mapping[str, ArrayLike], *, outputs: str | Iterable[str] = ()
@@ -72,12 +74,9 @@ class Inference(Calls):
             )
             async for line in session.lines(response):
                 with understanding():
-                    message = json.loads(line)
+                    message = checked(json.loads(line), response.headers.get("x-request-id"))
                     if message.get("done"):
                         return
-                    if "error" in message:
-                        request_id = response.headers.get("x-request-id")
-                        raise errors.error_for(message["status"], message["error"], request_id)
                     about = response.headers["x-engine-id"], response.headers["x-device"]
                     result = Result.from_dict(message, *about, tracked=track)
                 yield result

@@ -4,15 +4,16 @@ import json
 import math
 import os
 import time
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trtbuild_client import errors
-from trtbuild_client.records import Build, Evaluation, Progress
+from trtbuild_client.progress import Progress, Report, reporting
+from trtbuild_client.records import Build, Evaluation
 from trtbuild_client.session import Calls, given, segment, understanding
-from trtbuild_client.uploads import File, Report, file_part, one_or_many
+from trtbuild_client.uploads import File, file_part, one_or_many
 
 AnyJob = TypeVar("AnyJob", Build, Evaluation)
 _QUIET_SECONDS, _POLL_SECONDS = 5.0, 0.2
@@ -93,7 +94,7 @@ class Jobs(Calls):
         self, job: AnyJob, *, progress: Report | bool = True, timeout: float | None = None
     ) -> AnyJob:
         """The job once it has succeeded. It goes on if the wait ends first."""
-        with _reporting(progress) as report:
+        with reporting(progress) as report:
             return await self._follow(job, report, timeout)
 
     async def cancel(self, job: AnyJob) -> AnyJob:
@@ -115,7 +116,7 @@ class Jobs(Calls):
         timeout: float | None,
     ) -> AnyJob:
         form = {name: _form_text(name, value) for name, value in given(fields).items()}
-        with _reporting(progress) as report:
+        with reporting(progress) as report:
             with ExitStack() as stack:
                 parts = await self._session.wire.run(lambda: [file_part(*x, stack, report) for x in files])
                 job = await self._session.record(kind, "POST", path, data=form, files=parts)
@@ -180,21 +181,3 @@ def _form_text(name: str, value: Any) -> str:
     if any("," in text for text in texts):
         raise ValueError(f"None of {name} may hold a comma, because the server splits them there.")
     return ",".join(texts)
-
-
-@contextmanager
-def _reporting(progress: Report | bool) -> Generator[Report]:
-    if not isinstance(progress, bool):
-        yield progress
-        return
-    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
-
-    layout = "{bar:20} {elapsed} {desc}"
-    with tqdm(total=1, desc="Waiting", bar_format=layout, leave=False, disable=not progress or None) as bar:
-
-        def show(step: Progress) -> None:
-            bar.n = step.fraction or 0
-            text = f"{step.target}: {step.message}" if step.target else step.message
-            bar.set_description_str("".join(filter(str.isprintable, text)))
-
-        yield show

@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx
 
 from trtbuild_client import errors
-from trtbuild_client.records import Record
+from trtbuild_client.schema_base import Record
 from trtbuild_client.wires import Socket, Wire
 
 T = TypeVar("T")
@@ -176,12 +176,20 @@ def segment(text: str) -> str:
 
 @contextmanager
 def understanding() -> Generator[None]:
+    """Raises `AnswerError` if the block cannot read the server's answer."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise errors.AnswerError(
             f"The answer is not a trtbuild service's. Check the URL. {type(error).__name__}: {str(error)[:300]}"
         ) from error
+
+
+def checked(message: Any, request_id: str | None = None) -> Any:
+    """A video or a stream has its status by the time that it fails, so it sends the error as a message."""
+    if "error" in message:
+        raise errors.error_for(message["status"], message["error"], request_id)
+    return message
 
 
 def refusal(status: int, headers: httpx.Headers, body: bytes) -> errors.ServiceError:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,20 +14,16 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from trtbuild_client.records import Progress
+from trtbuild_client.progress import Progress, Report
 
 File = str | os.PathLike[str] | bytes
 Image = File | NDArray[np.uint8] | PIL.Image.Image
-Report = Callable[[Progress], object]
 Part = tuple[str, tuple[str, Any]]
 
 
 def one_or_many(given: Any) -> list[Any]:
-    return (
-        [given]
-        if isinstance(given, str | os.PathLike | bytes | np.ndarray | PIL.Image.Image | io.IOBase)
-        else list(given)
-    )
+    is_one = isinstance(given, str | os.PathLike | bytes | np.ndarray | PIL.Image.Image | io.IOBase)
+    return [given] if is_one else list(given)
 
 
 def image_file(image: Image) -> tuple[str, bytes]:

@@ -1,4 +1,4 @@
-"""The client's types against the library's and the server's, which it does not import."""
+"""The client's types against the library's and the server's."""
 
 import dataclasses
 import inspect
@@ -14,7 +14,7 @@ import trtbuild_client as tc
 from trtbuild.core.images.runs import Runs
 from trtbuild.facade import DATATYPES, Manifest
 from trtbuild_api.service import schemas
-from trtbuild_client import records, tensors
+from trtbuild_client import records, schema_base, tensors
 
 ROWS = {
     "boxes": np.array([[1, 2, 3, 4], [0, 1, 4, 2.5]], np.float32),
@@ -38,7 +38,7 @@ def test_a_result_has_the_librarys_fields(task):
     sent = json.loads(json.dumps(own.to_dict()))
     result = tc.Result.from_dict(sent, device="cpu")
     fields = {field.name for field in dataclasses.fields(own) if not field.name.startswith("_")}
-    for name in (fields | {"names", "masks", "corners"}) - {"class_names", "source"}:
+    for name in (fields | {"names", "masks", "corners"}) - {"class_names"}:
         got, expected = getattr(result, name), getattr(own, name)
         if isinstance(expected, np.ndarray):
             np.testing.assert_allclose(got, expected, atol=1e-3, strict=True, err_msg=name)
@@ -47,15 +47,16 @@ def test_a_result_has_the_librarys_fields(task):
     assert len(result) == len(own) and result.to_dict() == own.to_dict()
 
 
-def test_records_have_the_servers_fields():
-    shared = [
-        name for name, kind in vars(records).items() if inspect.isclass(kind) and hasattr(schemas, name)
-    ]
-    shared = [name for name in shared if getattr(schemas, name).__module__ == schemas.__name__]
-    assert len(shared) >= 14
-    for name in shared:
-        assert set(getattr(records, name).model_fields) == set(getattr(schemas, name).model_fields), name
-    assert set(records.Manifest.model_fields) <= set(Manifest.model_fields)
+def test_the_client_opens_what_the_servers_records_close():
+    move = {
+        "previous_build_id": None,
+        "refused": False,
+        "changes": [{"what": "later", "message": "", "cost": 3}],
+    }
+    assert records.Move(**move).model_dump() == move
+    with pytest.raises(ValueError, match="what"):
+        schemas.Move(**move)
+    assert set(schema_base.Manifest.model_fields) <= set(Manifest.model_fields)
 
 
 @pytest.mark.parametrize("dtype", DATATYPES)

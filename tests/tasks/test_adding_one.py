@@ -106,10 +106,10 @@ def test_their_fields_are_in_the_schema(seen):
 
 def test_the_clients_wheel_has_their_fields_and_needs_no_trtbuild(checkout, seen, tmp_path):
     project = tomllib.loads((ROOT / "client/pyproject.toml").read_text())
-    without_link = shutil.ignore_patterns("_core")
-    shutil.copytree(ROOT / "client/trtbuild_client", tmp_path / "trtbuild_client", ignore=without_link)
+    links = shutil.ignore_patterns("_core", "records")
+    shutil.copytree(ROOT / "client/trtbuild_client", tmp_path / "trtbuild_client", ignore=links)
     for name, target in project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].items():
-        source = checkout / name.removeprefix("../")
+        source = (checkout if name.startswith("../trtbuild/") else ROOT) / name.removeprefix("../")
         (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
         (shutil.copytree if source.is_dir() else shutil.copy)(source, tmp_path / target)
     row = {

@@ -11,7 +11,7 @@ from faster_coco_eval.core import mask as coco_mask
 
 import trtbuild
 from tests.support.outputs import PICTURE, PROBABILITIES, model_for, outputs_for
-from trtbuild_api.service.schemas import ImageResult
+from trtbuild.core.tasks.records import ImageResult
 
 TASKS = ["detect", "segment", "pose", "obb", "classify"]
 EXTRAS = {"masks": "segment", "keypoints": "pose", "angles": "obb", "corners": "obb"}

@@ -1,51 +1,64 @@
-"""The JSON that the routes take and return."""
+"""The JSON that the routes take and return.
+
+The client carries this folder as `trtbuild_client.records`, so it imports only pydantic and the `schema_base`
+beside it. An answer's new field needs a default, with which the client reads an earlier server's.
+"""
 
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from trtbuild.facade import ImageResult, Manifest
+from ..schema_base import Aspect, ImageResult, Manifest, Record
+from ..schema_base import Cause as Cause
+from ..schema_base import Status as Status
 
 Item = TypeVar("Item")
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
-Cause = Literal["build", "put", "rollback", "rebuild", "unrecorded"]
 _UNLOADABLE = "Why this server's TensorRT or GPU cannot load"
 
 
-class Page(BaseModel, Generic[Item]):
+class Page(Record, Generic[Item]):
     items: list[Item]
     next: str | None = Field(description="Pass it as `?cursor=` for the following page.")
 
 
-class Change(BaseModel):
-    what: Literal["task", "classes", "inputs", "outputs"]
+class Change(Record):
+    what: Aspect
     message: str
 
 
-class Move(BaseModel):
+class Move(Record):
     previous_build_id: str | None = Field(description="Where the name was.")
     changes: list[Change] = Field(description="What the name's clients will notice.")
     refused: bool = Field(description="The name is protected, and there are changes, so it stays.")
 
 
-class Build(BaseModel):
+class Job(Record):
     id: str
     status: Status
-    name: str | None
     filename: str
     options: dict[str, Any]
-    engine_ids: list[str]
-    cached: bool = Field(description="An identical earlier build supplied the engine.")
     error: str | None
     created_at: datetime
     finished_at: datetime | None
-    source_sha256: str | None = Field(description="Of the file `model`. A rebuild keeps its original's.")
-    weights_sha256: str | None = Field(description="Of the file `weights`.")
-    rebuilt_from: str | None = Field(description="An engine's id.")
-    tags: list[str]
-    move: Move | None = Field(description="What it did to `name`, once it has its engines.")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.finished_at is not None
+
+
+class Build(Job):
+    name: str | None
+    engine_ids: list[str]
+    cached: bool = Field(description="An identical earlier build supplied the engine.")
+    source_sha256: str | None = Field(
+        None, description="Of the file `model`. A rebuild keeps its original's."
+    )
+    weights_sha256: str | None = Field(None, description="Of the file `weights`.")
+    rebuilt_from: str | None = Field(None, description="An engine's id.")
+    tags: list[str] = Field([])
+    move: Move | None = Field(None, description="What it did to `name`, once it has its engines.")
 
 
 class EvaluationOptions(BaseModel):
@@ -63,7 +76,7 @@ class EvaluationOptions(BaseModel):
     )
 
 
-class Figures(BaseModel):
+class Figures(Record):
     """A detector has the first three, and a classifier the last three."""
 
     objects: int | None = None
@@ -83,7 +96,7 @@ class Metric(Figures):
     classes: list[ClassFigures]
 
 
-class Score(BaseModel):
+class Score(Record):
     metric: str = Field(description="What `value` is, as in `box.map50_95` or `accuracy.top1`.")
     value: float = Field(description="The task's main figure. Higher is better.")
     metrics: dict[str, Metric] = Field(
@@ -96,20 +109,13 @@ class Score(BaseModel):
     skipped: list[str] = Field(description="Why each image that could not be scored was not.")
 
 
-class Evaluation(BaseModel):
-    id: str
-    status: Status
+class Evaluation(Job):
     engine_id: str
-    filename: str
     dataset_sha256: str = Field(description="Of the uploaded zip.")
-    options: dict[str, Any]
     score: Score | None
-    error: str | None
-    created_at: datetime
-    finished_at: datetime | None
 
 
-class Engine(BaseModel):
+class Engine(Record):
     id: str
     names: list[str]
     created_at: datetime
@@ -134,7 +140,7 @@ class Capability(BaseModel):
         return f"{self.flavor}-{self.version}-{self.target}"
 
 
-class Worker(BaseModel):
+class Worker(Record):
     id: str
     host: str
     offers: list[Capability] = Field(description="Its capabilities.")
@@ -159,11 +165,11 @@ class NameTarget(BaseModel):
         return self
 
 
-class Name(BaseModel):
+class Name(Record):
     name: str
     build_id: str
     engine_ids: list[str]
-    protected: bool
+    protected: bool = False
     unloadable: str | None = Field(None, description=f"{_UNLOADABLE} any of its engines.")
 
 
@@ -171,7 +177,7 @@ class MovedName(Move, Name):
     pass
 
 
-class PastMove(BaseModel):
+class PastMove(Record):
     build_id: str
     previous_build_id: str | None
     moved_at: datetime
@@ -205,7 +211,7 @@ class PruneRule(BaseModel):
         return self
 
 
-class Pruned(BaseModel):
+class Pruned(Record):
     dry_run: bool
     build_ids: list[str]
     engine_ids: list[str]
@@ -213,10 +219,10 @@ class Pruned(BaseModel):
     bytes: int = Field(description="The size of those engines' files.")
 
 
-class Prediction(BaseModel):
+class Prediction(Record):
     engine_id: str
     device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
-    results: list[ImageResult]  # type: ignore[valid-type]  # made from the table of tasks
+    results: list[ImageResult]
 
 
 class Health(BaseModel):
