@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 _NAMES = {
-    "core.bundle.files": "check_destination read_manifest source_files stored_files",
+    "core.bundle.files": "check_destination read_manifest source_files",
     "core.bundle.manifest": "Manifest Patches TensorInfo",
     "core.errors": "LimitError listed",
     "core.files": "MIB in_units open_archive write_file",
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from trtbuild.builder.tools.diagnosis import diagnose
     from trtbuild.builder.tools.inspection import Analysis, inspect_model
     from trtbuild.builder.triton.repository import export_to_triton
-    from trtbuild.core.bundle.files import check_destination, read_manifest, source_files, stored_files
+    from trtbuild.core.bundle.files import check_destination, read_manifest, source_files
     from trtbuild.core.bundle.manifest import Manifest, Patches, TensorInfo
     from trtbuild.core.bundle.tensors import DATATYPES
     from trtbuild.core.errors import LimitError, listed

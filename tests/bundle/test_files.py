@@ -25,7 +25,7 @@ def test_round_trip_by_folder_and_zip(bundle, tmp_path):
 
 
 def test_a_manifest_with_no_head_gets_the_one_that_its_plan_gives(bundle):
-    fields = bundle.manifest.model_dump(mode="json")
+    fields = bundle.manifest.model_dump(mode="json") | {"format": 1}
     assert fields.pop("head")["boxes"] == "distances"
     assert Manifest.model_validate(fields).head == Head()
     fields["outputs"].append(fields["outputs"][1] | {"name": "keypoints", "shape": [1, 300, 17, 3]})
@@ -43,7 +43,7 @@ def test_a_later_releases_bundle_opens_serves_is_copied_whole_and_rebuilds(bundl
         fields["inputs"][0],
         report,
         report["checks"][0],
-        fields["self_check"],
+        fields["files"]["model.engine"],
     ):
         part["later"] = {"a": [1]}
     fields["options"] |= {"sparsity": True, "tactics": "all"}
@@ -63,7 +63,7 @@ def test_a_later_releases_bundle_opens_serves_is_copied_whole_and_rebuilds(bundl
     }
 
     rebuilt = trtbuild.build(folder, verify=False).manifest
-    assert "does not know: 'sparsity', 'tactics'." in rebuilt.notes[-1]
+    assert "does not know: 'sparsity'." in rebuilt.notes[-1]
     assert (rebuilt.options.max_batch, rebuilt.unknown_options, rebuilt.self_check) == (4, [], None)
     with pytest.raises(trtbuild.InputError, match="'sparsity' is not an option"):
         trtbuild.build(folder, sparsity=True)

@@ -68,9 +68,9 @@ def test_without_a_head_plan_a_request_can_only_filter(released, model):
             np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-def test_a_default_bundle_has_both_plans_in_the_first_format(bundle):
+def test_a_default_bundle_has_both_plans(bundle):
     manifest = bundle.manifest
-    assert (manifest.format, manifest.options.nms, len(manifest.files)) == (1, "native", 2)
+    assert manifest.options.nms == "native" and {PLAN, HEAD_PLAN} < manifest.files.keys()
     assert [y.name for y in manifest.outputs] == ["num_dets", "bboxes", "scores", "labels"]
     described = [(y.name, y.dtype) for y in manifest.head_outputs]
     assert described == [("box_logits", "float16"), ("class_logits", "float16"), ("anchors", "float32")]
@@ -101,7 +101,7 @@ def test_a_result_says_when_the_kernel_had_too_many_candidates(bundle):
 
 def test_nms_kernel_builds_the_head_plan_alone(head_only, model, tmp_path):
     manifest = trtbuild.Bundle.open(head_only.save(tmp_path / "b")).manifest
-    assert (manifest.format, manifest.task, manifest.verification.status) == (2, "detect", "passed")
+    assert (manifest.task, manifest.verification.status) == ("detect", "passed")
     assert (manifest.outputs, head_only.plan) == (manifest.head_outputs, head_only.head_plan)
     assert [name for name in head_only.files() if name.endswith(".engine")] == [PLAN]
     assert "max_batch_size: 0" in config_text(manifest)
@@ -136,7 +136,8 @@ def test_the_check_at_load_covers_the_head_plan(simulated, bundle, head_only):
     weights = shapes.state_dict()
     weights["model.0.bn.weight"] = -weights["model.0.bn.weight"]
     other = trtbuild.build(weights, **shapes.OPTIONS, max_batch=4, nms="kernel", verify=False)
-    manifest = bundle.manifest.model_copy(update={"head_plan": other.manifest.files[PLAN]})
+    files = bundle.manifest.files | {HEAD_PLAN: other.manifest.files[PLAN]}
+    manifest = bundle.manifest.model_copy(update={"files": files})
     mixed = replace(bundle, manifest=manifest, _others=bundle._others | {HEAD_PLAN: other.plan})
     with pytest.raises(trtbuild.DeviceError, match="in the head plan, at batch 1") as refusal:
         trtbuild.load(mixed, "cuda")

@@ -6,7 +6,7 @@ import numpy as np
 
 import trtbuild
 from tests.support import shapes
-from trtbuild.builder.architectures.yolo.heads import HEADS
+from trtbuild.builder.architectures.yolo.heads import HEADS, TaskHead
 from trtbuild.core.images.tiles import Tiling
 from trtbuild.core.tasks.merging import merged
 from trtbuild.core.tasks.thresholds import Thresholds
@@ -35,7 +35,7 @@ def ranged(width, lefts, distances):
 
 
 def main():
-    HEADS["Detect"] = pooled
+    HEADS["Detect"] = TaskHead("embed", pooled)
     bundle = trtbuild.build(shapes.WEIGHTS, size=64)
     image = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
     with trtbuild.load(bundle, "cpu") as model:

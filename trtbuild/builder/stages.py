@@ -17,12 +17,9 @@ from trtbuild.builder.quantize.request import caveats
 from trtbuild.builder.reference.network.record import NetworkRecord, read_network
 from trtbuild.core.bundle.files import HEAD_PLAN, PLAN, Bundle, describe_file
 from trtbuild.core.bundle.keywords import BuildKeywords
-from trtbuild.core.bundle.manifest import Manifest, Patches, Verification, objects_covered
+from trtbuild.core.bundle.manifest import Manifest, Patches, Verification
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.errors import InputError
-from trtbuild.core.tasks import task_of
-from trtbuild.core.tasks.classify import Classify
-from trtbuild.core.tasks.tensors import Tensors
 from trtbuild.runtime.tensorrt.flavors import each_warning_once
 from trtbuild.version import __version__
 
@@ -95,14 +92,14 @@ def build(
     (plan, network, taps, plugins), head = _compile(source, signature, toolchain)
 
     name, content = source.stored()
+    others = {HEAD_PLAN: head.plan} if head else {}
     manifest = Manifest(
-        format=2 if source.options.nms == "kernel" or (source.letterbox and not source.graph) else 1,
         trtbuild_version=__version__,
         flavor=kit.flavor,
         tensorrt_version=kit.version,
         targets=toolchain.targets,
         plugins=tuple(sorted(plugins)),
-        task=_task(source, signature),
+        task=source.task,
         options=source.options,
         requested=source.requested,
         inputs=signature.inputs,
@@ -112,18 +109,17 @@ def build(
         names=source.options.names or (),
         letterbox=source.letterbox,
         head=source.head,
+        head_format=source.head_format,
         adapter=source.adapter,
         assumptions=source.assumptions,
         notes=tuple(_notes(source, old, signature.patches)),
         quantization=source.quantization,
         patches=signature.patches,
         verification=Verification(status="skipped"),
-        files={PLAN: describe_file(plan), name: describe_file(content)},
-        head_plan=describe_file(head.plan) if head else None,
+        files={key: describe_file(file) for key, file in {PLAN: plan, name: content, **others}.items()},
         head_outputs=signature.head_outputs,
-        objects_covered=None if source.adapter else objects_covered(source.options, source.head),
     )
-    bundle = Bundle(manifest, plan, content, {HEAD_PLAN: head.plan} if head else {})
+    bundle = Bundle(manifest, plan, content, others)
     if not verifies:
         return bundle
     from trtbuild.builder.verification.run import verify  # imports torch
@@ -149,14 +145,6 @@ def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tupl
         return built(source.define_head, True), None
     # Threads gain nothing: RTX runs one build at a time, and `tensorrt` would spoil its own timings.
     return built(source.define, True), built(source.define_head, False) if source.has_head_plan else None
-
-
-def _task(source: Source, signature: Signature) -> str:
-    if source.head:  # a head plan's outputs do not tell
-        return task_of(["bboxes", "scores", source.head.extra or ""]).name
-    if source.letterbox and source.graph is None:  # its outputs have the file's own names
-        return Classify.name
-    return task_of([y.name for y in signature.outputs]).name if source.letterbox else Tensors.name
 
 
 def _network_of(source: Source, toolchain: Toolchain) -> NetworkRecord:

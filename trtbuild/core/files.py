@@ -1,5 +1,6 @@
 """Writes that either finish or leave nothing behind, and archives that cannot exhaust memory."""
 
+import codecs
 import os
 import shutil
 import uuid
@@ -15,6 +16,13 @@ MIB = 1 << 20
 # Trained weights shrink by about a tenth, so a high ratio on a large archive marks a bomb.
 _ALWAYS_ALLOWED_BYTES = 256 * MIB
 _MAX_EXPANSION_RATIO = 20
+_AS_ON_DISK = "trtbuild_file_names"
+"""A codec that keeps a name's bytes, as the file system does. A zip need not say how its names are encoded."""
+_FILE_NAMES = codecs.CodecInfo(
+    lambda text, _="": (os.fsencode(text), len(text)),
+    lambda data, _="": (os.fsdecode(bytes(data)), len(data)),
+)
+codecs.register({_AS_ON_DISK: _FILE_NAMES}.get)
 
 
 def in_units(count: int) -> str:
@@ -78,10 +86,10 @@ def expansion_limit(file_bytes: int) -> int:
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_archive(path: Path, *, to_unpack: bool = False) -> Iterator[zipfile.ZipFile]:
     """Open an untrusted zip. Damage found while reading it becomes an `InputError`."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path, metadata_encoding=_AS_ON_DISK if to_unpack else None) as archive:
             expanded = sum(entry.file_size for entry in archive.infolist())
             if expanded > (limit := expansion_limit(path.stat().st_size)):
                 raise LimitError(

@@ -2,7 +2,7 @@
 
 import inspect
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from trtbuild_api.cli.layers import patch_rows
 from trtbuild_api.cli.output import say, tell
 from trtbuild_api.cli.progress import show_progress
 
+_SCHEMAS = BuildOptions.model_json_schema()["properties"]
 _PANELS = {
     "Detection": ("conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label", "nms"),
     "Preparing images": ("fit", "channels", "divide_by", "mean", "std"),
@@ -74,8 +75,7 @@ def _panel(name: str) -> str:
 def _flag(name: str) -> inspect.Parameter:
     """Every flag defaults to `None`, so that `BuildOptions` alone holds the defaults and the checks."""
     field = BuildOptions.model_fields[name]
-    kinds = (field.annotation, *get_args(field.annotation))
-    choices = next(("|".join(get_args(kind)) for kind in kinds if get_origin(kind) is Literal), None)
+    choices = "|".join(_SCHEMAS[name].get("anyOf", [_SCHEMAS[name]])[0].get("enum", ())) or None
     shown = False if field.default is None else str(field.default).lower()
     option = typer.Option(
         help=field.description, metavar=choices, show_default=shown, rich_help_panel=_panel(name)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from trtbuild import facade
-from trtbuild.facade import Manifest, stored_files, task_for
+from trtbuild.facade import Manifest, task_for
 from trtbuild_api.cli.layers import patch_rows, table, total_rows
 from trtbuild_api.cli.output import AsJson, one_line, say
 
@@ -131,7 +131,7 @@ def _rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield from _detection_rows(manifest)
     yield from quantization_rows(manifest)
     yield from patch_rows(manifest.patches)
-    for name, file in stored_files(manifest).items():
+    for name, file in manifest.files.items():
         yield "File", f"{name}, {file.bytes / 1e6:.1f} MB"
     yield from verification_rows(manifest)
     for check in report.checks:

@@ -49,7 +49,8 @@ def test_the_image_is_shown_as_the_server_decoded_it(browser, server, stock):
 
 
 def test_thresholds_move_the_result_as_far_as_the_engine_allows(browser, server, stock):
-    engine, built_in = stock.engine(), stock.engine(head_outputs=None, head_plan=None)
+    files = {name: file for name, file in stock.manifest["files"].items() if name != "head.engine"}
+    engine, built_in = stock.engine(), stock.engine(head_outputs=None, files=files)
     with visit(browser, server, engine=engine) as page:
         page.locator("#photo").set_input_files(PHOTO)
         assert_boxes_frame_the_shapes(page, shapes.NAMES)

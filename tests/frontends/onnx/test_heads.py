@@ -6,8 +6,11 @@ import pytest
 import trtbuild
 from tests.frontends.onnx.models import draw, model
 from tests.support.detections import assert_same, rows
+from tests.support.manual import examples
 from trtbuild import InputError, VerificationError
 from trtbuild.builder.frontends.onnx import images
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.heads import HEAD_FORMATS
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (64, 128, 3), np.uint8)  # twice the input
 # Centres and sizes in the input's pixels. The second overlaps the first.
@@ -68,6 +71,10 @@ def test_each_head_gives_its_boxes_and_keeps_its_own_outputs(build, head, opset)
         "passed",
         ("0", "1", "2"),
     )
+    older = manifest.model_dump(mode="json", exclude={"head_format"}) | {"format": 2}
+    assert manifest.head_format == Manifest.model_validate(older).head_format == head
+    older["options"]["head"] = "auto"  # as for a file that states its own, which none of YOLOX's does
+    assert head == "yolox" or Manifest.model_validate(older).head_format == head
     assert manifest.self_check and f"as is usual for head={head}" in manifest.assumptions[0]
     expected = np.float32([FIRST, SECOND, THIRD] if "detr" in head else [FIRST, THIRD])
     for device in ("cpu", "cuda"):
@@ -78,6 +85,28 @@ def test_each_head_gives_its_boxes_and_keeps_its_own_outputs(build, head, opset)
         assert list(own) == list(HEADS[head])
         for name, y in own.items():
             np.testing.assert_allclose(y[0], HEADS[head][name], atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_the_manuals_new_head_format_is_one_class_and_one_entry(build, monkeypatch, tmp_path):
+    centres, halves = RELATIVE[:, 1::-1], RELATIVE[:, :1:-1] / 2  # y before x
+    made = giving({"y": filled(np.hstack([centres - halves, centres + halves, SCORES]))})
+    with pytest.raises(InputError, match="head: 'ssd' is not one of auto"):
+        build(made, head="ssd")
+    module, entry = examples("development.md", "Adding a head format")
+    exec(module, names := {})
+    head = eval(entry, names)
+    monkeypatch.setitem(HEAD_FORMATS, head.name, head)
+
+    assert "ssd" in trtbuild.BuildOptions.model_json_schema()["properties"]["head"]["enum"]
+    bundle = build(made, head="ssd", verify=True)
+    manifest = bundle.manifest
+    assert (manifest.task, manifest.head_format, manifest.verification.status) == ("detect", "ssd", "passed")
+    assert (manifest.options.conf, manifest.options.iou, manifest.letterbox.mean) == (0.5, 0.6, (0.5,) * 3)
+    for device in ("cpu", "cuda"):
+        assert_same(predicted(bundle.save(tmp_path / "ssd.trt"), device), np.float32([FIRST, THIRD]))
+    with pytest.raises(InputError, match=r"head=ssd gives \[batch, anchors, 4 \+ classes\]"):
+        build(giving(HEADS["detr"]), head="ssd")
 
 
 def test_a_rebuild_adds_a_head_keeps_it_and_can_make_it_the_only_plan(build, tmp_path):
@@ -95,7 +124,9 @@ def test_a_wrong_head_plan_fails_verification(build, monkeypatch):
     monkeypatch.setattr(
         images,
         "with_head",
-        lambda made, adapter, *rest: right(made, adapter.model_copy(update={"corners": True}), *rest),
+        lambda made, name, adapter, *rest: right(
+            made, name, adapter.model_copy(update={"corners": True}), *rest
+        ),
     )
     with pytest.raises(VerificationError, match=r"(?s)head plan disagrees.*the fault is not rounding"):
         build(giving(HEADS["yolo"]), head="yolo", verify=True)

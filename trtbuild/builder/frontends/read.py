@@ -1,13 +1,12 @@
 """Tell what the user has, and read it. Only the frontend that reads it is imported."""
 
-import codecs
 import os
 import re
 import sys
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from trtbuild.builder.frontends import pytorch
 from trtbuild.builder.frontends.checkpoints.containers import (
@@ -19,12 +18,13 @@ from trtbuild.builder.frontends.checkpoints.containers import (
 from trtbuild.builder.frontends.pytorch.files import is_model_folder, refuse_saved_program
 from trtbuild.builder.frontends.rebuild import from_stored_graph, inherit
 from trtbuild.builder.frontends.source import Source
-from trtbuild.core.bundle.adapter import Kind
 from trtbuild.core.bundle.files import Bundle, is_bundle, read_manifest, read_source
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.options import BuildOptions, NamesFile, Needs
+from trtbuild.core.bundle.text import decode_text, read_names
 from trtbuild.core.errors import InputError
 from trtbuild.core.files import read_bytes
+from trtbuild.core.heads import HEAD_FORMATS
 from trtbuild.runtime.onnx import require_extra
 
 if TYPE_CHECKING:
@@ -165,23 +165,20 @@ def _names_a_library_model(family: str | None) -> bool:
 def _refuse_onnx_options(options: BuildOptions) -> None:
     reason = "only for ONNX and PyTorch models. This model says for itself which head it has and how it takes images."
     options.refuse(Needs.PARSER, reason)
-    if options.head in get_args(Kind):
+    if options.head in HEAD_FORMATS:
         raise InputError(f"head={options.head}: {reason}")
 
 
 def _is_json(path: Path, head: bytes) -> bool:
-    text = (
-        head.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF16_LE).removeprefix(codecs.BOM_UTF16_BE)
+    starts_like_json = decode_text(head, "replace").lstrip().startswith(("{", "[")) and not is_safetensors(
+        head
     )
-    starts_like_json = text.replace(b"\0", b"").lstrip().startswith((b"{", b"[")) and not is_safetensors(head)
     return starts_like_json or (path.suffix.lower() == ".json" and bool(head))
 
 
 def _with_names_read(options: BuildOptions) -> BuildOptions:
     if not isinstance(options.names, NamesFile):
         return options
-    from trtbuild.core.bundle.text import read_names  # imports PyYAML
-
     if not os.path.exists(path := options.names[0]):  # noqa: PTH110 (it never raises)
         raise InputError(f"names: there is no file {path}. For a class with that name, give a list, or JSON.")
     return options.model_copy(update={"names": tuple(read_names(Path(path)))})

@@ -13,6 +13,7 @@ def from_stored_graph(manifest: Manifest, content: bytes, options: BuildOptions)
     if preprocess is None:
         return resolve_tensors(graph, options, manifest.batched_inputs)
     model = ImageModel(
+        manifest.task,
         preprocess.stride,
         preprocess.size,
         preprocess.scaling(),

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from trtbuild.builder.frontends.graphs import GraphSource, described_inputs
+from trtbuild.builder.frontends.source import class_names
 from trtbuild.builder.graph import Graph, GraphError
 from trtbuild.builder.passes.detection import default_candidates
 from trtbuild.builder.passes.inputs import as_one_image, rebatch
@@ -26,6 +27,7 @@ from trtbuild.core.errors import InputError
 class ImageModel(NamedTuple):
     """What a frontend knows about a model that takes images, beside its graph. Options override most of it."""
 
+    task: str
     stride: int
     size: Size
     scaling: dict[str, Any]
@@ -68,6 +70,7 @@ def resolve_tensors(
             "and 0 for the batch in a reshape, or leave out max_batch."
         ) from None
     return GraphSource(
+        task="tensors",
         graph=graph,
         options=options.resolved(opt_batch=options.batch[1], **resolved),
         requested=options.given(),
@@ -102,11 +105,14 @@ def resolve_images(
         notes += options.refuse(Needs.NMS, "this head is end to end and has no NMS. head=one2many has.")
     if options.nms == "kernel" and options.max_candidates:
         notes += ("max_candidates had no effect: it is for the NMS in a plan, and nms=kernel has none.",)
+    classes, names = graph.taps["class_logits"].shape[-1], options.names
+    if names is None and isinstance(model.names, list | tuple) and len(model.names) == classes:
+        names = tuple(model.names)
     resolved = options.resolved(
         **sizes._asdict(),
         **(_selection(head, options, sizes.max_size) if head else {"nms": "none"}),
         opt_batch=options.batch[1],
-        names=_names(options.names, model.names, classes=graph.taps["class_logits"].shape[-1]),
+        names=class_names(names, classes),
         family=model.family,
     )
     letterbox = Preprocess(
@@ -119,6 +125,7 @@ def resolve_images(
     )
     batched = rebatch(resized, ["images"], options.batch)
     return GraphSource(
+        task=model.task,
         graph=batched,
         options=resolved,
         requested=options.given(),
@@ -155,13 +162,3 @@ def _selection(head: Head, options: BuildOptions, largest: Size) -> dict[str, An
     usual = default_candidates(options.conf, options.max_det, math.prod(largest), options.max_batch)
     candidates = options.max_det if head.end_to_end else usual
     return chosen | {"max_candidates": options.max_candidates or candidates}
-
-
-def _names(given: tuple[str, ...] | None, stored: Any, classes: int) -> tuple[str, ...]:
-    if given is not None and len(given) != classes:
-        raise InputError(f"names has {len(given)} entries, and the model has {classes} classes.")
-    names = given or (
-        stored if isinstance(stored, list | tuple) and len(stored) == classes else range(classes)
-    )
-    # A pickle can hold lone surrogates, which JSON cannot.
-    return tuple(str(name).encode(errors="replace").decode() for name in names)

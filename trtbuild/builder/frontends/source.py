@@ -1,7 +1,7 @@
 """`Source`: what a build asks of a model, whatever it was read from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -11,11 +11,13 @@ from numpy.typing import DTypeLike
 from trtbuild.builder.compiler import Toolchain
 from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.graph import Graph, Shape
-from trtbuild.core.bundle.adapter import Adapter
 from trtbuild.core.bundle.head import Head
 from trtbuild.core.bundle.manifest import Manifest, Patches, Quantization, TensorInfo
 from trtbuild.core.bundle.options import BuiltOptions
 from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.errors import InputError
+from trtbuild.core.heads.adapter import Adapter
+from trtbuild.core.tasks import TASKS
 
 if TYPE_CHECKING:
     from trtbuild.builder.samples import Samples
@@ -37,6 +39,8 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class Source(ABC):
+    task: str
+    """A key of `TASKS`."""
     options: BuiltOptions
     """Resolved against the model. `settled` resolves the few that depend on the toolchain."""
     requested: dict[str, Any]
@@ -48,6 +52,7 @@ class Source(ABC):
     letterbox: Preprocess | None = None
     """Only a model that takes images has one."""
     head: Head | None = None
+    head_format: str | None = None
     adapter: Adapter | None = None
     quantization: Quantization | None = None
     assumptions: tuple[str, ...] = ()
@@ -98,3 +103,16 @@ class Source(ABC):
     @abstractmethod
     def stored(self) -> tuple[str, bytes]:
         """The name and content of the file that a bundle keeps to rebuild from."""
+
+
+def detector_task(extra: str | None) -> str:
+    """The task whose boxes carry `extra`, such as keypoints."""
+    return next(name for name, task in TASKS.items() if getattr(task, "extra", None) == (extra or ""))
+
+
+def class_names(given: Sequence[Any] | None, classes: int) -> tuple[str, ...]:
+    """The names as text, or the classes' numbers if there are none."""
+    if given is not None and len(given) != classes:
+        raise InputError(f"names has {len(given)} entries, and the model has {classes} classes.")
+    # A pickle can hold lone surrogates, which JSON cannot.
+    return tuple(str(name).encode(errors="replace").decode() for name in given or range(classes))

@@ -78,5 +78,5 @@ def _onnx_executor(bundle: Bundle) -> Executor:
     manifest, model = bundle.manifest, OnnxExecutor.for_bundle(bundle)
     if not (manifest.adapter and manifest.head and manifest.letterbox and manifest.head_outputs):
         return model
-    head = HeadOnCpu(manifest.inputs[0], manifest.adapter, manifest.head, manifest.letterbox.size)
+    head = HeadOnCpu(manifest)
     return AdaptedExecutor(manifest, model, head.after(model.infer))

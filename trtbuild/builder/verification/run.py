@@ -154,7 +154,8 @@ def verify(
         notes=(*notes, *found.notes, *found.doubts),
     )
     stored = {SELF_CHECK: dump_probes(probes)} if probes else {}
-    update = {"verification": report, "self_check": describe_file(stored[SELF_CHECK]) if stored else None}
+    files = bundle.manifest.files | {name: describe_file(content) for name, content in stored.items()}
+    update = {"verification": report, "files": files}
     return dataclasses.replace(
         bundle, manifest=bundle.manifest.model_copy(update=update), _others=bundle._others | stored
     )

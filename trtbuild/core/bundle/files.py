@@ -1,4 +1,4 @@
-"""A built engine with its FP32 source and manifest, in memory, in a folder or in a zip."""
+"""`Bundle`: a built engine with its FP32 source and manifest, in memory, in a folder or in a zip."""
 
 import hashlib
 import json
@@ -15,28 +15,22 @@ from typing import Self
 from pydantic import ValidationError
 
 from trtbuild.core.bundle.manifest import FORMAT, ONNX_SOURCE, Manifest, StoredFile
+from trtbuild.core.bundle.manifest import HEAD_PLAN as HEAD_PLAN
+from trtbuild.core.bundle.manifest import PLAN as PLAN
+from trtbuild.core.bundle.manifest import SELF_CHECK as SELF_CHECK
+from trtbuild.core.bundle.manifest import SOURCE as SOURCE
 from trtbuild.core.errors import InputError
 from trtbuild.core.files import open_archive, read_bytes, read_entry, write_folder
 
-PLAN, SOURCE, MANIFEST = "model.engine", "graph.safetensors", "manifest.json"
-HEAD_PLAN, SELF_CHECK = "head.engine", "selfcheck.safetensors"
+MANIFEST = "manifest.json"
 FILES = (PLAN, SOURCE, ONNX_SOURCE, MANIFEST, HEAD_PLAN, SELF_CHECK)
-# The files that a bundle can do without: their fields in the manifest, and what is lost with them.
-_OPTIONAL = {
-    HEAD_PLAN: (("head_plan", "head_outputs"), "its thresholds are the built ones"),
-    SELF_CHECK: (("self_check",), "it does not check itself at load"),
-}
+# The files that a bundle can do without, and what is lost with each.
+_OPTIONAL = {HEAD_PLAN: "its thresholds are the built ones", SELF_CHECK: "it does not check itself at load"}
 _log = logging.getLogger("trtbuild.bundle")
 
 
 def source_name(manifest: Manifest) -> str:
     return ONNX_SOURCE if manifest.is_onnx else SOURCE
-
-
-def stored_files(manifest: Manifest) -> dict[str, StoredFile]:
-    """Every file but the manifest itself."""
-    optional = {name: getattr(manifest, fields[0]) for name, (fields, _) in _OPTIONAL.items()}
-    return manifest.files | {name: file for name, file in optional.items() if file}
 
 
 def describe_file(content: bytes) -> StoredFile:
@@ -57,16 +51,15 @@ class Bundle:
 
     def __post_init__(self) -> None:
         """The manifest promises only the optional files that are here."""
-        absent = (stored_files(self.manifest).keys() & _OPTIONAL) - self._others.keys()
-        if fields := [key for name in absent for key in _OPTIONAL[name][0]]:
-            object.__setattr__(self, "manifest", self.manifest.model_copy(update=dict.fromkeys(fields)))
+        if absent := (self.manifest.files.keys() & _OPTIONAL) - self._others.keys():
+            files = {name: file for name, file in self.manifest.files.items() if name not in absent}
+            update = {"files": files, "head_outputs": None} if HEAD_PLAN in absent else {"files": files}
+            object.__setattr__(self, "manifest", self.manifest.model_copy(update=update))
 
     @property
     def head_plan(self) -> bytes | None:
         """The plan that ends in `manifest.head_outputs`. With `nms=kernel`, it is `plan`."""
-        if self.manifest.plan_is_head:
-            return self.plan
-        return self._others[HEAD_PLAN] if self.manifest.head_plan else None
+        return self.plan if self.manifest.plan_is_head else self._others.get(HEAD_PLAN)
 
     def files(self) -> dict[str, bytes]:
         """The folder's contents, by file name."""
@@ -74,9 +67,7 @@ class Bundle:
         return {
             PLAN: self.plan,
             source_name(self.manifest): self.source,
-            **{
-                name: content for name, content in self._others.items() if name in stored_files(self.manifest)
-            },
+            **{name: content for name, content in self._others.items() if name in self.manifest.files},
             MANIFEST: self._manifest_file if unchanged else self.manifest.model_dump_json(indent=2).encode(),
         }
 
@@ -96,10 +87,11 @@ class Bundle:
             manifest = _parse_manifest(as_read := read(MANIFEST), path)
             main = PLAN, source_name(manifest)
             plan, source = (_checked(read, manifest, name) for name in main)
-            others = [name for name in stored_files(manifest) if name not in main and _is_plain(name)]
+            others = [name for name in manifest.files if name not in main and _is_plain(name)]
             for name in [name for name in others if name in _OPTIONAL and not _holds(Path(path), name)]:
-                lost = _OPTIONAL[name][1]
-                _log.warning("%s has no %s, so %s. Copy that file too, or rebuild it.", path, name, lost)
+                _log.warning(
+                    "%s has no %s, so %s. Copy that file too, or rebuild it.", path, name, _OPTIONAL[name]
+                )
                 others.remove(name)
             return cls(
                 manifest, plan, source, {name: _checked(read, manifest, name) for name in others}, as_read
@@ -192,7 +184,7 @@ def _parse_manifest(content: bytes, path: object) -> Manifest:
 
 
 def _checked(read: Callable[[str], bytes], manifest: Manifest, name: str) -> bytes:
-    content, expected = read(name), stored_files(manifest).get(name)
+    content, expected = read(name), manifest.files.get(name)
     if describe_file(content) == expected:
         return content
     damage = "does not match the hash in the manifest"

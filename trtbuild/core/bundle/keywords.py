@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from trtbuild.core.bundle.adapter import Kind
-
 _Pair = int | str | Sequence[int] | None
 
 
@@ -23,7 +21,7 @@ class BuildKeywords(TypedDict, total=False):
     max_candidates: int | None
     names: Sequence[str] | Mapping[int, str] | os.PathLike[str] | None
     family: str | None
-    head: Literal["auto", "one2one", "one2many", Kind] | None
+    head: str | None
     agnostic: bool | None
     multi_label: bool | None
     nms: Literal["auto", "efficient", "native", "kernel", "none"] | None

@@ -2,17 +2,19 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
-from trtbuild.core.bundle.adapter import Adapter
 from trtbuild.core.bundle.head import Head
+from trtbuild.core.bundle.older import upgraded
 from trtbuild.core.bundle.options import BuildOptions, BuiltOptions, Flavor
 from trtbuild.core.bundle.preprocess import Preprocess as Preprocess
 from trtbuild.core.bundle.tensors import Shape
+from trtbuild.core.heads.adapter import Adapter
 
-FORMAT = 2
-"""The newest that this release reads. A bundle is written in the oldest that can describe it."""
-ONNX_SOURCE = "model.onnx"
+FORMAT = 3
+"""What this release writes. `older.py` reads the formats before it."""
+PLAN, HEAD_PLAN, SELF_CHECK = "model.engine", "head.engine", "selfcheck.safetensors"
+SOURCE, ONNX_SOURCE = "graph.safetensors", "model.onnx"
 _CANDIDATES_OF_AN_OBJECT = 10  # YOLO's training assigns each object this many anchors
 
 
@@ -110,14 +112,11 @@ class Patches(_Part):
     whole_multiply_adds: int
 
 
-def objects_covered(options: BuildOptions, head: Head | None) -> int | None:
-    if head is None or head.end_to_end or options.nms in ("none", "kernel"):
-        return None
-    return max((options.max_candidates or 0) // _CANDIDATES_OF_AN_OBJECT, 1)
-
-
 class Manifest(_Part):
-    format: int = 1
+    """What a bundle states about itself. Keys that a later release adds are ignored."""
+
+    format: int = FORMAT
+    """The one that it was written in."""
     trtbuild_version: str
     flavor: Flavor
     tensorrt_version: str
@@ -126,6 +125,7 @@ class Manifest(_Part):
     task: str
     """A key of `trtbuild.core.tasks.TASKS`."""
     options: BuiltOptions
+    """As the build resolved them. A detector's thresholds here are each request's defaults."""
     requested: dict[str, Any]
     """The options that were given, which a rebuild starts from."""
     inputs: tuple[TensorInfo, ...]
@@ -136,52 +136,52 @@ class Manifest(_Part):
     """Rows of a batch do not affect each other, so separate requests may share one."""
     names: tuple[str, ...]
     letterbox: Preprocess | None
+    """How an image becomes the input. `None` if the model takes only tensors."""
     head: Head | None = None
+    """What a detector's head plan gives the selection kernel."""
+    head_format: str | None = None
+    """For an ONNX model that takes images: a key of `trtbuild.core.heads.HEAD_FORMATS`."""
     adapter: Adapter | None = None
-    """How an ONNX detector's own outputs become the head plan's."""
+    """Where an ONNX detector's own outputs keep their boxes and scores."""
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
     quantization: Quantization | None = None
     patches: Patches | None = None
     verification: Verification
     files: dict[str, StoredFile]
-    self_check: StoredFile | None = None
-    """The inputs and answers for the check at load. The first release allows no third entry in `files`."""
-    head_plan: StoredFile | None = None
-    """A second plan, which ends in the head's raw tensors. With `nms=kernel`, the only plan is that one."""
+    """Every file but the manifest itself, by name."""
     head_outputs: tuple[TensorInfo, ...] | None = None
     """Of the head plan, if the bundle has one."""
-    objects_covered: int | None = None
-    """About how many objects the NMS in the plan has candidates for. `None` if it has no NMS."""
-    _unknown_options: tuple[str, ...] = ()
 
-    @model_validator(mode="wrap")
+    @model_validator(mode="before")
     @classmethod
-    def _allow_later_options(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """A later release may add options. Unknown keys elsewhere are ignored as they are."""
-        if not isinstance(fields, dict) or not isinstance(stored := fields.get("options"), dict):
-            return validate(fields)
-        manifest = validate(fields)
-        if "head" not in fields and manifest.letterbox:
-            manifest = manifest.model_copy(update={"head": manifest._decoded_head()})
-        if "objects_covered" not in fields:
-            covered = objects_covered(manifest.options, manifest.head)
-            manifest = manifest.model_copy(update={"objects_covered": covered})
-        manifest._unknown_options = tuple(name for name in stored if name not in BuildOptions.model_fields)
-        return manifest
+    def _from_any_format(cls, fields: Any) -> Any:
+        return upgraded(fields)
 
-    def _decoded_head(self) -> Head | None:
-        """The first release stored no head, and its plans decode their own. A box's extra follows its label."""
-        others = [y for y in self.outputs if y.name not in ("num_dets", "bboxes", "scores", "labels")]
-        if len(others) == len(self.outputs):
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def head_plan(self) -> StoredFile | None:
+        """A second plan, which ends in the head's raw tensors. With `nms=kernel`, the only plan is that one."""
+        return self.files.get(HEAD_PLAN)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def self_check(self) -> StoredFile | None:
+        """The inputs and answers for the check at load."""
+        return self.files.get(SELF_CHECK)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def objects_covered(self) -> int | None:
+        """About how many objects the NMS in the plan has candidates for. `None` if it has no NMS."""
+        if not self.head or self.head.end_to_end or self.adapter or self.options.nms in ("none", "kernel"):
             return None
-        extra, shape = (others[0].name, others[0].shape[2:]) if others else (None, ())
-        return Head(extra=extra, extra_shape=shape, end_to_end=self.options.iou == 1)
+        return max((self.options.max_candidates or 0) // _CANDIDATES_OF_AN_OBJECT, 1)
 
     @property
     def unknown_options(self) -> list[str]:
-        """Those that a later release stored."""
-        return sorted({*self._unknown_options, *self.requested} - BuildOptions.model_fields.keys())
+        """Those that a later release was given."""
+        return sorted(self.requested.keys() - BuildOptions.model_fields.keys())
 
     @property
     def plan_is_head(self) -> bool:

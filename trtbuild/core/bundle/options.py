@@ -8,6 +8,7 @@ from enum import Enum, Flag, auto
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -20,7 +21,6 @@ from pydantic import (
     model_validator,
 )
 
-from trtbuild.core.bundle.adapter import Kind
 from trtbuild.core.bundle.notation import (
     Side,
     is_names_file,
@@ -32,6 +32,7 @@ from trtbuild.core.bundle.notation import (
 )
 from trtbuild.core.bundle.tensors import MAX_TOP_K
 from trtbuild.core.errors import InputError, listed
+from trtbuild.core.heads import HEAD_FORMATS
 
 DEFAULT_MIN_AGREEMENT = 0.97
 _PARTIAL = "partial"
@@ -44,6 +45,16 @@ class NamesFile(tuple[str]):
 
 def _names_or_file(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     return NamesFile([os.fsdecode(given).strip()]) if is_names_file(given) else validate(given)
+
+
+def _heads() -> list[str]:
+    return ["auto", "one2one", "one2many", *HEAD_FORMATS]
+
+
+def _known_head(name: str) -> str:
+    if name not in _heads():
+        raise ValueError(f"{name!r:.80} is not one of {', '.join(_heads())}")
+    return name
 
 
 Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
@@ -85,11 +96,6 @@ class Replaces(tuple[str, ...]):
 
 _DETECTOR = Needs.IMAGES | Needs.BOXES
 _PREPARATION = Needs.IMAGES | Needs.PARSER
-
-
-def _is_unset(value: object) -> bool:
-    """Release 0.1.0 refuses a manifest with an option that it does not know, so later ones are written only if set."""
-    return value is None
 
 
 class BuildOptions(BaseModel):
@@ -144,12 +150,11 @@ class BuildOptions(BaseModel):
         description="Architecture of a bare state dict: a YOLO family (default: inferred), or a classifier such "
         "as timm/resnet50 or torchvision/resnet50.",
     )
-    head: Annotated[Literal["auto", "one2one", "one2many", Kind], Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = (
-        Field(
-            "auto",
-            description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it. "
-            "The others say which head an ONNX model or a module has.",
-        )
+    head: Annotated[str, AfterValidator(_known_head), Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
+        "auto",
+        description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it. "
+        "The others say which head an ONNX model or a module has.",
+        json_schema_extra=lambda schema: schema.update(enum=[*_heads()]),
     )
     agnostic: Annotated[bool, _DETECTOR] = Field(False, description="Suppress across classes.")
     multi_label: Annotated[bool, _DETECTOR] = Field(
@@ -182,28 +187,23 @@ class BuildOptions(BaseModel):
     )
     fit: Annotated[Literal["pad", "crop", "stretch"] | None, _PREPARATION] = Field(
         None,
-        exclude_if=_is_unset,
         description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head.",
     )
     channels: Annotated[Literal["rgb", "bgr"] | None, _PREPARATION] = Field(
         None,
-        exclude_if=_is_unset,
         description="ONNX and PyTorch: the input's order, rgb or bgr. Default: by the head.",
     )
     divide_by: Annotated[int | None, _PREPARATION] = Field(
         None,
-        exclude_if=_is_unset,
         ge=1,
         description="ONNX and PyTorch: 255 for pixels from 0 to 1, or 1 for 0 to 255. Default: by the head.",
     )
     mean: Annotated[Colours | None, _PREPARATION] = Field(
         None,
-        exclude_if=_is_unset,
         description="ONNX and PyTorch: subtracted after divide_by, as red,green,blue. Default: by the head.",
     )
     std: Annotated[Spreads | None, _PREPARATION] = Field(
         None,
-        exclude_if=_is_unset,
         description="ONNX and PyTorch: what the result is divided by, as red,green,blue. Default: by the head.",
     )
     flavor: Annotated[Literal["auto", "tensorrt", "rtx"], Rebuild.FORGETS] = Field(

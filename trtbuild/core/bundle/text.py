@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from trtbuild.core.bundle.notation import is_names_file, names_on_lines, parse_names
@@ -15,13 +16,22 @@ from trtbuild.core.files import read_bytes
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
+def decode_text(content: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that a byte order mark announces."""
+    return str(webencodings.decode(content, "utf-8", errors)[0])
+
+
 def read_text(path: Path) -> str:
-    content = read_bytes(path)
     try:
-        return content.decode(json.detect_encoding(content))
+        text = decode_text(read_bytes(path))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(
+            f"{path} is not UTF-8 text: it may be UTF-16 with no byte order mark. Save it as UTF-8."
+        )
+    return text
 
 
 class _TextLoader(yaml.BaseLoader):

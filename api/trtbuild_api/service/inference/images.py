@@ -21,7 +21,6 @@ from trtbuild_api.service.settings import Limits
 
 _HOW_TO_SEND = "With curl, write -F image=@photo.jpg, or --data-binary @photo.jpg."
 _JSON_SHAPE = 'JSON must be {"image": "BASE64"} or {"image": ["BASE64", ...]}, with settings in the query.'
-_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,64}[{\[]")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 
@@ -58,7 +57,8 @@ def naming_the_limit() -> Iterator[None]:
 
 
 def is_bare(body: bytes, content_type: bytes) -> bool:
-    return not (_is_multipart(content_type) or _JSON_START.match(body))
+    start = body[:68].decode("utf-8-sig", "replace").lstrip()
+    return not (_is_multipart(content_type) or start.startswith(("{", "[")))
 
 
 def images_in(body: bytes, content_type: bytes, limits: Limits) -> list[ImageFile]:
@@ -127,8 +127,8 @@ def _from_json(body: bytes, limits: Limits) -> list[ImageFile]:
     ):  # such as pixels as numbers, which are costly to parse
         raise InputError(_JSON_SHAPE)
     try:
-        given = Base64Images.model_validate_json(body.removeprefix(b"\xef\xbb\xbf")).image
-    except ValidationError:
+        given = Base64Images.model_validate_json(body.decode("utf-8-sig")).image
+    except (ValidationError, UnicodeDecodeError):
         raise InputError(_JSON_SHAPE) from None
     texts = [given] if isinstance(given, str) else given
     return [_from_base64(text, f"Image {index}") for index, text in enumerate(texts)]

@@ -8,7 +8,7 @@ import sys
 import traceback
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,7 +23,7 @@ _READS = ("open", "os.listdir", "os.scandir")
 def check_archive(upload: Path, limits: Limits) -> None:
     if not zipfile.is_zipfile(upload):
         raise InputError(f"{upload.name} is not a whole zip. Zip the dataset's folder, with its labels.")
-    with open_archive(upload) as archive:
+    with open_archive(upload, to_unpack=True) as archive:
         entries = archive.infolist()
     # Even an empty file or folder takes space.
     folders = {folder for entry in entries for folder in _path_of(entry).parents}
@@ -42,7 +42,7 @@ def check_archive(upload: Path, limits: Limits) -> None:
 def unpack(upload: Path, folder: Path, limits: Limits) -> None:
     check_archive(upload, limits)
     folder.mkdir(parents=True)
-    with open_archive(upload) as archive:
+    with open_archive(upload, to_unpack=True) as archive:
         for entry in archive.infolist():
             if entry.filename.endswith(("/", "\\")):
                 continue
@@ -55,12 +55,8 @@ def unpack(upload: Path, folder: Path, limits: Limits) -> None:
 
 
 def _path_of(entry: zipfile.ZipInfo) -> PurePosixPath:
-    """Windows' tools write backslashes, and others write UTF-8 without saying so."""
-    name = entry.filename
-    if not entry.flag_bits & 0x800:
-        with suppress(UnicodeEncodeError):  # then zipfile has taken it from the entry's Unicode field
-            name = os.fsdecode(name.encode("cp437"))
-    return PurePosixPath(name.replace("\\", "/"))
+    """Windows' tools write backslashes."""
+    return PurePosixPath(entry.filename.replace("\\", "/"))
 
 
 def find_data(folder: Path, split: str | None, has_boxes: bool) -> Path:

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild.facade import Manifest, stored_files
+from trtbuild.facade import Manifest
 from trtbuild_api.service.schemas import UNFINISHED, Pruned, PruneRule
 from trtbuild_api.service.store.builds import changing, remove_jobs
 from trtbuild_api.service.store.database import batches, now, utc
@@ -100,5 +100,5 @@ def _size(session: Session, engines: list[str]) -> int:
         file.bytes
         for some in batches(engines)
         for manifest in session.scalars(sa.select(EngineRow.manifest).where(EngineRow.id.in_(some)))
-        for file in stored_files(Manifest.model_validate(manifest)).values()
+        for file in Manifest.model_validate(manifest).files.values()
     )

@@ -1,7 +1,7 @@
 """The heads. Each turns feature maps into a task's outputs; to add one, list it in `HEADS`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,21 +68,18 @@ def classify(g: Assembly, levels: Sequence[Value], strides: Sequence[float], hea
     return {"probabilities": g.op("softmax", logits, axis=1)}
 
 
-HEADS: dict[str, Callable[[Assembly, Sequence[Value], Sequence[float], Module], Outputs]] = {
-    "Classify": classify,
-    "Detect": detect,
-    "OBB": oriented,
-    "OBB26": oriented,
-    "Pose": pose,
-    "Pose26": pose,
-    "RTDETRDecoder": detr.decoder,
-    "Segment": segment,
-    "Segment26": segment,
-    "WorldDetect": detect,
-    "YOLOEDetect": detect,
-    "YOLOESegment": segment,
-    "YOLOESegment26": segment,
-    "v10Detect": detect,
+class TaskHead(NamedTuple):
+    task: str
+    wire: Callable[[Assembly, Sequence[Value], Sequence[float], Module], Outputs]
+
+
+HEADS = {
+    **dict.fromkeys(("Detect", "v10Detect", "WorldDetect", "YOLOEDetect"), TaskHead("detect", detect)),
+    **dict.fromkeys(("Segment", "Segment26", "YOLOESegment", "YOLOESegment26"), TaskHead("segment", segment)),
+    **dict.fromkeys(("Pose", "Pose26"), TaskHead("pose", pose)),
+    **dict.fromkeys(("OBB", "OBB26"), TaskHead("obb", oriented)),
+    "Classify": TaskHead("classify", classify),
+    "RTDETRDecoder": TaskHead("detect", detr.decoder),
 }
 
 

@@ -29,6 +29,7 @@ _LUMA = (0.299, 0.587, 0.114)  # BT.601, as OpenCV and Pillow make grey
 @dataclass(frozen=True)
 class Yolo:
     graph: Graph
+    task: str
     stride: int
     """The largest stride: input heights and widths must be multiples of it."""
     family: str | None
@@ -83,7 +84,9 @@ def assemble(
     g.raise_problems()
     # A classifier joins no maps of different strides, so it takes any size, unless it cuts them into areas.
     any_size = classifies and not any(layer.kind == "A2C2f" for layer in layers)
-    return Yolo(g, 1 if any_size else largest_stride(g), family, transform, is_grey)
+    return Yolo(
+        g, HEADS[layers[-1].kind].task, 1 if any_size else largest_stride(g), family, transform, is_grey
+    )
 
 
 def _channels(layers: list[Module]) -> int:
@@ -123,7 +126,7 @@ def _wire(g: Assembly, layers: list[Module], image: Value) -> None:
             if not strides or min(strides) <= 0:
                 strides = [_NOMINAL_SIDE / x.shape[2] for x in inputs]
             g.outputs = (
-                g.checked(layer, functools.partial(HEADS[layer.kind], g, inputs, strides, layer)) or {}
+                g.checked(layer, functools.partial(HEADS[layer.kind].wire, g, inputs, strides, layer)) or {}
             )
         elif layer.kind in JOINS:
             made = g.checked(layer, functools.partial(JOINS[layer.kind], g, inputs, layer))

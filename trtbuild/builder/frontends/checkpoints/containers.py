@@ -20,6 +20,7 @@ from trtbuild.builder.frontends.checkpoints.tensors import (
     from_bytes,
     storage_dtype,
 )
+from trtbuild.core.bundle.text import decode_text
 from trtbuild.core.errors import InputError
 from trtbuild.core.files import expansion_limit, open_archive, read_bytes, read_entry
 
@@ -37,24 +38,27 @@ _VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
 _FROZEN_GRAPH = re.compile(
     rb"\n%b\n%b[^\x00-\x1f]+(\x12|\Z)" % (_VARINT, _VARINT)
 )  # a node, its name, its op
-_OTHER_TENSORFLOW = {
-    rb"\x08\x01\x12%b\n|\s*saved_model_schema_version" % _VARINT: SAVED_MODEL,
-    rb"(\s|#[^\n]*\n)*node\s*:?\s*[{<]": (
-        "a TensorFlow graph as text. Save it with tf.io.write_graph(..., as_text=False)"
-    ),
+_NOT_WEIGHTS = "not weights: it is"
+# What other files are, by their first bytes.
+_OTHER_BINARY = {
+    rb"\x08\x01\x12%b\n" % _VARINT: SAVED_MODEL,
     rb"(?s:.{4})TFL3": f"a TensorFlow Lite model. {FREEZE_IT}",
     rb"\x89HDF": f"an HDF5 (Keras) file. {FREEZE_IT}",
+    rb"\xff\xd8\xff": f"{_NOT_WEIGHTS} a JPEG image",
+    rb"\x89PNG": f"{_NOT_WEIGHTS} a PNG image",
+    rb"\x1f\x8b": f"{_NOT_WEIGHTS} a gzip archive. Unpack it first",
+    rb"\x93NUMPY": f"{_NOT_WEIGHTS} a single numpy array. Save named arrays with numpy.savez",
+    rb"\x08": f"{_NOT_WEIGHTS} probably an ONNX model, which goes in model and holds its own",
+    rb"[fpv]trt": f"{_NOT_WEIGHTS} a TensorRT plan. Use its bundle or its checkpoint",
 }
-_NOT_WEIGHTS = {
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the real file",
-    b"<": "an HTML or XML page, probably from a failed download. Download the file itself",
-    b"\xff\xd8\xff": "a JPEG image",
-    b"\x89PNG": "a PNG image",
-    b"\x1f\x8b": "a gzip archive. Unpack it first",
-    b"\x93NUMPY": "a single numpy array. Save named arrays with numpy.savez",
-    b"\x08": "probably an ONNX model, which goes in model and holds its own",
-    **dict.fromkeys((b"ftrt", b"ptrt", b"vtrt"), "a TensorRT plan. Use its bundle or its checkpoint"),
-    b"{": "a JSON document. Graph JSON goes in model, and its tensors in weights",
+_OTHER_TEXT = {
+    "saved_model_schema_version": SAVED_MODEL,
+    r"(\s|#[^\n]*\n)*node\s*:?\s*[{<]": (
+        "a TensorFlow graph as text. Save it with tf.io.write_graph(..., as_text=False)"
+    ),
+    "version https://git-lfs": f"{_NOT_WEIGHTS} a Git LFS pointer. Run `git lfs pull` to get the real file",
+    "<": f"{_NOT_WEIGHTS} an HTML or XML page, probably from a failed download. Download the file itself",
+    "{": f"{_NOT_WEIGHTS} a JSON document. Graph JSON goes in model, and its tensors in weights",
 }
 _FORMATS = "trtbuild reads .pt, .pth, .safetensors, .npz and pickled dicts of arrays."
 
@@ -83,15 +87,13 @@ def check_holds_weights(name: str, head: bytes) -> None:
         raise InputError(f"{name} is empty.")
     if head.startswith((b"PK", *_PICKLE_STARTS)) or is_safetensors(head):
         return
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if is_frozen_graph(head):
-        raise InputError(f"{name} is not weights: it is a TensorFlow graph, which goes in model.")
-    for pattern, what in _OTHER_TENSORFLOW.items():
-        if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf")):
-            raise InputError(f"{name} is {what}.")
-    for signature, what in _NOT_WEIGHTS.items():
-        if text.startswith(signature):
-            raise InputError(f"{name} is not weights: it is {what}.")
+        raise InputError(f"{name} is {_NOT_WEIGHTS} a TensorFlow graph, which goes in model.")
+    text = decode_text(head, "replace").lstrip()
+    kinds = [what for pattern, what in _OTHER_BINARY.items() if re.match(pattern, head)]
+    kinds += [what for pattern, what in _OTHER_TEXT.items() if re.match(pattern, text)]
+    if kinds:
+        raise InputError(f"{name} is {kinds[0]}.")
     raise InputError(f"{name} is not in a known weights format. {_FORMATS}")
 
 

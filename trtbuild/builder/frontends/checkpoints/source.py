@@ -49,7 +49,7 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
     # Ultralytics records the size as typed, and trains at the next multiple of the stride.
     size = (size[0] + -size[0] % yolo.stride, size[1] + -size[1] % yolo.stride)
     assumptions = (*[_SCALES_DROPPED] * had_scales, *[_GREY] * yolo.is_grey, *_assumptions(yolo, options))
-    model = ImageModel(yolo.stride, size, yolo.transform.scaling, names, yolo.family, assumptions)
+    model = ImageModel(yolo.task, yolo.stride, size, yolo.transform.scaling, names, yolo.family, assumptions)
     return resolve_images(yolo.graph, model, options, notes)
 
 

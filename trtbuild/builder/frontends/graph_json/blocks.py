@@ -69,7 +69,7 @@ class Blocks:
             raise ValueError(f"strides needs {len(levels)} positive values")
         head = self._find(prefix, Layer("Detect", tuple(range(len(levels)))))
         choose_branches(head, "auto")
-        return HEADS[head.kind](self._g, levels, strides, head)
+        return HEADS[head.kind].wire(self._g, levels, strides, head)
 
     def _find(self, prefix: str, layer: Layer) -> Module:
         for block in self._weights:

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from trtbuild.core.bundle.text import read_text
 from trtbuild.core.errors import InputError, LimitError, listed
-from trtbuild.core.files import MIB, read_bytes
+from trtbuild.core.files import MIB
 
 MAX_DOCUMENT_BYTES = 64 * MIB
 INVALID = "The graph is not valid"
@@ -101,13 +102,9 @@ def read_document(model: Path | Mapping[str, Any]) -> Document:
             raise LimitError(
                 f"{model.name} is over {MAX_DOCUMENT_BYTES // MIB} MiB. Put tensors in the weights file."
             )
-        content = read_bytes(model)
+        text = read_text(model)
         try:
-            fields = json.loads(content, object_pairs_hook=_no_repeats)
-        except UnicodeDecodeError as error:
-            raise InputError(
-                f"{model.name} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-            ) from None
+            fields = json.loads(text, object_pairs_hook=_no_repeats)
         except json.JSONDecodeError as error:
             rest = error.doc[error.pos : error.pos + 20]
             raise InputError(

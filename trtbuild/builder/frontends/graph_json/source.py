@@ -6,9 +6,8 @@ from typing import Any
 from trtbuild.builder.architectures.yolo.strides import largest_stride
 from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
 from trtbuild.builder.frontends.graph_json import Document, assemble_document, read_document
-from trtbuild.builder.frontends.resolve import ImageModel, resolve_images, resolve_tensors
-from trtbuild.builder.frontends.source import Source
-from trtbuild.builder.passes.detection import is_detector
+from trtbuild.builder.frontends.resolve import ImageModel, head_of, resolve_images, resolve_tensors
+from trtbuild.builder.frontends.source import Source, detector_task
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.bundle.preprocess import check_multiple
 from trtbuild.core.errors import InputError
@@ -27,7 +26,7 @@ def from_document(model: Any, weights: Any, options: BuildOptions) -> Source:
     except InputError:
         _blame_size(document, tensors)
         raise
-    if not is_detector(graph):
+    if not (head := head_of(graph)):
         return resolve_tensors(graph, options, tuple(document.batched_inputs()), notes)
     (image,) = graph.inputs.values()
     if -1 in image.shape[2:]:
@@ -36,7 +35,9 @@ def from_document(model: Any, weights: Any, options: BuildOptions) -> Source:
         )
     stride, size = largest_stride(graph), (image.shape[2], image.shape[3])
     check_multiple(f"the input {image.name!r}", size, stride)
-    return resolve_images(graph, ImageModel(stride, size, scaling={}), options, notes)
+    return resolve_images(
+        graph, ImageModel(detector_task(head.extra), stride, size, scaling={}), options, notes
+    )
 
 
 def _blame_size(document: Document, tensors: Mapping[str, Any] | None) -> None:

@@ -2,29 +2,22 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator
 
-from trtbuild.core.bundle.adapter import Kind
+from trtbuild.core.heads import HEAD_FORMATS
+from trtbuild.core.heads.format import HeadFormat
 
 METADATA_KEY = "trtbuild"
 """Under this, an ONNX model that was exported here holds its `Description`, as JSON."""
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "deviation": (0.229, 0.224, 0.225)}
-USUAL_PREPARATION: dict[str, dict[str, Any]] = {
-    "classifier": {"fit": "crop", "zoom": (256 / 224, 256 / 224), **IMAGENET},
-    "yolo": {"fit": "pad"},
-    "yolov5": {"fit": "pad"},
-    "yolox": {"fit": "pad", "channels": "BGR", "divide_by": 1},
-    "detr": {"fit": "stretch", **IMAGENET},
-    "rtdetr": {"fit": "stretch"},
-}
 
 
 class Description(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    kind: Kind
+    kind: str
+    """A key of `HEAD_FORMATS`."""
     preparation: dict[str, Any] | None = None
-    """Fields of `Letterbox`, if they are known."""
+    """Fields of `Preprocess`, if they are known."""
     names: tuple[str, ...] | None = None
     size: tuple[PositiveInt, PositiveInt] | None = None
     stride: PositiveInt = 1
@@ -39,3 +32,14 @@ class Description(BaseModel):
     """Build options, as defaults."""
     family: str | None = None
     assumptions: tuple[str, ...] = ()
+
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind not in HEAD_FORMATS:
+            raise ValueError(f"{kind!r:.80} is not a head format")
+        return kind
+
+    @property
+    def format(self) -> HeadFormat:
+        return HEAD_FORMATS[self.kind]

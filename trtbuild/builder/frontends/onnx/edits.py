@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from trtbuild.builder.frontends.onnx.nodes import maker
-from trtbuild.core.tasks.classify import PROBABILITIES
+from trtbuild.core.heads.format import OutputFormat
 from trtbuild.runtime.onnx.writer import Writer
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
@@ -32,27 +32,20 @@ def take_planar_floats(model: ir.Model) -> str | None:
     return f"The file's input is {form}. The engine's is float32 NCHW, as images are prepared."
 
 
-def add_probabilities(model: ir.Model, sigmoid: bool) -> str | None:
-    """Beside a classifier's one output."""
+def add_output(model: ir.Model, head: OutputFormat, sigmoid: bool) -> str | None:
+    """The output that the head's task reads, beside the model's only one."""
     graph, write = model.graph, Writer(model, "classes")
-    if len(graph.outputs) != 1 or graph.outputs[0].name == PROBABILITIES:
+    if len(graph.outputs) != 1 or graph.outputs[0].name == head.output:
         return None
-    scores = write("Flatten", write.as_float(graph.outputs[0]), axis=1)
-    if not (ready := gives_probabilities(graph)):
-        scores = write("Sigmoid", scores) if sigmoid else write("Softmax", scores, axis=1)
-    _give_name(graph, scores, PROBABILITIES)
-    scores.type = _FLOAT
-    graph.outputs.append(scores)
-    how = "a copy" if ready else "the sigmoid" if sigmoid else "the softmax"
-    return f"The engine has a further output, {PROBABILITIES}: {how} of {graph.outputs[0].name}."
+    made, how = head.finish(write, write.as_float(graph.outputs[0]), last_op(graph), sigmoid)
+    if clash := ir.convenience.create_value_mapping(graph).get(head.output):
+        clash.name = f"{head.output} of the file"
+    made.name, made.type = head.output, _FLOAT
+    graph.outputs.append(made)
+    return f"The engine has a further output, {head.output}: {how} of {graph.outputs[0].name}."
 
 
-def gives_probabilities(graph: ir.Graph) -> bool:
+def last_op(graph: ir.Graph) -> str:
+    """The type of the node that computes the first output's values."""
     last = maker(graph.outputs[0], through=("Flatten", "Reshape", "Squeeze"))
-    return last is not None and last.op_type in ("Softmax", "Sigmoid")
-
-
-def _give_name(graph: ir.Graph, x: ir.Value, name: str) -> None:
-    if clash := ir.convenience.create_value_mapping(graph).get(name):
-        clash.name = f"{name} of the file"
-    x.name = name
+    return last.op_type if last else ""

@@ -10,19 +10,19 @@ from pydantic import ValidationError
 from trtbuild.builder.compiler import Toolchain
 from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.frontends.onnx.adapters import find_adapter, misfit
-from trtbuild.builder.frontends.onnx.description import USUAL_PREPARATION, Description
-from trtbuild.builder.frontends.onnx.edits import gives_probabilities
+from trtbuild.builder.frontends.onnx.description import Description
+from trtbuild.builder.frontends.onnx.edits import last_op
 from trtbuild.builder.frontends.onnx.nodes import after_a_choice
 from trtbuild.builder.frontends.onnx.parser import parsed_network
 from trtbuild.builder.frontends.onnx.source import OnnxSource
-from trtbuild.builder.frontends.source import Signature
+from trtbuild.builder.frontends.source import Signature, class_names, detector_task
 from trtbuild.builder.passes.sizes import Size, Sizes
 from trtbuild.core.bundle.head import Head
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.errors import InputError
-from trtbuild.core.tasks.classify import PROBABILITIES
+from trtbuild.core.heads.format import DetectorFormat, OutputFormat
 from trtbuild.runtime.onnx.heads import BOXES, EXTRAS, PROTOTYPES, SCORES, HeadOnCpu, with_head
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ class OnnxImageSource(OnnxSource):
         return Signature(self.inputs, outputs, batchable, head_outputs=head_outputs)
 
     def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
-        assert self.adapter and self.head
-        model = with_head(self.given, self.adapter, self.head, self.letterbox.size)
+        assert self.adapter and self.head and self.head_format
+        model = with_head(self.given, self.head_format, self.adapter, self.head, self.letterbox.size)
         return parsed_network(model, toolchain, self.options.plugins != "off")
 
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
@@ -60,7 +60,7 @@ class OnnxImageSource(OnnxSource):
 
         plain, head = super().under_test(manifest, samples), None
         if self.adapter and self.head:
-            head = HeadOnCpu(self.inputs[0], self.adapter, self.head, self.letterbox.size)
+            head = HeadOnCpu(manifest)
         jumping = after_a_choice(self.model.graph, self.inferred[-1].dtypes)
         verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, jumping)
         if plain.stand_in and head and manifest.plan_is_head:
@@ -90,31 +90,32 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
     if options.names:
         description = description.model_copy(update={"names": options.names})
     shapes, adapter, head = source.smallest_outputs(), None, None
-    if description.kind == "classifier":
-        notes = options.refuse(Needs.BOXES, "only for detectors, and this model is a classifier.")
-        ready = len(shapes) == 1 and gives_probabilities(source.model.graph)
-        scores = next(iter(shapes.values())) if ready else shapes.get(PROBABILITIES, ())
-        if len(scores) != 2 or any(shape[2:] != (1,) * len(shape[2:]) for shape in shapes.values()):
+    head_format, task = description.format, description.format.task
+    if isinstance(head_format, OutputFormat):
+        notes = options.refuse(Needs.BOXES, f"only for detectors, and this model is a {head_format.name}.")
+        if (classes := head_format.count_classes(shapes, last_op(source.model.graph))) is None:
             raise misfit(description, shapes)
-        classes, selection = scores[1], {}
+        selection = {}
     else:
-        adapter, head = find_adapter(source.model.graph, description, shapes, sizes.min_size)
+        assert isinstance(head_format, DetectorFormat)
+        adapter, head = find_adapter(head_format, source.model.graph, description, shapes, sizes.min_size)
         if adapter.strides and sizes.min_size != sizes.max_size:
-            raise InputError("head=yolox decodes one size. Leave out min_size and max_size.")
+            raise InputError(f"head={head_format.name} decodes one size. Leave out min_size and max_size.")
         notes = (
             options.refuse(Needs.NMS, "this head is end to end and has no NMS.") if head.end_to_end else ()
         )
-        classes, selection = adapter.classes, _selection(head, description, options)
-    if description.names and len(description.names) != classes:
-        raise InputError(f"names has {len(description.names)} entries, and the model has {classes} classes.")
-    names = tuple(str(name).encode(errors="replace").decode() for name in description.names or range(classes))
+        classes, selection = adapter.classes, _selection(head_format, head, description, options)
+        task = detector_task(head.extra) if head.extra else task
+    names = class_names(description.names or None, classes)
     preprocess = _letterbox(image, sizes.size, description, options)
     decided = {"names": names, "family": description.family, **sizes._asdict(), **selection}
     changes: dict[str, Any] = {
+        "task": task,
         "options": source.options.resolved(**decided),
         "batched_inputs": (image.name,),
         "letterbox": preprocess,
         "head": head,
+        "head_format": head_format.name,
         "adapter": adapter,
         "assumptions": (*description.assumptions, *_assumed(preprocess, description, options)),
         "notes": (*source.notes, *notes),
@@ -145,23 +146,25 @@ def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
     return image, Sizes(*((shape[top], shape[top + 1]) for shape in image.profile))
 
 
-def _selection(head: Head, description: Description, options: BuildOptions) -> dict[str, Any]:
+def _selection(
+    head_format: DetectorFormat, head: Head, description: Description, options: BuildOptions
+) -> dict[str, Any]:
     if options.nms in ("efficient", "native") or options.max_candidates:
         name = "max_candidates" if options.max_candidates else f"nms={options.nms}"
         raise InputError(
             f"{name}: an ONNX model's NMS runs after its plan, in the selection kernel. Leave it out."
         )
-    stored = BuildOptions.parse(description.thresholds)
+    stored = BuildOptions.parse({**head_format.thresholds, **description.thresholds})
     defaults = {"conf", "iou", "max_det", "agnostic"} - options.model_fields_set
     chosen = stored.model_dump(include=defaults) | {"nms": options.nms}
-    if head.end_to_end:  # a softmax gives each query one class, and sigmoids may give it several
-        several = description.kind != "detr" and not options.agnostic
+    if head.end_to_end:
+        several = head_format.multi_label and not options.agnostic
         chosen |= {"iou": 1.0, "multi_label": options.multi_label or several}
     return chosen
 
 
 def _letterbox(image: TensorInfo, size: Size, description: Description, options: BuildOptions) -> Preprocess:
-    known = description.preparation or USUAL_PREPARATION[description.kind]
+    known = description.preparation or dict(description.format.preprocessing)
     given = {field: x for name, field in _PREPARATION.items() if (x := getattr(options, name)) is not None}
     if "channels" in given:
         given["channels"] = given["channels"].upper()

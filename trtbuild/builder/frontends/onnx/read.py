@@ -2,24 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import onnx_ir as ir
 from pydantic import ValidationError
 
 from trtbuild.builder.frontends.onnx import ultralytics
 from trtbuild.builder.frontends.onnx.description import METADATA_KEY, Description
-from trtbuild.builder.frontends.onnx.edits import add_probabilities, take_planar_floats
+from trtbuild.builder.frontends.onnx.edits import add_output, take_planar_floats
 from trtbuild.builder.frontends.onnx.images import with_images
 from trtbuild.builder.frontends.onnx.source import OnnxSource, of_tensors
 from trtbuild.builder.passes.sizes import SIZE_OPTIONS, Size
-from trtbuild.core.bundle.adapter import Kind
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError
+from trtbuild.core.heads import HEAD_FORMATS
+from trtbuild.core.heads.format import DetectorFormat, OutputFormat
 from trtbuild.core.tasks.classify import PROBABILITIES
 from trtbuild.runtime.onnx.files import load_model, read_file
 
-KINDS = get_args(Kind)
 _LACKS = {
     Needs.CHECKPOINT: "only for checkpoints and state dicts.",
     Needs.TENSORFLOW: (
@@ -28,9 +27,7 @@ _LACKS = {
     Needs.GRAPH: "an ONNX model goes to TensorRT's parser whole, so it cannot run in patches.",
     Needs.CALIBRATION: "an ONNX model is not calibrated here.",
 }
-_NO_HEAD = (
-    f"this model gives raw tensors. For results on images, say which head it has: head={'|'.join(KINDS)}."
-)
+_NO_HEAD = f"this model gives raw tensors. For results on images, say which head it has: head={'|'.join(HEAD_FORMATS)}."
 _NMS_CUT = (
     "The export's NMS gives shapes that depend on the image, so it was cut off. The engine's first output is the "
     "tensor before it, and predict uses its thresholds as defaults: {}."
@@ -41,7 +38,7 @@ def refuse_options(options: BuildOptions, family: bool = False) -> tuple[str, ..
     """Those that no model on this route takes."""
     if options.input != "float32":
         raise InputError("input: an ONNX engine has the file's own input. Leave it out.")
-    taken = {"head": options.head in KINDS, "family": family}
+    taken = {"head": options.head in HEAD_FORMATS, "family": family}
     rest = BuildOptions.model_construct(
         **{name: getattr(options, name) for name in options.model_fields_set if not taken.get(name)}
     )
@@ -54,7 +51,7 @@ def from_onnx(
     """`old_size` is that of the bundle being rebuilt."""
     content, model = read_file(file) if isinstance(file, Path) else (file, load_model(file))
     marks, fields = options.marks(Needs), BuildOptions.model_fields
-    insists = options.head in KINDS or any(
+    insists = options.head in HEAD_FORMATS or any(
         needs & Needs.IMAGES and getattr(options, name) not in (fields[name].default, "none")
         for name, needs in marks.items()
     )
@@ -65,7 +62,7 @@ def from_onnx(
     except InputError as error:
         notes.append(_only_tensors(error))
     notes += refuse_options(options, family=bool(description and description.family))
-    if options.head in KINDS and not (description and description.kind == options.head):
+    if options.head in HEAD_FORMATS and not (description and description.kind == options.head):
         kept = {name: getattr(description, name) for name in ("names", "size", "family") if description}
         description, notes = Description.model_validate({"kind": options.head, **kept}), []
     if description is None:
@@ -81,14 +78,14 @@ def from_onnx(
         _sized(model, description, options),
         old_size or description.size,
         notes,
-        fp32_convolutions=description.kind == "detr",
+        fp32_convolutions=description.format.fp32_convolutions,
     )
-    is_classifier = description.kind == "classifier"
-    if edits and is_classifier and not one_logit and source.smallest_outputs().get(PROBABILITIES) == (1, 1):
+    is_detector = isinstance(description.format, DetectorFormat)
+    if edits and not is_detector and not one_logit and source.smallest_outputs().get(PROBABILITIES) == (1, 1):
         # The softmax of one logit is always 1. Only now are the shapes known.
         return from_onnx(file, options, old_size, one_logit=True)
     source = replace(source, requested=options.given())
-    if options.nms == "none" and not is_classifier:
+    if options.nms == "none" and is_detector:
         return source
     try:
         return with_images(source, description, options)
@@ -115,18 +112,16 @@ def _edit(
 ) -> tuple[Description, list[str]]:
     """A file that builds as it is keeps its inputs and outputs, unless `head` is given."""
     notes: list[str | None] = []
-    if (
-        description.kind == "yolo"
-        and description.preparation
-        and (cut := ultralytics.cut_nms(model, description))
-    ):
+    head = description.format
+    may_have_nms = isinstance(head, DetectorFormat) and head.may_have_nms and description.preparation
+    if may_have_nms and (cut := ultralytics.cut_nms(model, description)):
         found = ", ".join(f"{name}={str(value).lower()}" for name, value in cut.thresholds.items())
         description, notes = cut, [_NMS_CUT.format(found or "none was found")]
         model.metadata_props[METADATA_KEY] = description.model_dump_json()
-    if options.head in KINDS or METADATA_KEY in model.metadata_props:
+    if options.head in HEAD_FORMATS or METADATA_KEY in model.metadata_props:
         notes.append(take_planar_floats(model))
-        if description.kind == "classifier":
-            notes.append(add_probabilities(model, description.sigmoid or one_logit))
+        if isinstance(head, OutputFormat):
+            notes.append(add_output(model, head, description.sigmoid or one_logit))
     return description, [note for note in notes if note]
 
 

@@ -189,6 +189,7 @@ def of_tensors(
     if any(node.op_type == "GridSample" for node in given.graph.all_nodes()):
         notes = [*notes, _GRID_SAMPLE]
     return OnnxSource(
+        task="tensors",
         content=content,
         model=model,
         half=half,

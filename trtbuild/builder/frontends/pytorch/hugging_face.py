@@ -14,11 +14,10 @@ from trtbuild.builder.frontends.pytorch.files import Tensors
 from trtbuild.builder.frontends.pytorch.loading import Loaded, as_torch, refuse_misfit
 from trtbuild.builder.frontends.pytorch.processors import read_processor
 from trtbuild.builder.frontends.pytorch.references import plain_arguments, plain_name
-from trtbuild.core.bundle.adapter import Kind
 from trtbuild.core.errors import InputError
 
 # detr scores by a softmax with a class for no object, and rtdetr by a sigmoid for each class.
-DETECTORS: dict[str, Kind] = {
+DETECTORS = {
     "detr": "detr", "table-transformer": "detr", "yolos": "detr",
     "conditional_detr": "rtdetr", "d_fine": "rtdetr", "dab-detr": "rtdetr", "deformable_detr": "rtdetr",
     "deimv2": "rtdetr", "lw_detr": "rtdetr", "rf_detr": "rtdetr", "rt_detr": "rtdetr", "rt_detr_v2": "rtdetr",
@@ -68,7 +67,7 @@ def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, 
         preparation, size, assumptions = read_processor(family, processor)
     if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
         assumptions += (f"{name} has no use for {len(unused)} of the tensors, such as {unused[0][:120]}.",)
-    outputs = ("logits",) if kind == "classifier" else ("logits", "pred_boxes")
+    outputs = ("logits", "pred_boxes") if family in DETECTORS else ("logits",)
     description = Description(
         kind=kind,
         preparation=preparation,

@@ -8,12 +8,13 @@ import timm
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
 from trtbuild.builder.architectures.module import unwrappings
-from trtbuild.builder.frontends.onnx.description import IMAGENET, Description
+from trtbuild.builder.frontends.onnx.description import Description
 from trtbuild.builder.frontends.pytorch.files import Tensors
 from trtbuild.builder.frontends.pytorch.loading import Loaded, load_weights
 from trtbuild.builder.frontends.pytorch.references import plain_arguments, plain_name
 from trtbuild.builder.passes.sizes import Size
 from trtbuild.core.errors import InputError
+from trtbuild.core.heads.format import IMAGENET
 
 _FITS = {"center": "crop", "squash": "stretch"}
 

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Kind = Literal["classifier", "yolo", "yolov5", "yolox", "detr", "rtdetr"]
-"""Of head, as the option `head` names them."""
 
 
 class Adapter(BaseModel):
-    """A row is a box, the objectness if it has one, the classes' scores, and then any extra."""
+    """The layout that a `DetectorFormat` recognised.
+
+    A row is a box, the objectness if it has one, the classes' scores, and then any extra.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -31,3 +32,8 @@ class Adapter(BaseModel):
     objectness: bool = False
     ranked: bool = False
     """The model has chosen its best rows, and each has one score and a label in place of the classes' scores."""
+
+    @property
+    def score_columns(self) -> int:
+        """How many columns lie between a row's box and its extra."""
+        return 2 if self.ranked else self.objectness + self.classes + (self.activation == "softmax")

@@ -1,0 +1,10 @@
+"""The table of head formats: the layouts of an ONNX model's outputs that the option `head` names."""
+
+from trtbuild.core.heads.classifier import Classifier
+from trtbuild.core.heads.detr import Detr, RtDetr
+from trtbuild.core.heads.format import HeadFormat
+from trtbuild.core.heads.yolo import Yolo, Yolov5, Yolox
+
+HEAD_FORMATS: dict[str, HeadFormat] = {
+    head.name: head for head in (Classifier(), Yolo(), Yolov5(), Yolox(), Detr(), RtDetr())
+}

@@ -1,0 +1,164 @@
+"""`HeadFormat`: how one family of ONNX models takes images, and what its outputs mean.
+
+A format decodes by adding ONNX nodes, so TensorRT and ONNX Runtime run the same arithmetic.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from trtbuild.core.errors import InputError
+from trtbuild.core.heads.adapter import Adapter
+
+Tensor: TypeAlias = Any
+"""A value in an ONNX graph."""
+_INT32 = 6  # ONNX's number for the type
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "deviation": (0.229, 0.224, 0.225)}
+
+
+class Write(Protocol):
+    """Adds a node to the model and returns its result, as in `write("Add", x, 1.0)`."""
+
+    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> Tensor: ...
+
+    def part(self, x: Tensor, axis: int, start: int, end: int = ...) -> Tensor: ...
+
+    def as_float(self, x: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class RawOutputs:
+    """What a format is shown of a model, to recognise its layout."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    """By name, for an input of `size`."""
+    size: tuple[int, int]
+    ops: Collection[str]
+    """Every type of node in the model."""
+    parts: Mapping[str, int]
+    """For each output, how many tensors its last node concatenates; otherwise 1."""
+    classes: int
+    """How many class names there are, or 0 if none is known."""
+    extra: str | None
+    """What the file says that each box has after its scores, in `extra_columns` columns."""
+    extra_columns: int
+    corners: bool
+    """The file says that its boxes are corners."""
+    has_metadata: bool
+    """Its exporter described it, so it has that exporter's layout."""
+
+    @property
+    def tables(self) -> dict[str, tuple[int, ...]]:
+        """The outputs that have three axes, as rows of candidates do."""
+        return {name: shape for name, shape in self.shapes.items() if len(shape) == 3}
+
+
+class RawRows(NamedTuple):
+    """A detector's own tensors, in FP32, as [batch, rows, columns]."""
+
+    boxes: Tensor
+    rest: Tensor
+    """The columns after the box."""
+    size: tuple[int, int]
+    """The input's height and width at the opt profile."""
+
+
+class HeadFormat(ABC):
+    """Subclass `DetectorFormat` or `OutputFormat`, and list it in `HEAD_FORMATS`."""
+
+    name: str
+    task: str
+    """A key of `TASKS`."""
+    layout: str
+    """Its outputs in words, for the message about a model that does not fit."""
+    preprocessing: ClassVar[Mapping[str, Any]]
+    """Its own tool's, as fields of `Preprocess`, for a file that does not state them."""
+    thresholds: ClassVar[Mapping[str, Any]] = {}
+    """Its own tool's `conf`, `iou`, `max_det` and `agnostic`, where they differ from the options' defaults."""
+    fp32_convolutions = False
+    """FP16 convolutions harm its answers, so they stay in FP32."""
+
+
+class OutputFormat(HeadFormat):
+    """A head that gives one tensor for each image. The engine gains an output in the form that its task reads."""
+
+    output: str
+
+    @abstractmethod
+    def finish(self, write: Write, raw: Tensor, last_op: str, sigmoid: bool) -> tuple[Tensor, str]:
+        """`output` from the model's own, which `last_op` made, and what was done in words.
+
+        `sigmoid` says that the classes do not exclude each other.
+        """
+
+    @abstractmethod
+    def count_classes(self, shapes: Mapping[str, tuple[int, ...]], last_op: str) -> int | None:
+        """`None` if the engine's outputs do not have this layout."""
+
+
+class DetectorFormat(HeadFormat):
+    """A head that gives rows of candidates. The selection kernel chooses among them."""
+
+    task = "detect"
+    end_to_end = False
+    """It gives one box for each object, and so needs no NMS."""
+    multi_label = True
+    """Where there is no NMS, a box is reported once for each class that passes."""
+    may_have_nms = False
+    """Ultralytics can export it with NMS in the graph, which is cut off."""
+
+    @abstractmethod
+    def recognise(self, outputs: RawOutputs) -> Adapter | None:
+        """Where the boxes and scores are, or `None` if the outputs do not have this layout."""
+
+    def boxes(self, write: Write, rows: RawRows, adapter: Adapter) -> Tensor:
+        """Each row's x1, y1, x2, y2: in the input's pixels, or as shares of it if `adapter.relative`."""
+        if adapter.corners:
+            return rows.boxes
+        return corners(write, write.part(rows.boxes, 2, 0, 2), write.part(rows.boxes, 2, 2))
+
+    def scores(self, write: Write, rows: RawRows, adapter: Adapter) -> Tensor:
+        """Each row's probability of each class."""
+        if adapter.ranked:  # Equal takes no floats before opset 11
+            labels = write("Cast", write.part(rows.rest, 2, 1, 2), to=_INT32)
+            chosen = write("Equal", labels, np.arange(adapter.classes, dtype=np.int32).reshape(1, 1, -1))
+            return write("Mul", write.part(rows.rest, 2, 0, 1), write.as_float(chosen))
+        scores = write.part(rows.rest, 2, 0, adapter.score_columns)
+        if adapter.activation == "softmax":
+            return write.part(write("Softmax", scores, axis=2), 2, 0, adapter.classes)
+        if adapter.activation == "sigmoid":
+            scores = write("Sigmoid", scores)
+        if adapter.objectness:
+            scores = write("Mul", write.part(scores, 2, 0, 1), write.part(scores, 2, 1))
+        return scores
+
+
+def corners(write: Write, centres: Tensor, sides: Tensor) -> Tensor:
+    half = write("Mul", sides, 0.5)
+    return write("Concat", write("Sub", centres, half), write("Add", centres, half), axis=2)
+
+
+def one_table(outputs: RawOutputs, *, objectness: bool = False, rows_last: bool = False) -> Adapter | None:
+    """Recognise one output in which each row has a box, its scores and any extra. The rows may be either axis.
+
+    `rows_last` decides when both axes would fit.
+    """
+    if len(outputs.tables) != 1:
+        return None
+    ((name, (_, *sides)),) = outputs.tables.items()
+    others = 4 + objectness + outputs.extra_columns
+    # Two classes' scores are as wide as a score and a label, but are joined to the boxes as one part.
+    if not objectness and sides[1] == others + 2 and outputs.parts[name] > 2 and "TopK" in outputs.ops:
+        if not outputs.classes:
+            raise InputError("This head gives labels, and not a score for each class. Give names, to say how many.")
+        return Adapter(output=name, classes=outputs.classes, ranked=True, corners=outputs.corners)
+    classes = outputs.classes or min(sides) - others
+    if classes < 1 or others + classes not in sides:
+        return None
+    transposed = sides[0] == others + classes and (rows_last or sides[0] != sides[1])
+    return Adapter(
+        output=name, classes=classes, transposed=transposed, corners=outputs.corners, objectness=objectness
+    )
