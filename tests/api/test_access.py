@@ -6,6 +6,7 @@ import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.load import post
@@ -233,6 +234,21 @@ def test_a_path_cannot_forge_a_line_of_the_log(keyless):
     assert line.isprintable() and json.loads(line)["path"] == '/a\nb\x1b\x85\u2028"'
 
 
+def test_headers_are_bounded_and_a_refused_body_is_not_taken_for_them(keyless):
+    with socket.create_connection(("127.0.0.1", keyless.http.base_url.port), timeout=180) as client:
+        client.sendall(post("/v1/prune", bytes(3 << 20), "application/json"))
+        client.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+        answers = b""
+        while b'"status":"ok"' not in answers:
+            answers += (received := client.recv(4096))
+            assert received, answers
+        assert answers.startswith(b"HTTP/1.1 413")
+        client.sendall(b"GET /healthz HTTP/1.1\r\nX-Long: ".ljust(2**20 + 1, b"a"))
+        assert client.recv(12) == b"HTTP/1.1 431"
+    chunked = keyless.http.post("/v1/prune", content=iter([bytes(1 << 19)] * 3))
+    assert_problem(chunked, 413, "the limit of 1.")
+
+
 def test_a_request_that_goes_quiet_is_ended(tmp_path):
     def answer(sent):
         with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=180) as client:
@@ -247,3 +263,9 @@ def test_a_request_that_goes_quiet_is_ended(tmp_path):
             assert list(pool.map(answer, [*quiet, b""])) == [b"HTTP/1.1 408"] * 5 + [b""]
         assert_problem(call(server, "POST /v1/builds"), 422, "model")  # its place in the queue is free
         assert 'queue="requests"} 0.0' in server.http.get("/metrics").text
+
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=180) as client:
+            client.sendall(b"GET /web/swagger-ui-bundle.js HTTP/1.1\r\n\r\n" * 20)  # and never read
+            held, process = client.getsockname(), psutil.Process(server.process.pid)
+            assert client.recv(12) == b"HTTP/1.1 200"
+            wait_for(lambda: held not in [x.raddr for x in process.net_connections()], 30, every=0.1)

@@ -6,7 +6,7 @@ import weakref
 
 from starlette.requests import Request
 
-from trtbuild_api.service.inference.clients import WhileConnected
+from trtbuild_api.http.disconnects import WhileConnected
 
 
 def test_a_watched_request_is_freed_without_the_garbage_collector(request):

@@ -15,7 +15,7 @@ from tests.support.kills import kills
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
 from tests.support.soak import soak
-from trtbuild_api.service.inference.clients import WhileConnected
+from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.service.problems import DiskFullError, problem_for
 from trtbuild_api.service.store.database import Database
 
@@ -40,7 +40,7 @@ def test_a_full_database_is_a_507(tmp_path):
     ):
         session.connection().exec_driver_sql("PRAGMA max_page_count = 1")
         session.connection().exec_driver_sql("CREATE TABLE large AS SELECT zeroblob(1000000)")
-    assert problem_for(caught.value).status_code == 507
+    assert problem_for(caught.value).status == 507
 
 
 def test_a_client_that_leaves_cancels_its_work():

@@ -5,18 +5,19 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from trtbuild import InputError, TrtbuildError, __version__
 from trtbuild.facade import select_gpus
-from trtbuild_api.http.gate import Gate
+from trtbuild_api.http.access import accepted_scopes
+from trtbuild_api.http.context import check_request
+from trtbuild_api.http.direct import with_direct_routes
+from trtbuild_api.http.errors import DOCUMENTED, install_handlers
+from trtbuild_api.http.middleware import RequestMiddleware
 from trtbuild_api.http.processes.followers import Followers
-from trtbuild_api.http.routes import BUILDING, SERVING
-from trtbuild_api.http.rules import Rules
-from trtbuild_api.service.access import accepted_scopes
+from trtbuild_api.http.routes import BUILDING, SERVING, UNCHECKED
 from trtbuild_api.service.inference.catalog import BundleCatalog
 from trtbuild_api.service.inference.service import InferenceService
-from trtbuild_api.service.problems import DOCUMENTED, install_handlers
 from trtbuild_api.service.settings import Settings
 
 
@@ -39,15 +40,14 @@ class Application:
             self._building = BuildService(settings, gpus)
             self.inference = self._building.inference
         self._followers = Followers(settings, self.inference.catalog)
-        self.app = _api(
-            self.inference, self._followers, [*SERVING, *(["no_building"] if bundles else BUILDING)]
-        )
-        self.app.state.service = self._building
+        api = _api(self.inference, self._followers, [*SERVING, *(["no_building"] if bundles else BUILDING)])
+        api.state.service = self._building
+        self.app = with_direct_routes(self.inference, api)
 
     async def start(self) -> None:
         for name, path in self._named.items():
             try:
-                await self.inference.engines.load((await self.inference.engines.resolve(name)).id)
+                await self.inference.engines.load((await self.inference.resolve(name)).id)
             except TrtbuildError as error:
                 raise InputError(f"Cannot serve {path}. {error}") from error
         if self._building:
@@ -90,12 +90,14 @@ def _api(service: InferenceService, followers: Followers, modules: Sequence[str]
     )
     app.state.followers = followers
     install_handlers(app)
-    routers = [importlib.import_module(f"trtbuild_api.http.routes.{module}").router for module in modules]
-    for router in routers:
-        app.include_router(router)
+    for module in modules:
+        checks = [] if module in UNCHECKED else [Depends(check_request)]
+        app.include_router(
+            importlib.import_module(f"trtbuild_api.http.routes.{module}").router, dependencies=checks
+        )
     if settings.processes > 1:
         app.add_middleware(followers.publishing)
-    app.add_middleware(Gate, front=service, rules=Rules(routers))
+    app.add_middleware(RequestMiddleware, service=service)
     if settings.api_keys:
         bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
         app.openapi()["components"]["securitySchemes"] = bearer

@@ -1,94 +1,24 @@
-"""uvicorn, with limits on what a connection may do before and after its request reaches the app."""
+"""uvicorn, with the process's start and stop, and its exit after a fatal CUDA error."""
 
-import asyncio
+import functools
 import gc
 import logging
 import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from trtbuild import DeviceError, InputError, TrtbuildError
+from trtbuild_api.http.connection import KEEP_ALIVE_SECONDS, LimitedConnection, counting_requests
 from trtbuild_api.service.inference.service import InferenceService
-from trtbuild_api.service.problems import problem
 from trtbuild_api.service.settings import Settings
 
-_MOST_HEAD_BYTES = 1 << 20
 _GPU_CHECK_SECONDS = 0.5
 _log = logging.getLogger("trtbuild_api")
-
-
-class _JoinedWrites:
-    """A transport that sends a small answer's head and body in one system call. uvicorn writes each alone."""
-
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._loop, self._head = transport, loop, b""
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if head := self._head:
-            self._head = b""
-            self._transport.writelines((head, data))
-        elif data[:12] == b"HTTP/1.1 200":
-            self._head = data
-            self._loop.call_soon(self._flush)  # the body may be long in coming
-        else:
-            self._transport.write(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if self._head and not self.is_closing():
-            self.write(b"")
-
-
-class _Connection(HttpToolsProtocol):
-    _head_bytes = 0
-    _stalled: tuple[Any, float] = (None, 0)
-
-    @property
-    def _is_in_head(self) -> bool:
-        return not self.scope or "method" not in self.scope
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.transport = cast(asyncio.Transport, _JoinedWrites(transport, self.loop))
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self._head_bytes = self._head_bytes + len(data) if self._is_in_head else 0
-        if self._head_bytes > _MOST_HEAD_BYTES:
-            self._refuse(431, "The request's headers are over 1 MiB.")
-
-    def close_if_stalled(self, settings: Settings) -> None:
-        """While the app reads a body, the gate keeps the time."""
-        unsent, now = self.transport.get_write_buffer_size(), time.monotonic()
-        is_answering = self.cycle is not None and not self.cycle.response_complete
-        state = None if is_answering and not unsent else (self.cycle, unsent)
-        if state is None or state != self._stalled[0]:
-            self._stalled = state, now
-        elif now - self._stalled[1] > settings.max_quiet_seconds:
-            if self.scope and self._is_in_head and not unsent:
-                limit = settings.describe("max_quiet_seconds")
-                self._refuse(408, f"The request's headers took more seconds than {limit}.")
-            elif unsent or not self.timeout_keep_alive_task:
-                self.transport.abort()
-
-    def _refuse(self, status: int, detail: str) -> None:
-        answer = problem(status, detail, {"Connection": "close"})
-        headers = b"".join(b"%s: %s\r\n" % header for header in answer.raw_headers)
-        self.transport.write(b"HTTP/1.1 %d \r\n%s\r\n%s" % (status, headers, answer.body))
-        self.transport.close()
 
 
 class Process(Protocol):
@@ -115,10 +45,13 @@ class Server(uvicorn.Server):
     def __init__(self, process: Process, on_ready: Callable[[], None] = lambda: None) -> None:
         self._process, self._on_ready = process, on_ready
         self._settings, self._gpus = process.inference.settings, process.inference.gpus
+        app = counting_requests(process.app)
+        (plain := uvicorn.Config(app, http="httptools", log_config=None)).load()
+        limited: Any = functools.partial(LimitedConnection, plain.http_protocol_class, self._settings)
         config = uvicorn.Config(
-            process.app,
-            http=_Connection,
-            interface="asgi3",
+            app,
+            http=limited,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             lifespan="off",
             proxy_headers=False,
             timeout_graceful_shutdown=self._settings.drain_seconds,
@@ -139,13 +72,6 @@ class Server(uvicorn.Server):
         self._on_ready()
         if self._gpus:
             threading.Thread(target=self._stop_on_fatal_error, name="gpu-health", daemon=True).start()
-
-    async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:
-            for connection in list(self.server_state.connections):
-                if isinstance(connection, _Connection):
-                    connection.close_if_stalled(self._settings)
-        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._process.drain()

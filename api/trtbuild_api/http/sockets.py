@@ -2,22 +2,16 @@
 
 import asyncio
 import base64
-import json
-import logging
 from contextlib import suppress
-from typing import Any
 
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 from starlette.types import Scope
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
-from trtbuild import TrtbuildError
-from trtbuild_api.service.problems import problem_for
+from trtbuild_api.http.context import context_of
+from trtbuild_api.http.errors import error_message
 
 _PROTOCOL, _KEY_PREFIX = "trtbuild", "bearer."
 _GOODBYE_SECONDS = 5
-_log = logging.getLogger("trtbuild_api")
 
 
 def headers_with_key(scope: Scope) -> dict[bytes, bytes]:
@@ -35,18 +29,10 @@ async def accept(socket: WebSocket) -> None:
     await socket.accept(_PROTOCOL if _PROTOCOL in socket.scope["subprotocols"] else None)
 
 
-def error_message(error: Exception) -> dict[str, Any]:
-    """For an answer that has begun, and can no longer have a status of its own."""
-    if not isinstance(error, HTTPException | RequestValidationError | TrtbuildError):
-        _log.error("A stream failed", exc_info=error)
-    answer = problem_for(error)
-    return {"error": json.loads(bytes(answer.body))["detail"], "status": answer.status_code}
-
-
 async def end_with(socket: WebSocket, error: Exception, code: int | None = None) -> None:
     """It is accepted first, because a browser hides the reason of a refused handshake."""
     message = error_message(error)
-    socket.scope["status"] = message["status"]
+    context_of(socket).status = message["status"]
     with suppress(WebSocketDisconnect, TimeoutError):
         async with asyncio.timeout(_GOODBYE_SECONDS):
             if socket.application_state == WebSocketState.CONNECTING:

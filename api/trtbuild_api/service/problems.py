@@ -1,23 +1,38 @@
-"""Every error as `application/problem+json` (RFC 9457)."""
+"""The service's errors, and `Problem`, which is how a client is told of any error.
+
+A status has HTTP's number, which another transport maps to its own.
+"""
 
 import errno
+import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Self
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.routing import compile_path
+from pydantic.json_schema import SkipJsonSchema
 
 from trtbuild import BuildError, DeviceError, InputError, TrtbuildError
 from trtbuild.facade import LimitError
 
-MEDIA_TYPE = "application/problem+json"
+_log = logging.getLogger("trtbuild_api")
+
+
+class MalformedError(TrtbuildError):
+    """A request's body does not have the form that it claims."""
+
+
+class UnauthorizedError(TrtbuildError):
+    pass
+
+
+class ForbiddenError(TrtbuildError):
+    pass
+
+
+class StalledError(TrtbuildError):
+    """A client has stopped sending, or stopped reading."""
 
 
 class NotFoundError(TrtbuildError):
@@ -54,10 +69,20 @@ class Problem(BaseModel):
     status: int
     detail: str
     error: str = Field(description="The same as `detail`, where Open Inference Protocol clients look for it.")
+    retry_seconds: SkipJsonSchema[int | None] = Field(None, exclude=True)
+
+    @classmethod
+    def of(cls, status: int, detail: str, retry_seconds: int | None = None) -> Self:
+        detail, title = printable(detail), HTTPStatus(status).phrase
+        return cls(title=title, status=status, detail=detail, error=detail, retry_seconds=retry_seconds)
 
 
 _STATUSES: dict[type[Exception], int] = {
+    MalformedError: 400,
+    UnauthorizedError: 401,
+    ForbiddenError: 403,
     NotFoundError: 404,
+    StalledError: 408,
     ConflictError: 409,
     LimitError: 413,
     InputError: 422,
@@ -67,20 +92,6 @@ _STATUSES: dict[type[Exception], int] = {
     DiskFullError: 507,
     TrtbuildError: 500,
 }
-DOCUMENTED: dict[int | str, dict[str, Any]] = {
-    status: {
-        "description": description,
-        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
-        "headers": {
-            "X-Request-Id": {"description": "As in the log.", "required": True, "schema": {"type": "string"}},
-            "Retry-After": {
-                "description": "Seconds to wait, with a 429 or 503.",
-                "schema": {"type": "integer"},
-            },
-        },
-    }
-    for status, description in {"4XX": "The request was refused", "5XX": "The server failed"}.items()
-}
 
 
 def printable(text: str) -> str:
@@ -88,45 +99,21 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    detail = printable(detail)
-    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, error=detail)
-    return JSONResponse(body.model_dump(), status, headers, MEDIA_TYPE)
+def describe_faults(faults: Iterable[Mapping[str, Any]], within: str = "") -> str:
+    """pydantic's errors, on one line."""
+    return "; ".join(f"{within}{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults)
 
 
-def problem_for(error: Exception) -> JSONResponse:
-    if isinstance(error, HTTPException):
-        detail = "There is no such route. See /docs." if error.status_code == 404 else error.detail
-        return problem(error.status_code, detail, error.headers)
+def problem_for(error: Exception) -> Problem:
+    """An error that nobody expected is logged, and the client is told only its type."""
     if isinstance(error, OverloadError):
-        return problem(429, f"{error} Try again shortly.", {"Retry-After": "1"})
+        return Problem.of(429, f"{error} Try again shortly.", retry_seconds=1)
     if isinstance(error, UnavailableError) and not isinstance(error, DamagedError):
-        return problem(503, f"{error} Try again shortly.", {"Retry-After": "2"})
-    if isinstance(error, RequestValidationError) and isinstance(error.body, bytes):  # it was left unparsed
-        return problem(422, "Send the body with Content-Type: application/json. With curl, use --json.")
-    if isinstance(error, RequestValidationError):
-        return problem(422, "; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in error.errors()))
-    if isinstance(error, ClientDisconnect):
-        return problem(408, "The client left before it was answered.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return problem(507, f"The disk that holds {error.filename or tempfile.gettempdir()} is full.")
+        return Problem.of(503, f"{error} Try again shortly.", retry_seconds=2)
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
-            return problem(status, str(error))
-    return problem(500, f"The server failed with {type(error).__name__}. Its log has the details.")
-
-
-async def _answer(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, HTTPException) and error.status_code == 405:
-        # Starlette lists the methods of only the first route with this path.
-        for path, operations in request.app.openapi()["paths"].items():
-            if compile_path(path)[0].fullmatch(request.scope["path"]):
-                allowed = ", ".join(sorted(operations)).upper()
-                return problem(405, f"This route takes only {allowed}.", {"Allow": allowed})
-    return problem_for(error)
-
-
-def install_handlers(app: FastAPI) -> None:
-    """The gate answers whatever else is raised."""
-    for kind in (HTTPException, RequestValidationError, ClientDisconnect, TrtbuildError):
-        app.add_exception_handler(kind, _answer)
+            return Problem.of(status, str(error))
+    _log.error("A request failed", exc_info=error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Problem.of(507, f"The disk that holds {error.filename or tempfile.gettempdir()} is full.")
+    return Problem.of(500, f"The server failed with {type(error).__name__}. Its log has the details.")

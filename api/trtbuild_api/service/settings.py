@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from trtbuild import InputError
 from trtbuild.facade import LimitError, check_device_name, listed
-from trtbuild_api.service.access import parse_keys
+from trtbuild_api.service.access import Keys
 
 _SCHEMES = {
     "database_url": ("postgresql", "postgres", "postgresql+psycopg"),
@@ -122,7 +122,7 @@ class Settings(Limits):
     @field_validator("api_keys")
     @classmethod
     def _well_formed_keys(cls, keys: str) -> str:
-        parse_keys(keys)
+        Keys(keys)
         return keys
 
     @classmethod
@@ -138,7 +138,9 @@ class Settings(Limits):
                 "TRTBUILD_BROKER_URL needs TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL, which workers share."
             )
         if not (
-            _is_loopback(settings.host) or parse_keys(settings.api_keys) or settings.allow_unauthenticated
+            _is_loopback(settings.host)
+            or Keys(settings.api_keys).are_required
+            or settings.allow_unauthenticated
         ):
             raise InputError(
                 f"Listening on {settings.host!r} lets other machines in. Set TRTBUILD_API_KEYS, or "

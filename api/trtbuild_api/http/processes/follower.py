@@ -10,15 +10,10 @@ import sys
 import threading
 from typing import Any
 
-from starlette.types import Receive, Scope, Send
-
 from trtbuild.facade import select_gpus
-from trtbuild_api.http.gate import Gate
+from trtbuild_api.http.direct import with_direct_routes
 from trtbuild_api.http.processes.link import FIRST, Link, Meeting
 from trtbuild_api.http.processes.relay import hand_over
-from trtbuild_api.http.routes import inference as v2
-from trtbuild_api.http.routes import predict
-from trtbuild_api.http.rules import Rules
 from trtbuild_api.http.server import Server, bind
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.service import InferenceService
@@ -47,14 +42,7 @@ class Follower:
         self, inference: InferenceService, meeting: Meeting, number: int, listener: socket.socket
     ) -> None:
         self.inference, self._meeting, self._number, self._listener = inference, meeting, number, listener
-        self._rules = Rules([v2.router, predict.router])
-        self._gate = Gate(self.app, inference, self._rules)
-
-    async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._rules.find(scope.get("method", ""), scope["path"])[0].is_inference:
-            await self._gate(scope, receive, send)
-        else:
-            await hand_over(self._meeting, scope, receive, send)
+        self.app = with_direct_routes(inference, functools.partial(hand_over, meeting))
 
     async def start(self) -> None:
         handlers: dict[str, Any] = {

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trtbuild_api.http.errors import as_response
 from trtbuild_api.http.processes.link import FIRST, Link, Meeting
 from trtbuild_api.service.problems import UnavailableError, problem_for
 
@@ -28,7 +29,7 @@ async def hand_over(meeting: Meeting, scope: Scope, receive: Receive, send: Send
                     await send(message)
     except UnavailableError as error:
         if not has_begun:
-            await problem_for(error)(scope, receive, send)
+            await as_response(problem_for(error))(scope, receive, send)
     finally:
         for task in fetching:
             task.cancel()

@@ -3,3 +3,5 @@
 SERVING = ("inference", "predict", "video", "engines", "probes", "page")
 BUILDING = ("builds", "schema", "stored", "names", "evaluations", "maintenance", "workers")
 """These need the store. A server of named bundles has `no_building` in their place."""
+UNCHECKED = ("page", "no_building")
+"""These take any query, which links to a page often carry, and read no body."""

@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
+from trtbuild_api.http.context import Inference
 from trtbuild_api.http.routes.common import Cursor, Limit
 from trtbuild_api.http.routes.filters import ByName, ByTags, Target
-from trtbuild_api.http.state import Inference
 from trtbuild_api.service.ids import check_tags
 from trtbuild_api.service.schemas import Engine, Page
 from trtbuild_api.service.targets import engine_for_target

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import UploadFile
 
 from trtbuild import BuildOptions, InputError
+from trtbuild_api.http.context import BODY_LIMIT, UPLOAD_LIMIT
 from trtbuild_api.http.routes.common import FILE
 from trtbuild_api.http.routes.spool import spooled_form
 from trtbuild_api.service.ids import check_name, check_tags
@@ -60,7 +61,10 @@ _DATASET_FORM = {
     "properties": {"dataset": FILE | {"description": "A zip of any dataset that `trtbuild eval` reads."}}
     | _as_text(EvaluationOptions.model_json_schema()["properties"]),
 }
-DATASET_BODY = {"requestBody": {"required": True, "content": {_FORMS[0]: {"schema": _DATASET_FORM}}}}
+DATASET_BODY = {
+    BODY_LIMIT: UPLOAD_LIMIT,
+    "requestBody": {"required": True, "content": {_FORMS[0]: {"schema": _DATASET_FORM}}},
+}
 
 
 def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
@@ -75,12 +79,11 @@ def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
         form["required"] = ["model"]
     else:
         content["application/json"] = {"schema": {"type": "object", "properties": _NAME | options}}
-    return {"requestBody": {"required": "model" in files, "content": content}}
+    return {BODY_LIMIT: UPLOAD_LIMIT, "requestBody": {"required": "model" in files, "content": content}}
 
 
 @asynccontextmanager
 async def read_order(request: Request, file_fields: Sequence[str]) -> AsyncIterator[Order]:
-    _refuse_stray_query(request)
     if "model" in file_fields or request.headers.get("content-type", "").lower().startswith(_FORMS):
         async with spooled_form(request) as form:
             yield _order(form.multi_items(), file_fields)
@@ -90,7 +93,6 @@ async def read_order(request: Request, file_fields: Sequence[str]) -> AsyncItera
 
 @asynccontextmanager
 async def read_dataset(request: Request) -> AsyncIterator[tuple[UploadFile, EvaluationOptions]]:
-    _refuse_stray_query(request)
     async with spooled_form(request) as form:
         uploads, fields = _sorted(form.multi_items(), ["dataset"])
         if len(uploads["dataset"]) != 1:
@@ -106,13 +108,6 @@ async def read_dataset(request: Request) -> AsyncIterator[tuple[UploadFile, Eval
             known = f"The fields are dataset, {', '.join(EvaluationOptions.model_fields)}."
             raise InputError(" ".join([*faults, known])) from None
         yield uploads["dataset"][0], options
-
-
-def _refuse_stray_query(request: Request) -> None:
-    if stray := [name for name in request.query_params if name != "wait"]:
-        raise InputError(
-            f"{stray[0][:80]!r} is not a query parameter. Send options and the name as form fields."
-        )
 
 
 async def _json_object(request: Request) -> dict[str, Any]:

@@ -3,21 +3,19 @@
 import asyncio
 import functools
 import time
-from collections import defaultdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from trtbuild import InputError, __version__
-from trtbuild.facade import MIB, plan_fit
-from trtbuild_api.http.exchange import exchange_of
-from trtbuild_api.http.routes.bodies import body_limit, inference
+from trtbuild.facade import MIB
+from trtbuild_api.http.context import BODY_LIMIT, Inference, context_of
+from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import FILE, REF
 from trtbuild_api.http.routes.probes import Store
-from trtbuild_api.http.state import Inference, engine_for, front_of
 from trtbuild_api.service import observe
-from trtbuild_api.service.inference.clients import WhileConnected
+from trtbuild_api.service.inference.admission import Admission
 from trtbuild_api.service.inference.oip import (
     HEADER_LENGTH,
     TensorMetadata,
@@ -26,7 +24,6 @@ from trtbuild_api.service.inference.oip import (
     json_length,
     parse_request,
 )
-from trtbuild_api.service.inference.resolver import best_for
 from trtbuild_api.service.inference.triton import IndexEntry, IndexRequest, ModelConfig
 from trtbuild_api.service.schemas import Engine, Health
 
@@ -39,6 +36,7 @@ _INFER: dict[str, Any] = {
     "response_class": Response,
     "responses": {200: {"content": _CONTENT}},
     "openapi_extra": {
+        BODY_LIMIT: "max_tensor_mb",
         "parameters": [REF],
         "requestBody": {"required": True, "content": _CONTENT},
     },
@@ -74,29 +72,24 @@ class Ready(Health):
 
 @router.post("/models/{ref}/infer", **_INFER)
 @router.post("/models/{ref}/versions/{version}/infer", include_in_schema=False)
-@inference
-@body_limit("max_tensor_mb")
 async def infer(request: Request) -> Response:
     """Run any engine on tensors, sent as JSON or with the binary tensor extension."""
-    front, exchange, engine = front_of(request), exchange_of(request), await engine_for(request)
-    if exchange.headers.get(b"content-encoding", b"identity") != b"identity":
+    context = context_of(request)
+    service, engine = context.service, await _engine(request, context.admission)
+    if context.headers.get(b"content-encoding", b"identity") != b"identity":
         raise InputError("Compressed requests are not supported. Send the body as it is.")
-    body, started = await exchange.body(), time.perf_counter()
-    json_bytes = json_length(body, exchange.headers.get(_HEADER_LENGTH))
+    body, started = await context.body(), time.perf_counter()
+    json_bytes = json_length(body, context.headers.get(_HEADER_LENGTH))
     if json_bytes <= _SMALL_BYTES:
         parsed, tensors = parse_request(body, json_bytes, engine.manifest)
     else:
-        exchange.hold(4 * json_bytes)  # two characters can become eight bytes
+        context.admission.hold(4 * json_bytes)  # two characters can become eight bytes
         parse = functools.partial(parse_request, body, json_bytes, engine.manifest)
-        parsed, tensors = await front.workshop.run(parse, is_long=json_bytes > MIB)
+        parsed, tensors = await service.workshop.run(parse, is_long=json_bytes > MIB)
     observe.DECODE.observe(time.perf_counter() - started)
 
     with WhileConnected(request):
-        served = await front.engines.acquire(engine.id)
-        try:
-            outputs, device = await served.infer(tensors)
-        finally:
-            front.engines.release(served)
+        outputs, device = await service.infer(engine, tensors)
 
     started, wanted = time.perf_counter(), parsed.wanted(outputs)
     about = describe_model(request.path_params["ref"], engine.id, device, _runtime(engine, device))
@@ -106,9 +99,9 @@ async def infer(request: Request) -> Response:
     if size <= 12 * _SMALL_BYTES:
         content, length = encode_response(about, parsed.id, wanted, outputs)
     else:
-        exchange.hold(size)
+        context.admission.hold(size)
         encode = functools.partial(encode_response, about, parsed.id, wanted, outputs)
-        content, length = await front.workshop.run(encode, is_long=size > 4 * MIB)
+        content, length = await service.workshop.run(encode, is_long=size > 4 * MIB)
     observe.ENCODE.observe(time.perf_counter() - started)
     if length is None:
         return Response(content, media_type="application/json")
@@ -123,7 +116,7 @@ async def server_metadata() -> ServerMetadata:
 @router.get("/models/{ref}")
 @router.get("/models/{ref}/versions/{version}", include_in_schema=False)
 async def model_metadata(ref: str, request: Request) -> ModelMetadata:
-    engine = await engine_for(request)
+    engine = await _engine(request)
     inputs, outputs = (
         list(map(TensorMetadata.of, side)) for side in (engine.manifest.inputs, engine.manifest.outputs)
     )
@@ -134,7 +127,7 @@ async def model_metadata(ref: str, request: Request) -> ModelMetadata:
 @router.get("/models/{ref}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(ref: str, request: Request, service: Inference) -> ModelReady:
     """Loads the engine, if it is not loaded."""
-    engine = await engine_for(request)
+    engine = await _engine(request)
     await asyncio.gather(
         service.engines.load(engine.id), request.app.state.followers.ask_all("load", engine.id)
     )
@@ -147,7 +140,7 @@ async def model_ready(ref: str, request: Request, service: Inference) -> ModelRe
 )
 async def model_config(ref: str, request: Request) -> ModelConfig:
     """As Triton gives it."""
-    return ModelConfig.of(ref, (await engine_for(request)).manifest)
+    return ModelConfig.of(ref, (await _engine(request)).manifest)
 
 
 @router.post(
@@ -162,8 +155,7 @@ async def repository_index(request: Request, service: Inference) -> list[IndexEn
         asked = IndexRequest.model_validate_json(await request.body() or b"{}")
     except ValidationError:
         raise InputError('The body must be empty, or like {"ready": true}.') from None
-    entries = await _index(service)
-    return [entry for entry in entries if entry.state == "READY" or not asked.ready]
+    return [entry for entry in await service.index() if entry.state == "READY" or not asked.ready]
 
 
 @router.get("/health/live", operation_id="v2_live")
@@ -178,25 +170,9 @@ async def ready(service: Inference, store: Store = True) -> Ready:
     return Ready(device=service.device, version=__version__)
 
 
-async def _index(service: Inference) -> list[IndexEntry]:
-    models, cursor = defaultdict(list), None
-    while True:
-        page = await service.catalog.page(cursor, 1000)
-        for engine in page.items:
-            for name in engine.names or [engine.id]:
-                models[name].append(engine)
-        if page.next is None:
-            break
-        cursor = int(page.next)
-    entries = []
-    for name, engines in sorted(models.items()):
-        engine = best_for(service.gpus, engines[::-1])
-        if not service.gpus or plan_fit(engine.manifest, service.gpus)[0]:
-            entries.append(IndexEntry(name=name, version=engine.id, state="READY"))
-        else:
-            reason = "It was built for another GPU or TensorRT version. Rebuild it."
-            entries.append(IndexEntry(name=name, version=engine.id, state="UNAVAILABLE", reason=reason))
-    return entries
+async def _engine(request: Request, admission: Admission | None = None) -> Engine:
+    path = request.path_params
+    return await context_of(request).service.resolve(path["ref"], path.get("version", "1"), admission)
 
 
 def _runtime(engine: Engine, device: str) -> str:

@@ -14,12 +14,11 @@ from pydantic_core import to_json
 
 from trtbuild import InputError, Result
 from trtbuild.facade import Manifest, Thresholds, decode_image, encode_jpeg, task_for, tiling_for
-from trtbuild_api.http.exchange import exchange_of
-from trtbuild_api.http.routes.bodies import body_limit, inference
+from trtbuild_api.http.context import BODY_LIMIT
+from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import FILE, REF, query_parameters, returns
-from trtbuild_api.http.state import engine_for, front_of
+from trtbuild_api.http.state import engine_for, exchange_of, front_of
 from trtbuild_api.service import observe
-from trtbuild_api.service.inference.clients import WhileConnected
 from trtbuild_api.service.inference.images import (
     Base64Images,
     ImageFile,
@@ -106,10 +105,12 @@ class ImageQuery(PredictQuery, frozen=True):
     "/engines/{ref}/predict",
     response_model=Prediction,
     responses=returns("image/jpeg"),
-    openapi_extra={"parameters": [REF, *query_parameters(ImageQuery)], "requestBody": _BODY},
+    openapi_extra={
+        BODY_LIMIT: "max_image_mb",
+        "parameters": [REF, *query_parameters(ImageQuery)],
+        "requestBody": _BODY,
+    },
 )
-@inference
-@body_limit("max_image_mb")
 async def predict(request: Request) -> Response:
     """Run the engine on multipart `image` files, on an image sent as the body, or on base64 in JSON."""
     front, query = front_of(request), ImageQuery.read(request.scope["query_string"])
@@ -152,10 +153,8 @@ async def predict(request: Request) -> Response:
     "/images/decode",
     response_class=Response,
     responses=returns("image/jpeg"),
-    openapi_extra={"requestBody": _BODY},
+    openapi_extra={BODY_LIMIT: "max_image_mb", "requestBody": _BODY},
 )
-@inference
-@body_limit("max_image_mb")
 async def decode(request: Request) -> Response:
     """One image as `predict` sees it: an upright JPEG, in whose pixels the boxes are."""
     images = await _read_images(request)

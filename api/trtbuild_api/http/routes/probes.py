@@ -9,7 +9,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from trtbuild import __version__
-from trtbuild_api.http.state import Inference
+from trtbuild_api.http.context import Inference
 from trtbuild_api.service import observe
 from trtbuild_api.service.schemas import Health
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import returns
 from trtbuild_api.service.building import BuildService
-from trtbuild_api.service.inference.clients import WhileConnected
 from trtbuild_api.service.schemas import UNFINISHED
 from trtbuild_api.service.store.builds import Jobs, Record
 

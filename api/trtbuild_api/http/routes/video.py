@@ -19,12 +19,12 @@ from starlette.types import Receive, Scope, Send
 from trtbuild import InputError, Result
 from trtbuild.facade import MIB, LimitError, Tracker, task_for
 from trtbuild_api.http import sockets
-from trtbuild_api.http.routes.bodies import body_limit
+from trtbuild_api.http.context import BODY_LIMIT, check_query, context_of
+from trtbuild_api.http.disconnects import WhileConnected
+from trtbuild_api.http.errors import error_message
 from trtbuild_api.http.routes.common import FILE, REF, query_parameters, returns
 from trtbuild_api.http.routes.predict import PredictQuery
-from trtbuild_api.http.rules import Rule
 from trtbuild_api.http.state import engine_for, front_of
-from trtbuild_api.service.inference.clients import WhileConnected
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.served import Served
 from trtbuild_api.service.inference.service import InferenceService
@@ -124,7 +124,7 @@ class _Lines(Response):
         except Exception as error:
             if not count:
                 raise
-            last = {} if isinstance(error, ClientDisconnect) else sockets.error_message(error)
+            last = {} if isinstance(error, ClientDisconnect) else error_message(error)
         await send({"type": "http.response.body", "body": to_json(last) + b"\n"})
 
     async def _begin(self, send: Send, device: str) -> None:
@@ -139,11 +139,11 @@ class _Lines(Response):
     response_class=Response,
     responses=returns(_JSON_LINES),
     openapi_extra={
+        BODY_LIMIT: "max_video_mb",
         "parameters": [REF, *(x for x in query_parameters(VideoQuery) if x["name"] in _QUERIES)],
         "requestBody": _BODY,
     },
 )
-@body_limit("max_video_mb")
 async def video(request: Request) -> Response:
     """Run the engine on every frame of a video: a line of JSON for each, and then one with `done` or `error`."""
     query = VideoQuery.read(request.scope["query_string"])
@@ -153,10 +153,10 @@ async def video(request: Request) -> Response:
 @router.websocket("/engines/{ref}/stream")
 async def frames(socket: WebSocket) -> None:
     """Each binary message is an image, and is answered with its result."""
-    front: InferenceService = socket.scope["front"]
+    front = context_of(socket).service
     await sockets.accept(socket)
     try:
-        Rule(queries=_QUERIES).check_query(socket.scope["query_string"])
+        check_query(socket.scope["query_string"], _QUERIES)
         query = VideoQuery.read(socket.scope["query_string"])
         engine = await front.engines.resolve(socket.path_params["ref"])
         async with _stream(front, engine, query, query.track is not False) as stream:
@@ -192,4 +192,4 @@ async def _answer_frames(socket: WebSocket, front: InferenceService, stream: _St
                 )
             answer = await stream.encoded(await stream.predict_file(content, number), number, seconds)
         except InputError as error:
-            answer = to_json(sockets.error_message(error) | {"frame": number})
+            answer = to_json(error_message(error) | {"frame": number})

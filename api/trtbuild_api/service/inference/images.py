@@ -12,11 +12,11 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import FormParser, parse_options_header
-from starlette.exceptions import HTTPException
 
 from trtbuild import InputError
 from trtbuild.facade import MIB, LimitError
 from trtbuild_api.service.inference.oip import MOST_JSON_BYTES
+from trtbuild_api.service.problems import MalformedError
 from trtbuild_api.service.settings import Limits
 
 _HOW_TO_SEND = "With curl, write -F image=@photo.jpg, or --data-binary @photo.jpg."
@@ -108,9 +108,9 @@ def _from_form(body: bytes, content_type: bytes, limits: Limits) -> list[ImageFi
         for start in range(0, len(body), MIB):
             parser.write(body[start : start + MIB])
     except FormParserError as error:
-        raise HTTPException(400, f"The multipart body is malformed: {str(error)[:200]}.") from None
+        raise MalformedError(f"The multipart body is malformed: {str(error)[:200]}.") from None
     if body and not ended:
-        raise HTTPException(400, "The multipart body is cut short: it lacks its last boundary.")
+        raise MalformedError("The multipart body is cut short: it lacks its last boundary.")
     return images
 
 

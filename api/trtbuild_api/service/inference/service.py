@@ -1,22 +1,80 @@
 """`InferenceService`: everything about serving that does not depend on the transport."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from trtbuild.facade import Gpu
+from trtbuild.facade import Gpu, plan_fit
+from trtbuild_api.service import observe
+from trtbuild_api.service.access import Keys
+from trtbuild_api.service.inference.admission import Admission, Capacity
 from trtbuild_api.service.inference.catalog import Catalog
+from trtbuild_api.service.inference.oip import Tensors
 from trtbuild_api.service.inference.pool import EnginePool
+from trtbuild_api.service.inference.resolver import best_for
+from trtbuild_api.service.inference.triton import IndexEntry
 from trtbuild_api.service.inference.workshop import Workshop
+from trtbuild_api.service.problems import NotFoundError
+from trtbuild_api.service.schemas import Engine
 from trtbuild_api.service.settings import Settings
 
 
 class InferenceService:
-    """Each of a server's processes has one. Use it from the event loop only."""
+    """Keys, admission, names, engines and metrics. Each of a server's processes has one, on its event loop.
+
+    For each request, a transport calls `admit`, checks `keys`, calls `resolve`, runs the engine, and calls `finish`.
+    It reports whatever is raised with `problem_for`.
+    """
 
     def __init__(self, settings: Settings, gpus: Sequence[Gpu], catalog: Catalog) -> None:
         self.settings, self.gpus, self.catalog = settings, gpus, catalog
         self.device = ", ".join(f"cuda:{gpu.index}" for gpu in gpus) or "cpu"
+        self.keys = Keys(settings.api_keys)
         self.workshop = Workshop(settings)
         self.engines = EnginePool(catalog, settings, gpus, self.workshop)
+        self._capacity = Capacity(settings)
+        self._timers = observe.NameTimers(settings.max_metric_names)
+        observe.QUEUE_DEPTH.labels("requests").set_function(lambda: self._capacity.requests)
+
+    def admit(self) -> Admission:
+        return Admission(self._capacity)
+
+    def finish(self, admission: Admission, status: int, seconds: float) -> None:
+        admission.release()
+        if admission.engine_name:
+            self._timers.observe(admission.engine_name, status, seconds)
+
+    async def resolve(self, ref: str, version: str = "1", admission: Admission | None = None) -> Engine:
+        """The engine of an id or a name. With `admission`, the request counts in that name's metrics."""
+        engine = await self.engines.resolve(ref)
+        if version not in ("1", engine.id):  # many clients always ask for version 1
+            raise NotFoundError(f"{ref} has no version {version[:80]!r}. Its version is {engine.id}.")
+        if admission:
+            admission.engine_name = ref if ref != engine.id else next(iter(engine.names), "(unnamed)")
+        return engine
+
+    async def infer(self, engine: Engine, tensors: Tensors) -> tuple[Tensors, str]:
+        """The outputs, and the device that made them."""
+        served = await self.engines.acquire(engine.id)
+        try:
+            return await served.infer(tensors)
+        finally:
+            self.engines.release(served)
+
+    async def index(self) -> list[IndexEntry]:
+        """Every name, and the id of each engine that has none."""
+        models, pages = defaultdict(list), [await self.catalog.page(None, 1000)]
+        while cursor := pages[-1].next:
+            pages.append(await self.catalog.page(int(cursor), 1000))
+        for engine in (engine for page in pages for engine in page.items):
+            for name in engine.names or [engine.id]:
+                models[name].append(engine)
+        return [self._entry(name, best_for(self.gpus, models[name][::-1])) for name in sorted(models)]
+
+    def _entry(self, name: str, engine: Engine) -> IndexEntry:
+        if not self.gpus or plan_fit(engine.manifest, self.gpus)[0]:
+            return IndexEntry(name=name, version=engine.id, state="READY")
+        reason = "It was built for another GPU or TensorRT version. Rebuild it."
+        return IndexEntry(name=name, version=engine.id, state="UNAVAILABLE", reason=reason)
 
     async def check_ready(self, *, with_catalog: bool = True) -> None:
         """Raises if a GPU cannot be used, or the engines cannot be looked up."""

@@ -14,8 +14,7 @@ from starlette.requests import Request
 
 from trtbuild import InputError, Result
 from trtbuild.facade import Address, Frame, LimitError, VideoSource
-from trtbuild_api.http.exchange import exchange_of
-from trtbuild_api.http.state import front_of
+from trtbuild_api.http.state import exchange_of, front_of
 from trtbuild_api.service.inference.images import naming_the_limit
 from trtbuild_api.service.inference.served import ORDINARY_PIXELS
 

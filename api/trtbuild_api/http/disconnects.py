@@ -5,7 +5,7 @@ import functools
 
 from starlette.requests import ClientDisconnect, Request
 
-from trtbuild_api.service.deadlines import Deadlines
+from trtbuild_api.http.deadlines import Deadlines
 
 # Most requests are done sooner, and then never pay for a watching task.
 _WATCH_AFTER_SECONDS = 0.025
