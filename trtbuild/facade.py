@@ -18,7 +18,6 @@ _NAMES = {
     "builder.frontends.graph_json.ops": "json_schema",
     "builder.frontends.read": "identify",
     "runtime.device.gpu": "Gpu check_device_name select_gpus",
-    "builder.limits": "check_build",
     "evaluation.gate": "MAX_CLASS_DROP Verdict judge",
     "evaluation.plot": "check_plot_path save_plot",
     "evaluation.run": "check_comparable evaluate",
@@ -47,7 +46,6 @@ _NAMES = {
 if TYPE_CHECKING:
     from trtbuild.builder.frontends.graph_json.ops import json_schema
     from trtbuild.builder.frontends.read import identify
-    from trtbuild.builder.limits import check_build
     from trtbuild.builder.tools.diagnosis import diagnose
     from trtbuild.builder.tools.inspection import Analysis, inspect_model
     from trtbuild.builder.triton.repository import export_to_triton

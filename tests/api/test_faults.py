@@ -15,7 +15,7 @@ from starlette.requests import Request
 from tests.cluster.farm import Scaling, infer, listed
 from tests.store.test_store import add
 from tests.support.events import parse_events
-from tests.support.server import COMMAND, Server, assert_problem, paused
+from tests.support.server import COMMAND, Server, assert_problem
 from trtbuild_api.http.routes.forms import read_order
 from trtbuild_api.service.jobs.watch import Watches
 from trtbuild_api.service.settings import Settings
@@ -85,8 +85,9 @@ def test_a_hundred_listeners_share_one_poll(tmp_path):
 def test_sigterm_answers_a_waiting_client_and_a_lost_database_is_not_ready(tmp_path):
     shutil.unpack_archive(FORMAT_1, tmp_path / "data", filter="data")
     with Server(tmp_path) as server, ThreadPoolExecutor(1) as client:
-        waiting = client.submit(Scaling().submit, server)
-        with paused(server.building_child().pid):
+        with server.building() as held:
+            waiting = client.submit(Scaling().submit, server)
+            held()
             server.process.terminate()
             answer = waiting.result()
         assert (answer.status_code, answer.headers["location"]) == (202, f"/v1/builds/{answer.json()['id']}")

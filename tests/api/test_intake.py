@@ -10,6 +10,7 @@ from starlette.datastructures import UploadFile
 
 import trtbuild
 from trtbuild_api.service.jobs import intake
+from trtbuild_api.service.jobs.process import Child, Handover
 from trtbuild_api.service.jobs.queue import BuildQueue
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.settings import Settings
@@ -23,14 +24,15 @@ def settings(tmp_path):
 
 @pytest.fixture
 def store(settings, monkeypatch):
-    monkeypatch.setattr(intake, "run_child", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(Child, "check", lambda *_: asyncio.sleep(0))
     with closing(Store(settings)) as opened:
         yield opened
 
 
 def submit(store, settings):
     uploads = {"model": [UploadFile(io.BytesIO(b"weights"), filename="a.pt")]}
-    return asyncio.run(intake.Intake(store, settings, None).submit(uploads, [trtbuild.BuildOptions()], None))
+    taking = intake.Intake(store, settings, None, Handover())
+    return asyncio.run(taking.submit(uploads, [trtbuild.BuildOptions()], None))
 
 
 def stored_uploads(store):

@@ -72,7 +72,11 @@ def test_nothing_outside_the_zip_is_read(server, tmp_path):
 def test_cancelling_an_evaluation_stops_its_child(server):
     def scorers():
         with suppress(psutil.Error):
-            return [x for x in psutil.Process(server.process.pid).children() if "evaluate" in x.cmdline()]
+            return [
+                x
+                for x in psutil.Process(server.process.pid).children()
+                if "trtbuild_api.service.jobs.child" in x.cmdline()
+            ]
 
     before = server.http.get("/v1/engines/live").json()["evaluation"]
     path = server.http.post("/v1/engines/live/evaluations", files={"dataset": dataset()}).headers["location"]

@@ -8,13 +8,14 @@ from contextlib import ExitStack, suppress
 
 from tests.support import shapes
 from tests.support.events import parse_events
-from tests.support.server import COMMAND, Server, paused
+from tests.support.server import COMMAND, Server
 
 
 def test_the_event_stream_carries_fractions(tmp_path):
     with Server(tmp_path) as server, ExitStack() as held:
+        child = held.enter_context(server.building())
         build, text = server.submit(wait=False).json(), ""
-        held.enter_context(paused(server.building_child().pid))
+        child()
         with server.http.stream("GET", f"/v1/builds/{build['id']}/events") as stream:
             for chunk in stream.iter_text():
                 held.close()  # the stream has seen the build running, so it may end

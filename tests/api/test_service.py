@@ -11,7 +11,7 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.events import parse_events
-from tests.support.server import Server, assert_problem, cli, paused
+from tests.support.server import Server, assert_problem, cli
 from tests.vision.test_decode import png_claiming
 from trtbuild_api.service.store.database import open_database
 from trtbuild_api.service.store.tables import Base
@@ -140,17 +140,18 @@ def test_cache_names_paging_and_deletion(server):
 
 
 def test_a_crash_fails_one_build_and_nothing_else(server):
-    accepted = server.submit(conf=0.5, wait=False)
+    with server.building() as child:
+        accepted = server.submit(conf=0.5, wait=False)
+        child().kill()
     assert (accepted.status_code, accepted.json()["status"]) == (202, "queued")
-    server.building_child().kill()
     assert "SIGKILL" in server.ended(accepted.json()["id"])["error"]
     assert server.predict("shapes", IMAGE).status_code == 200
     assert not server.build(conf=0.5)["cached"]
 
 
 def test_cancelling_stops_the_child(server):
-    build_id = server.submit(conf=0.6, verify=True, wait=False).json()["id"]
-    with paused(server.building_child().pid) as child:
+    with server.building() as held:
+        build_id, child = server.submit(conf=0.6, wait=False).json()["id"], held()
         assert server.http.delete(f"/v1/builds/{build_id}").json()["status"] == "cancelled"
         assert not child.is_running()
     assert_problem(server.http.delete(f"/v1/builds/{server.first['id']}"), 409, "already succeeded")
@@ -172,8 +173,9 @@ def test_one_server_owns_a_data_folder(server):
 def test_engines_names_and_unfinished_builds_survive_a_restart(tmp_path):
     with Server(tmp_path) as server:
         server.build(name="shapes")
-        interrupted = server.submit(conf=0.3, verify=True, wait=False).json()["id"]
-        with paused(server.building_child().pid):
+        with server.building() as held:
+            interrupted = server.submit(conf=0.3, wait=False).json()["id"]
+            held()
             server.process.kill()
             server.process.wait()
     with Server(tmp_path) as server:

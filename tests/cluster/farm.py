@@ -3,14 +3,14 @@
 import itertools
 import json
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import psutil
 import safetensors.numpy
 
-from tests.support.server import COMMAND, Server, wait_for
+from tests.support.server import COMMAND, Hold, Server, wait_for
 from tests.support.services import kill_family, tethered
 
 ATTEMPT = "Reading the weights"
@@ -95,7 +95,8 @@ class Farm(ExitStack):
     def __init__(self, folder, postgres, valkey, s3, **settings):
         super().__init__()
         self._folder, self._numbers = folder, itertools.count()
-        self._hold, self._workers = folder / "hold", []
+        self._hold, self._workers = Hold(folder), []
+        self.holding = self._hold.holding
         self.settings = {
             "database_url": postgres.fresh_url(),
             "broker_url": valkey.fresh_url(),
@@ -106,12 +107,6 @@ class Farm(ExitStack):
     def environment(self):
         return os.environ | {f"TRTBUILD_{name.upper()}": str(value) for name, value in self.settings.items()}
 
-    @property
-    def hold_environment(self):
-        """What makes a process's builds obey `holding`."""
-        paths = filter(None, [str(Path(__file__).with_name("hold")), os.environ.get("PYTHONPATH")])
-        return {"PYTHONPATH": os.pathsep.join(paths), "HOLD_BUILDS": str(self._hold)}
-
     def replica(self, **settings):
         return self.enter_context(Server(self._new_folder("replica"), **self.settings | settings))
 
@@ -119,7 +114,7 @@ class Farm(ExitStack):
         folder = self._new_folder("worker")
         command = [*COMMAND, "worker", "--flavor", "rtx", "--data-dir", str(folder / "data")]
         command += [flag for target in targets for flag in ("--target", target)]
-        environment = self.environment | self.hold_environment
+        environment = self.environment | self._hold.environment()
         log = self.enter_context((folder / "worker.log").open("a"))
         self._workers.append(
             Worker(self.enter_context(tethered(command, log, env=environment)), Path(log.name))
@@ -137,20 +132,6 @@ class Farm(ExitStack):
             return answer.is_success and len(answer.json()["items"]) == len(running)
 
         wait_for(all_listed, every=0.1)
-
-    @contextmanager
-    def holding(self):
-        """Builds stop halfway until the block ends. Gives a function that waits for `count` of their process ids."""
-
-        def held(count=1):
-            wait_for(lambda: len(list(self._hold.iterdir())) >= count)
-            return [int(path.name) for path in self._hold.iterdir()]
-
-        self._hold.mkdir()
-        try:
-            yield held
-        finally:
-            self._hold.rename(self._folder / f"released-{next(self._numbers)}")
 
     def _new_folder(self, kind):
         folder = self._folder / f"{kind}-{next(self._numbers)}"

@@ -47,11 +47,9 @@ def contents(server, build_id):
 
 def test_two_stores_move_whole_into_one_cluster(farm, tmp_path):
     finished, unfinished = Scaling(), Scaling()
-    server = Server(tmp_path)
-    server.environment |= farm.hold_environment
-    with server:
+    with Server(tmp_path) as server:
         build_id = finished.build(server, name="finished")["id"]
-        with farm.holding() as held:
+        with server.building() as held:
             waiting = unfinished.start(server, name="unfinished")
             held()
             refused = run(farm, "migrate", "--data-dir", server.data_dir)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -43,13 +44,41 @@ def cli(*arguments, cwd=None):
     )
 
 
+class Hold:
+    """Stops the builds of the processes that are started with `environment()`."""
+
+    def __init__(self, folder):
+        self._folder = Path(folder) / "hold"
+
+    def environment(self):
+        paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("hold"))])
+        return {"PYTHONPATH": os.pathsep.join(paths), "HOLD_BUILDS": str(self._folder)}
+
+    @contextmanager
+    def holding(self):
+        """Builds stop halfway until the block ends. Gives a function that waits for `count` of their process ids."""
+
+        def held(count=1):
+            wait_for(lambda: len(list(self._folder.iterdir())) >= count)
+            return [int(path.name) for path in self._folder.iterdir()]
+
+        self._folder.mkdir()
+        try:
+            yield held
+        finally:
+            self._folder.rename(self._folder.with_name(f"released-{uuid.uuid4().hex}"))
+
+
 class Server:
     def __init__(self, folder, *bundles, **settings):
         self.bundles = list(map(str, bundles))
         self.data_dir, self.log = Path(folder) / "data", Path(folder) / "server.log"
-        self.environment = os.environ | {
-            f"TRTBUILD_{name.upper()}": str(value) for name, value in settings.items()
-        }
+        self.hold = Hold(folder)
+        self.environment = (
+            os.environ
+            | self.hold.environment()
+            | {f"TRTBUILD_{name.upper()}": str(value) for name, value in settings.items()}
+        )
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -101,16 +130,11 @@ class Server:
             f"/v1/engines/{ref}/predict", params=query, files=[("image", ("a.png", i)) for i in images]
         )
 
-    def building_child(self):
-        def find():
-            try:
-                return next(
-                    (c for c in psutil.Process(self.process.pid).children() if "build" in c.cmdline()), None
-                )
-            except psutil.Error:
-                return None
-
-        return wait_for(find)
+    @contextmanager
+    def building(self):
+        """Builds stop halfway until the block ends. Gives a function that waits for one, and returns its process."""
+        with self.hold.holding() as held:
+            yield lambda: psutil.Process(held()[0])
 
 
 def assert_problem(response, status, *phrases):

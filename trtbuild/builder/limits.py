@@ -10,7 +10,7 @@ import numpy as np
 
 from trtbuild.builder.frontends.read import identify
 from trtbuild.builder.frontends.source import Source
-from trtbuild.builder.stages import prepare
+from trtbuild.builder.stages import Prepared, prepare
 from trtbuild.core.files import MIB, open_archive
 
 
@@ -27,14 +27,16 @@ def check_build(
     weights: Path | None,
     calibration: list[Path] | None,
     options: Mapping[str, Any],
-) -> None:
+) -> Prepared:
     """Raises what `build` would raise for this input. The files are measured before they are read."""
     for upload in filter(zipfile.is_zipfile, filter(None, [*(calibration or ()), model, weights])):
         with open_archive(upload) as archive:
             expanded = sum(entry.file_size for entry in archive.infolist())
         limits.check("max_expanded_mb", math.ceil(expanded / MIB), f"{upload.name} expands to {{}} MiB")
     limits.check("max_graph_nodes", identify(model).count_nodes(), "The graph has {} nodes")
-    _check_source(limits, prepare(model, weights, calibration, options, limits.max_pixels).source)
+    prepared = prepare(model, weights, calibration, options, limits.max_pixels)
+    _check_source(limits, prepared.source)
+    return prepared
 
 
 def _check_source(limits: Limits, source: Source) -> None:

@@ -82,8 +82,12 @@ def build(
     `calibration` is samples to verify on and to calibrate INT8 and FP8: a folder, a zip, or a list of images
     (paths, bytes, RGB arrays) or of tensors (.npy, .npz, arrays, dicts by input). See `BuildOptions` for the rest.
     """
-    _log.info("Reading the weights")
-    source, toolchain, samples, old = _read(model, weights, calibration, options)
+    return build_prepared(_read(model, weights, calibration, options))
+
+
+def build_prepared(prepared: Prepared) -> Bundle:
+    """The rest of a build, once its input has been read."""
+    source, toolchain, samples, old = prepared
     if samples and source.needs_calibration:
         source = source.calibrated(samples)
     kit, verifies = toolchain.kit, source.options.verify
@@ -160,6 +164,7 @@ def _read(
     options: Mapping[str, Any],
     max_pixels: int | None = None,
 ) -> Prepared:
+    _log.info("Reading the weights")
     found = identify(model)
     source = found.read(BuildOptions.parse(options, partial=found.is_rebuild), weights)
     toolchain = resolve_toolchain(source.options)

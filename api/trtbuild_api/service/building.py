@@ -66,8 +66,8 @@ class BuildService:
     def __init__(self, settings: Settings, gpus: Sequence[Gpu]) -> None:
         self.gpus, self.store = gpus, Store(settings)
         self.inference = InferenceService(settings, gpus, StoreCatalog(self.store, gpus))
-        self.intake = Intake(self.store, settings, gpus[0].target if gpus else None)
         self.builds = BuildQueue(self.store, settings)
+        self.intake = Intake(self.store, settings, gpus[0].target if gpus else None, self.builds.handover)
         self.watches = Watches(self.store.journal)
 
     async def start(self) -> None:

@@ -67,6 +67,7 @@ class Settings(Limits):
     device: str = "auto"
     processes: int = Field(1, ge=1, le=64)
     parallel_builds: PositiveInt = 1
+    run_uploaded_plans: bool = True
     memory_budget_mb: PositiveInt | None = None
     gpu_jpeg: bool = True
     drain_seconds: PositiveInt = 30

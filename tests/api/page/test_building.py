@@ -14,7 +14,6 @@ from tests.api.page.visitor import (
     visit,
 )
 from tests.support import shapes
-from tests.support.server import paused
 
 
 def fill_in(page, name):
@@ -104,8 +103,9 @@ def test_a_default_overrides_a_bundle_and_the_build_outlives_a_reload(browser, s
         page.locator("[name=model]").set_input_files(upload)
         page.get_by_text("More options").click()
         page.get_by_label("Duplicate removal").select_option("auto")
-        press(page, "Build engine")
-        with paused(server.building_child().pid):
+        with server.building() as held:
+            press(page, "Build engine")
+            held()
             page.reload()
             expect(newest.get_by_role("progressbar")).to_be_visible()
             expect(page.get_by_text("TensorRT ran out of")).to_be_hidden()

@@ -1,4 +1,4 @@
-"""One attempt at one part, the same in the server and in a worker."""
+"""One attempt at a job for one target, under a lease. It is the same in the server and in a worker."""
 
 import asyncio
 import functools
@@ -7,15 +7,17 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar, get_args
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from trtbuild import TrtbuildError
 from trtbuild.facade import Manifest, read_manifest
 from trtbuild_api.service import observe
-from trtbuild_api.service.jobs.folder import FILE_NAMES, JobFolder, Kind
+from trtbuild_api.service.jobs.folder import JobFolder, Kind
 from trtbuild_api.service.jobs.placement import device_for
-from trtbuild_api.service.jobs.process import run_child
+from trtbuild_api.service.jobs.process import Child, Handover
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.schemas import Score
 from trtbuild_api.service.settings import Settings
@@ -24,24 +26,30 @@ from trtbuild_api.service.store.files import engine_key, uploads_key
 from trtbuild_api.service.store.parts import Claim
 
 Answer = TypeVar("Answer")
-UNCHECKED = "unchecked"
-"""Among a part's options, if the replica lacked the toolchain to check it."""
 _REPORT_SECONDS = 0.2
 _log = logging.getLogger("trtbuild_api.builds")
 
 
-async def run_attempt(store: Store, settings: Settings, claim: Claim) -> None:
+async def run_attempt(
+    store: Store, settings: Settings, claim: Claim, handover: Handover | None = None
+) -> None:
     """Cancelling this kills the child, and leaves the part's record as it is."""
     # In a shared store the lease runs out, and another attempt follows.
     seconds = settings.max_build_seconds if settings.is_shared else math.inf
     try:
-        if claim.evaluated_id:
-            score = await _while_leased(_evaluate, store, settings, claim)
-            await _patiently(store.parts.finish_evaluation, claim, score, seconds=seconds)
-        else:
-            with observe.BUILD_SECONDS.time():
-                manifest = await _while_leased(_build, store, settings, claim)
-            await _patiently(store.parts.finish, claim, manifest, seconds=seconds)
+        held = (
+            handover.held.pop((claim.build_id, claim.options.get("target", "")), None) if handover else None
+        )
+        async with aclosing(held or Child(JobFolder(store.files.scratch()), settings)) as child:
+            reporter = _Reporter(store, settings, claim, child.job)
+            if claim.evaluated_id:
+                score = await _while_leased(_evaluate(store, settings, claim, child), reporter)
+                finish = functools.partial(store.parts.finish_evaluation, claim, score)
+            else:
+                with observe.BUILD_SECONDS.time():
+                    built = await _while_leased(_build(store, settings, claim, child), reporter)
+                finish = functools.partial(store.parts.finish, claim, *built)
+        await _patiently(finish, seconds=seconds)
         return
     except TrtbuildError as error:
         reason = str(error)
@@ -52,18 +60,8 @@ async def run_attempt(store: Store, settings: Settings, claim: Claim) -> None:
     await _patiently(store.freeing, fail, seconds=seconds, despite=Exception)
 
 
-async def _while_leased(
-    do: Callable[[Store, Settings, Claim, JobFolder], Awaitable[Answer]],
-    store: Store,
-    settings: Settings,
-    claim: Claim,
-) -> Answer:
-    folder = store.files.scratch()
-    job = JobFolder(folder, folder / "uploads")
-    reporter, work = (
-        _Reporter(store, settings, claim, job),
-        asyncio.ensure_future(do(store, settings, claim, job)),
-    )
+async def _while_leased(job: Awaitable[Answer], reporter: "_Reporter") -> Answer:
+    work = asyncio.ensure_future(job)
     try:
         while not work.done():
             await asyncio.wait([work], timeout=_REPORT_SECONDS)
@@ -74,49 +72,44 @@ async def _while_leased(
     finally:
         work.cancel()
         await asyncio.gather(work, return_exceptions=True)
-        await asyncio.to_thread(job.remove)
 
 
-async def _build(store: Store, settings: Settings, claim: Claim, job: JobFolder) -> Manifest:
-    seconds = settings.max_build_seconds
-    inputs = await _patiently(store.files.get, uploads_key(claim.build_id), job.inputs, seconds=seconds)
-    job = JobFolder(job.path, inputs)
-    options = dict(claim.options)
-    if options.pop(UNCHECKED, False):
-        await run_child("check", job, options, settings)
-    await run_child("build", job, options, settings)
+async def _build(store: Store, settings: Settings, claim: Claim, child: Child) -> tuple[Manifest, bool]:
+    """The stored engine's manifest, and whether it is the upload as it came."""
+    seconds, job = settings.max_build_seconds, child.job
+    if not job.checked.exists():
+        job.inputs = await _patiently(
+            store.files.get, uploads_key(claim.build_id), job.inputs, seconds=seconds
+        )
+        await child.check({"options": claim.options, "device": settings.device})
+    await child.finish()
     manifest = read_manifest(job.bundle)
     await _patiently(store.files.put, engine_key(claim.engine_id), job.bundle, seconds=seconds)
-    return manifest
+    return manifest, job.as_uploaded.exists()
 
 
-async def _evaluate(store: Store, settings: Settings, claim: Claim, job: JobFolder) -> Score:
-    seconds, options = settings.max_build_seconds, dict(claim.options)
-    inputs = await _patiently(store.files.get, uploads_key(claim.build_id), job.inputs, seconds=seconds)
-    engine = await _patiently(
-        store.files.get, engine_key(str(claim.evaluated_id)), job.bundle, seconds=seconds
-    )
+async def _evaluate(store: Store, settings: Settings, claim: Claim, child: Child) -> Score:
+    options, job = dict(claim.options), child.job
+    fetch = functools.partial(_patiently, store.files.get, seconds=settings.max_build_seconds)
+    job.inputs = await fetch(uploads_key(claim.build_id), job.inputs)
+    engine = await fetch(engine_key(str(claim.evaluated_id)), job.bundle)
     device = device_for(settings, options.pop("target"))
-    order = {"options": options, "engine": str(engine), "device": device}
-    await run_child("evaluate", JobFolder(job.path, inputs), order, settings)
+    await child.check({"options": options, "engine": str(engine), "device": device})
+    await child.finish()
     return Score.model_validate_json(job.score.read_bytes())
 
 
 async def _patiently(
-    call: Callable[..., Answer],
-    *arguments: Any,
-    seconds: float,
-    despite: type[Exception] = UnavailableError,
+    call: Callable[..., Answer], *arguments: Any, seconds: float, despite: type[Exception] = UnavailableError
 ) -> Answer:
     """Wait out a fault of the database or the storage."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return await asyncio.to_thread(call, *arguments)
-        except despite:
-            if time.monotonic() > deadline:
-                raise
-        await asyncio.sleep(1)
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(despite),
+        stop=stop_after_delay(seconds),
+        wait=wait_fixed(1),
+        reraise=True,
+    )
+    return await retrying(asyncio.to_thread, call, *arguments)
 
 
 class _Reporter:
@@ -124,7 +117,7 @@ class _Reporter:
 
     def __init__(self, store: Store, settings: Settings, claim: Claim, job: JobFolder) -> None:
         self._store, self._claim, self._job = store, claim, job
-        self._sent = dict.fromkeys(FILE_NAMES, 0)
+        self._sent: dict[Kind, int] = dict.fromkeys(get_args(Kind), 0)
         self._renewed_at, self._renew_seconds = time.monotonic(), min(settings.lease_seconds / 4, 1)
 
     def report(self) -> bool:

@@ -39,8 +39,8 @@ def check_archive(upload: Path, limits: Limits) -> None:
             raise InputError(f"{shown}, which is encrypted, or compressed with something other than deflate.")
 
 
-def unpack(upload: Path, folder: Path, limits: Limits) -> None:
-    check_archive(upload, limits)
+def unpack(upload: Path, folder: Path) -> None:
+    """Only for a zip that has passed `check_archive`."""
     folder.mkdir(parents=True)
     with open_archive(upload, to_unpack=True) as archive:
         for entry in archive.infolist():

@@ -1,16 +1,17 @@
-"""All that a child process shares with its parent."""
+"""A job's folder: the files through which a child process and its parent talk."""
 
 import hashlib
 import os
 import re
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
 Kind = Literal["log", "events"]
-FILE_NAMES: dict[Kind, str] = {"log": "log.txt", "events": "events.jsonl"}
+UNCHECKED, AS_UPLOADED = "unchecked", "as_uploaded"
+"""Among a part's options. The first says that nothing has checked the uploads yet. The second lets an uploaded
+bundle be stored as it is, and lists the options that the request gave, which the bundle must have."""
 
 
 def safe_filename(filename: str | None) -> str:
@@ -19,40 +20,15 @@ def safe_filename(filename: str | None) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "_", last)[-100:].lstrip(".") or "upload"
 
 
-@dataclass(frozen=True)
 class JobFolder:
-    path: Path
-    """Scratch space for one run of the child."""
-    inputs: Path
-    """The uploads."""
-
-    @property
-    def bundle(self) -> Path:
-        return self.path / "bundle"
-
-    @property
-    def dataset(self) -> Path:
-        return self.path / "dataset"
-
-    @property
-    def score(self) -> Path:
-        return self.path / "score.json"
-
-    @property
-    def options(self) -> Path:
-        return self.path / "options.json"
-
-    @property
-    def failure(self) -> Path:
-        return self.path / "failure.json"
-
-    @property
-    def log(self) -> Path:
-        return self.path / FILE_NAMES["log"]
-
-    @property
-    def events(self) -> Path:
-        return self.path / FILE_NAMES["events"]
+    def __init__(self, path: Path, inputs: Path | None = None) -> None:
+        self.path, self.inputs = path, inputs or path / "uploads"
+        self.order = path / "order.json"
+        # The child writes the rest. The first two are empty, and say something by being there.
+        self.checked, self.as_uploaded = path / "checked", path / "as-uploaded"
+        self.log, self.events = path / "log.txt", path / "events.jsonl"
+        self.bundle, self.dataset = path / "bundle", path / "dataset"
+        self.score, self.failure = path / "score.json", path / "failure.json"
 
     def add_upload(self, field: str, filename: str | None, content: IO[bytes]) -> str:
         """Store an upload, and return its hash."""
@@ -72,7 +48,7 @@ class JobFolder:
 
     def whole_lines(self, kind: Kind, start: int) -> bytes:
         """From the byte `start` on. The child may be in the middle of a last one."""
-        with suppress(FileNotFoundError), (self.path / FILE_NAMES[kind]).open("rb") as file:
+        with suppress(FileNotFoundError), (self.log if kind == "log" else self.events).open("rb") as file:
             file.seek(start)
             return b"".join(file.read().rpartition(b"\n")[:2])
         return b""

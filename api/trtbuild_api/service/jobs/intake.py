@@ -4,25 +4,21 @@ import asyncio
 import functools
 import hashlib
 import json
+import os
+import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-from starlette.datastructures import UploadFile
+from typing import IO, Any, Protocol
 
 from trtbuild import BuildOptions, InputError, __version__
-from trtbuild.facade import (
-    identify,
-    task_for,
-)
+from trtbuild.facade import identify, task_for
 from trtbuild_api.service.ids import new_id
-from trtbuild_api.service.jobs.attempt import UNCHECKED
 from trtbuild_api.service.jobs.capabilities import choose_capability, local_capabilities, local_capability
-from trtbuild_api.service.jobs.folder import JobFolder, safe_filename
+from trtbuild_api.service.jobs.folder import AS_UPLOADED, UNCHECKED, JobFolder, safe_filename
 from trtbuild_api.service.jobs.placement import evaluation_queues, place
-from trtbuild_api.service.jobs.process import run_child
+from trtbuild_api.service.jobs.process import Child, Handover
 from trtbuild_api.service.problems import ConflictError, DiskFullError, OverloadError, UnavailableError
 from trtbuild_api.service.schemas import Build, Capability, Engine, Evaluation, EvaluationOptions
 from trtbuild_api.service.settings import Settings
@@ -32,13 +28,23 @@ from trtbuild_api.service.store.bundles import has_whole_engine
 from trtbuild_api.service.store.files import uploads_key
 from trtbuild_api.service.store.space import Answer, writing_to
 
-Uploads = Mapping[str, Sequence[UploadFile]]
+
+class Upload(Protocol):
+    """A file that a client has sent."""
+
+    filename: str | None
+
+    @property
+    def file(self) -> IO[bytes]: ...
+
+
+Uploads = Mapping[str, Sequence[Upload]]
 
 
 class Intake:
-    def __init__(self, store: Store, settings: Settings, own_target: str | None) -> None:
+    def __init__(self, store: Store, settings: Settings, own_target: str | None, handover: Handover) -> None:
         self._store, self._settings, self._own_target = store, settings, own_target
-        self._checks = asyncio.Semaphore(2)
+        self._checks, self._handover = asyncio.Semaphore(2), handover
         self._arriving = 0
         self._storage = ThreadPoolExecutor(16, "storage")
 
@@ -66,16 +72,17 @@ class Intake:
     ) -> Build:
         """`variants` are the options, once for each target."""
         capabilities = await asyncio.to_thread(self._capabilities, variants)
-        store, folder, build_id = self._store, self._store.files.scratch(), new_id("bld")
-        job, options = JobFolder(folder, folder / "uploads"), variants[0].given()
+        store, build_id = self._store, new_id("bld")
+        job, options = JobFolder(store.files.scratch()), variants[0].given()
         if variants[1:]:
             options["target"] = ",".join(variant.target for variant in variants)
         try:
-            request = await asyncio.to_thread(_stage, job, uploads, variants[0])
+            may_run_plan = self._settings.run_uploaded_plans and not about.rebuilt_from
+            request = await asyncio.to_thread(_stage, job, uploads, variants, may_run_plan)
             parts = {capability: part_for(request, capability) for capability in capabilities}
             missing = [x for x in parts if not await self.on_storage(has_whole_engine, store, parts[x].key)]
             for capability in missing:
-                if not await self._check(job, options | parts[capability].options, capability):
+                if not await self._check(build_id, job, options | parts[capability].options, capability):
                     parts[capability].options[UNCHECKED] = True
             filename = safe_filename(uploads["model"][0].filename)
             if not about.rebuilt_from:
@@ -92,7 +99,7 @@ class Intake:
             await asyncio.to_thread(job.remove)
 
     async def submit_evaluation(
-        self, engines: Sequence[Engine], dataset: UploadFile, options: EvaluationOptions
+        self, engines: Sequence[Engine], dataset: Upload, options: EvaluationOptions
     ) -> Evaluation:
         """Of one of `engines`, which are a name's."""
         if not ((task := task_for(engines[0].manifest)).has_boxes or task.ranks_classes):
@@ -102,12 +109,12 @@ class Intake:
         engine, queue, target = place(
             engines, options.device, await asyncio.to_thread(self._evaluation_queues)
         )
-        folder, job_id = self._store.files.scratch(), new_id("evl")
-        job, part = JobFolder(folder, folder / "uploads"), NewPart(job_id, queue, {"target": target})
+        job_id, job = new_id("evl"), JobFolder(self._store.files.scratch())
+        part = NewPart(job_id, queue, {"target": target})
         try:
             sha256 = await asyncio.to_thread(job.add_upload, "dataset", dataset.filename, dataset.file)
-            async with self._checks:
-                await run_child("check", job, {}, self._settings)
+            async with self._checks, aclosing(self._child_for(job)) as child:
+                await child.check({})
             about = engine.id, safe_filename(dataset.filename), sha256, options.model_dump(exclude_unset=True)
             return await self._record(job_id, job, lambda: self._store.evaluations.add(job_id, part, *about))
         finally:
@@ -146,17 +153,44 @@ class Intake:
         capabilities = self._store.workers.live_capabilities()
         return [choose_capability(options, capabilities, self._own_target) for options in variants]
 
-    async def _check(self, job: JobFolder, options: dict[str, Any], capability: Capability) -> bool:
-        """False leaves it to the worker."""
+    async def _check(
+        self, build_id: str, job: JobFolder, options: dict[str, Any], capability: Capability
+    ) -> bool:
+        """Raise what a build would raise for its input. False leaves that check to the worker."""
         if self._settings.broker_url and not await asyncio.to_thread(_can_build_here, capability):
             # Only the worker has that toolchain. RTX stands in for it, except where the parser decides.
             if not await asyncio.to_thread(_rtx_can_check, job.uploads("model")[0]):
                 return False
             options = options | {"flavor": "rtx", "target": "portable"}
             options |= {"nms": "native"} if options.get("nms") == "efficient" else {}
-        async with self._checks:
-            await run_child("check", job, options, self._settings)
+        async with self._checks, AsyncExitStack() as stack:
+            child = await stack.enter_async_context(aclosing(self._child_for(job)))
+            will_build = await asyncio.to_thread(self._has_free_slot) and await asyncio.to_thread(
+                _link, child.job
+            )
+            await child.check({"options": options | {UNCHECKED: True}, "device": self._settings.device})
+            if will_build:
+                self._handover.hold((build_id, capability.target), child)
+                stack.pop_all()
         return True
+
+    def _child_for(self, job: JobFolder) -> Child:
+        return Child(JobFolder(self._store.files.scratch(), job.inputs), self._settings)
+
+    def _has_free_slot(self) -> bool:
+        """Whether a new build would start here at once. One that must wait holds no model in memory."""
+        settings = self._settings
+        if settings.broker_url:
+            return False
+        return len(self._store.builds.unfinished()) + len(self._handover.held) < settings.parallel_builds
+
+
+def _link(job: JobFolder) -> bool:
+    """Give the job hard links to its uploads, which are about to move into the store. Not every disk has them."""
+    with suppress(OSError):
+        job.inputs = shutil.copytree(job.inputs, job.path / "uploads", copy_function=os.link)
+        return True
+    return False
 
 
 def _can_build_here(capability: Capability) -> bool:
@@ -169,25 +203,33 @@ def _rtx_can_check(model: Path) -> bool:
     return any(own.flavor == "rtx" for own in local_capabilities()) and not identify(model).needs_parser
 
 
-def _stage(job: JobFolder, uploads: Uploads, options: BuildOptions) -> dict[str, Any]:
+def _stage(
+    job: JobFolder, uploads: Uploads, variants: Sequence[BuildOptions], may_run_plan: bool
+) -> dict[str, Any]:
     """Store the uploads. Returns everything that decides the engine, except the toolchain."""
     hashes = {
         field: [job.add_upload(field, upload.filename, upload.file) for upload in files]
         for field, files in uploads.items()
         if files
     }
-    (model,) = job.uploads("model")
-    return {
+    model, options = identify(job.uploads("model")[0]), variants[0]
+    given = sorted(options.given().keys() - {"flavor", "target"})
+    request = {
         "files": hashes,
         "options": options.model_dump(mode="json", exclude={"flavor", "target"}),
-        "given": sorted(options.given().keys() - {"flavor", "target"})
-        if identify(model).brings_options
-        else None,
+        "given": given if model.brings_options else None,
         "trtbuild": __version__,
     }
+    if may_run_plan and model.is_rebuild and hashes.keys() == {"model"} and not variants[1:]:
+        named = [name for name in ("flavor", "target") if getattr(options, name) not in ("auto", "current")]
+        request[AS_UPLOADED] = given + named
+    return request
 
 
 def part_for(request: dict[str, Any], capability: Capability) -> NewPart:
     """It names its toolchain: on another machine, `auto` could make a different engine under the same key."""
     key = hashlib.sha256(json.dumps([request, capability.queue], sort_keys=True).encode()).hexdigest()
-    return NewPart(key, capability.queue, {"flavor": capability.flavor, "target": capability.target})
+    options = {"flavor": capability.flavor, "target": capability.target}
+    if AS_UPLOADED in request:
+        options[AS_UPLOADED] = request[AS_UPLOADED]
+    return NewPart(key, capability.queue, options)

@@ -1,4 +1,4 @@
-"""Start the child process, and turn how it ended into an error."""
+"""The parent's side of a job's child process: start it, hold it to the limits, and raise what it raised."""
 
 import asyncio
 import json
@@ -7,9 +7,10 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from asyncio.subprocess import PIPE
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
@@ -18,62 +19,86 @@ from trtbuild.facade import MIB, LimitError
 from trtbuild_api.service.jobs.folder import JobFolder
 from trtbuild_api.service.settings import Limits
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _HOLD_SECONDS = 0.05, 10
 _ERRORS = {kind.__name__: kind for kind in (InputError, LimitError, VerificationError, DeviceError)}
 # The child reads strangers' files, and needs none of these.
 _SECRETS = re.compile(r"AWS_.*|PGPASSWORD|TRTBUILD_(.*_URL|API_KEYS?)")
 
 
-async def run_child(
-    action: Literal["check", "build", "evaluate"], job: JobFolder, options: Mapping[str, Any], limits: Limits
-) -> None:
-    """Raises what the child raised. Cancelling this kills the child."""
-    job.options.write_text(json.dumps(options))
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "trtbuild_api.service.jobs.child",
-        action,
-        str(job.path),
-        str(job.inputs),
-    ]
-    environment = {name: value for name, value in os.environ.items() if not _SECRETS.fullmatch(name)}
-    noun = "evaluation" if job.uploads("dataset") else "build"
-    with job.log.open("ab") as log:
-        # Its own session, so that Ctrl-C reaches the server alone and the build is queued again, not failed.
-        child = await asyncio.create_subprocess_exec(
-            *command,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            env=environment,
-        )
-    try:
-        status = await _wait_within_limits(child, limits, noun)
-    finally:
-        with suppress(ProcessLookupError):
-            child.kill()
-        await child.wait()
-    if status:
-        raise _failure(job, status, noun)
+class Child:
+    """It checks a job's uploads, and does the job once it is told to. It owns the job's folder."""
 
+    def __init__(self, job: JobFolder, limits: Limits) -> None:
+        self.job, self._limits = job, limits
+        self._process: asyncio.subprocess.Process | None = None
 
-async def _wait_within_limits(child: asyncio.subprocess.Process, limits: Limits, noun: str) -> int:
-    """Memory is polled: a limit on address space would stop CUDA, which reserves far more than it uses."""
-    started = time.monotonic()
-    while True:
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(child.wait(), _POLL_SECONDS)
-        if time.monotonic() - started > limits.max_build_seconds:
-            raise LimitError(f"The {noun} took more seconds than {limits.describe('max_build_seconds')}.")
-        with suppress(psutil.Error):
-            limits.check(
-                "max_build_memory_mb",
-                psutil.Process(child.pid).memory_info().rss / MIB,
-                f"The {noun} used {{}} MiB",
+    async def check(self, order: Mapping[str, Any]) -> None:
+        """Start the process, and wait until it has found nothing wrong."""
+        job = self.job
+        job.order.write_text(json.dumps(order))
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "trtbuild_api.service.jobs.child",
+            str(job.path),
+            str(job.inputs),
+        ]
+        environment = {name: value for name, value in os.environ.items() if not _SECRETS.fullmatch(name)}
+        with job.log.open("ab") as log:
+            # Its own session, so that Ctrl-C reaches the server alone and the build is queued again, not failed.
+            self._process = await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=log, stderr=log, start_new_session=True, env=environment
             )
+        await self._wait(self._process, job.checked.exists)
+
+    async def finish(self) -> None:
+        assert self._process and self._process.stdin
+        if self._process.returncode is None:
+            self._process.stdin.write(b"\n")
+        await self._wait(self._process, lambda: False)
+
+    async def aclose(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
+        await asyncio.to_thread(self.job.remove)
+
+    async def _wait(self, process: asyncio.subprocess.Process, is_enough: Callable[[], bool]) -> None:
+        """Memory is polled: a limit on address space would stop CUDA, which reserves far more than it uses."""
+        limits, started = self._limits, time.monotonic()
+        noun = "evaluation" if self.job.uploads("dataset") else "build"
+        while process.returncode is None and not is_enough():
+            if time.monotonic() - started > limits.max_build_seconds:
+                raise LimitError(f"The {noun} took more seconds than {limits.describe('max_build_seconds')}.")
+            with suppress(psutil.Error):
+                used = psutil.Process(process.pid).memory_info().rss / MIB
+                limits.check("max_build_memory_mb", used, f"The {noun} used {{}} MiB")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _POLL_SECONDS)
+        if process.returncode:
+            raise _failure(self.job, process.returncode, noun)
+
+
+class Handover:
+    """Children that have just read an upload, held for its build so that the model is not read again."""
+
+    def __init__(self) -> None:
+        self.held: dict[tuple[str, str], Child] = {}
+        """By build and target. Whoever takes one out closes it."""
+        self._timers = set[asyncio.Task[None]]()
+
+    def hold(self, key: tuple[str, str], child: Child) -> None:
+        self.held[key] = child
+        self._timers.add(timer := asyncio.create_task(self._expire(key)))
+        timer.add_done_callback(self._timers.discard)
+
+    async def _expire(self, key: tuple[str, str]) -> None:
+        """The build may have been cancelled, or taken by another replica."""
+        await asyncio.sleep(_HOLD_SECONDS)
+        if child := self.held.pop(key, None):
+            await child.aclose()
 
 
 def _failure(job: JobFolder, status: int, noun: str) -> TrtbuildError:

@@ -15,6 +15,7 @@ from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.attempt import run_attempt
 from trtbuild_api.service.jobs.capabilities import local_capabilities
 from trtbuild_api.service.jobs.placement import evaluation_queues
+from trtbuild_api.service.jobs.process import Handover
 from trtbuild_api.service.problems import DiskFullError, UnavailableError
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
@@ -27,6 +28,7 @@ _log = logging.getLogger("trtbuild_api.builds")
 
 class BuildQueue:
     def __init__(self, store: Store, settings: Settings) -> None:
+        self.handover = Handover()
         self._store, self._settings, self._id = store, settings, new_id("wrk")
         self._has_work = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
@@ -111,14 +113,13 @@ class BuildQueue:
         try:
             claim = await asyncio.shield(claiming)
         finally:
-            await asyncio.wait(
-                [claiming]
-            )  # a thread cannot be cancelled, and `stop` must give its claim back
+            # A thread cannot be cancelled, and `stop` must give its claim back.
+            await asyncio.wait([claiming])
         if claim is None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_work.wait(), POLL_SECONDS)
             return
-        task = asyncio.create_task(run_attempt(self._store, self._settings, claim))
+        task = asyncio.create_task(run_attempt(self._store, self._settings, claim, self.handover))
         self._running[task] = claim.build_id
         await asyncio.wait([task])
         del self._running[task]

@@ -13,7 +13,6 @@ from trtbuild_api.cli.output import describe_device, one_line
 from trtbuild_api.service.jobs.dataset import find_data, reading_only, unpack, within
 from trtbuild_api.service.jobs.folder import JobFolder
 from trtbuild_api.service.schemas import EvaluationOptions, Score
-from trtbuild_api.service.settings import Limits
 
 _PROGRESS_STEPS = 50
 _log = logging.getLogger("trtbuild.progress")
@@ -51,7 +50,7 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
 
     _log.info("Unpacking %s", upload.name)
     try:
-        unpack(upload, folder, Limits())
+        unpack(upload, folder)
         has_boxes = facade.task_for(facade.read_manifest(bundle)).has_boxes
         os.chdir(folder)  # the readers look in the working folder too
         with ExitStack() as confinement:

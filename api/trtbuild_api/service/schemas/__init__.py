@@ -52,6 +52,7 @@ class Build(Job):
     name: str | None
     engine_ids: list[str]
     cached: bool = Field(description="An identical earlier build supplied the engine.")
+    as_uploaded: bool = Field(False, description="The engine is the uploaded bundle, which was not rebuilt.")
     source_sha256: str | None = Field(
         None, description="Of the file `model`. A rebuild keeps its original's."
     )

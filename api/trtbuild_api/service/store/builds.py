@@ -257,6 +257,7 @@ def describe(row: BuildRow) -> Build:
         **{name: getattr(row, name) for name in (*copied, *origin)},
         tags=sorted(tag.tag for tag in row.tags),
         engine_ids=[engine.id for engine in sorted(row.engines, key=lambda engine: engine.serial)],
+        as_uploaded=any(engine.as_uploaded for engine in row.engines),
         created_at=utc(row.created_at),
         finished_at=utc(row.finished_at) if row.finished_at else None,
     )

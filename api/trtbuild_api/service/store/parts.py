@@ -79,7 +79,7 @@ class Parts:
             update = sa.update(PartRow).where(_held(claim)).values(leased_until=now(session) + self._lease)
             return session.scalar(update.returning(PartRow.serial)) is not None
 
-    def finish(self, claim: Claim, manifest: Manifest) -> None:
+    def finish(self, claim: Claim, manifest: Manifest, as_uploaded: bool = False) -> None:
         """Record the engine, whose files are stored. Safe to repeat when the answer was lost."""
         with changing(self._database, self._files) as session:
             if (part := session.scalar(sa.select(PartRow).where(_held(claim)))) is None:
@@ -89,10 +89,9 @@ class Parts:
             if session.scalar(sa.select(EngineRow.id).filter_by(key=part.key)):  # one moved in meanwhile
                 _disown(session, claim.engine_id)
             else:
-                stored = manifest.model_dump(mode="json")
-                session.add(
-                    EngineRow(id=claim.engine_id, key=part.key, manifest=stored, created_at=now(session))
-                )
+                row = EngineRow(id=claim.engine_id, key=part.key, manifest=manifest.model_dump(mode="json"))
+                row.as_uploaded, row.created_at = as_uploaded, now(session)
+                session.add(row)
             waiting = (
                 sa.select(BuildRow).join(PartRow).where(PartRow.key == part.key).order_by(BuildRow.serial)
             )

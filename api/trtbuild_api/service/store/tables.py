@@ -27,6 +27,7 @@ class EngineRow(Base):
     key: Mapped[str] = mapped_column(unique=True)
     """The hash of everything that decides the engine."""
     manifest: Mapped[dict[str, Any]] = mapped_column(sa.JSON)
+    as_uploaded: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
     created_at: Mapped[datetime]
 
 

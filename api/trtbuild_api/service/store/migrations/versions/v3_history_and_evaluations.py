@@ -1,13 +1,18 @@
-"""Names have a history, builds have hashes and tags, and an evaluation is a job among the builds.
-
-It only adds, and each new column has a default, so processes that know schema 2 go on working.
-"""
+"""Names have a history, builds have hashes and tags, and an evaluation is a job among the builds."""
 
 import sqlalchemy as sa
 from alembic import op
 
 revision = "3"
 down_revision = "2"
+# One more move for each name that is not where its history ends.
+RECORD_OTHER_MOVES = (
+    "INSERT INTO moves (name, build_id, previous_build_id, filename, cause, changes, undone, moved_at) "
+    "SELECT names.name, builds.id, moves.build_id, builds.filename, 'unrecorded', '[]', false, "
+    "CURRENT_TIMESTAMP FROM names JOIN builds ON builds.id = names.build_id LEFT JOIN moves "
+    "ON moves.serial = (SELECT MAX(serial) FROM moves AS own WHERE own.name = names.name) "
+    "WHERE moves.build_id IS NULL OR moves.build_id != names.build_id"
+)
 
 
 def upgrade() -> None:
@@ -51,10 +56,4 @@ def upgrade() -> None:
         "'build', '[]', false, COALESCE(finished_at, created_at) FROM builds "
         "WHERE status = 'succeeded' AND name IN (SELECT name FROM names) ORDER BY finished_at, serial"
     )
-    op.execute(
-        "INSERT INTO moves (name, build_id, previous_build_id, filename, cause, changes, undone, moved_at) "
-        "SELECT names.name, builds.id, moves.build_id, builds.filename, 'unrecorded', '[]', false, "
-        "CURRENT_TIMESTAMP FROM names JOIN builds ON builds.id = names.build_id LEFT JOIN moves "
-        "ON moves.serial = (SELECT MAX(serial) FROM moves AS own WHERE own.name = names.name) "
-        "WHERE moves.build_id IS NULL OR moves.build_id != names.build_id"
-    )
+    op.execute(RECORD_OTHER_MOVES)

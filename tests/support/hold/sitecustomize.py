@@ -1,4 +1,4 @@
-"""On a test worker's PYTHONPATH: stops each build short of TensorRT while the folder `HOLD_BUILDS` exists.
+"""On a test server's or worker's PYTHONPATH: stops each build short of TensorRT while the folder `HOLD_BUILDS` exists.
 
 A small graph builds too fast to be caught from outside. Each held process leaves its id in the folder.
 """

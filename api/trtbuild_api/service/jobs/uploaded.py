@@ -1,0 +1,37 @@
+"""Decide whether an uploaded bundle can be stored as it is. This runs its plan, so it is for a job's child process."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import trtbuild
+from trtbuild import BuildOptions, Bundle, InputError, TrtbuildError
+from trtbuild.runtime.device.gpu import select_gpus
+from trtbuild_api.service.targets import serves
+
+_log = logging.getLogger("trtbuild.build")
+
+
+def usable_bundle(
+    upload: Path, options: Mapping[str, Any], given: Sequence[str], device: str
+) -> Bundle | None:
+    """The bundle, if its hashes are right, it has the `given` options, and it loads. Otherwise the log says why not."""
+    try:
+        bundle = Bundle.open(upload)
+        manifest, asked = bundle.manifest, BuildOptions.parse(options, partial=True)
+        target = "portable" if manifest.targets[1:] else manifest.targets[0]
+        built = dict(manifest.options) | {"flavor": manifest.flavor, "target": target}
+        if changed := [name for name in given if getattr(asked, name) != built[name]]:
+            raise InputError(f"The request changes {', '.join(changed)}.")
+        if not serves(asked.target, manifest.targets):
+            raise InputError(f"It was built for {target}, not for {asked.target}.")
+        usable = manifest.targets if asked.target == "portable" else [asked.target]
+        if not (gpus := [gpu for gpu in select_gpus(device) if gpu.target in usable]):
+            raise InputError("There is no GPU here to load its plan.")
+        trtbuild.load(bundle, f"cuda:{gpus[0].index}").close()
+    except TrtbuildError as error:
+        _log.info("Rebuilding the bundle. %s", str(error).replace(str(upload), upload.name))
+        return None
+    _log.info("Taking the bundle as it is: its plan loads on %s", gpus[0].target)
+    return bundle
