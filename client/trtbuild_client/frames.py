@@ -13,7 +13,10 @@ from trtbuild_client.wires import Socket
 
 
 class AsyncStream:
-    """It does not reconnect, because a new connection has a new tracker, whose ids start again."""
+    """One camera's frames and their results.
+
+    It does not reconnect, because a new connection has a new tracker, whose ids start again.
+    """
 
     engine_id: str
     device: str

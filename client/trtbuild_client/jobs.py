@@ -9,6 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import webencodings
+
 from trtbuild_client import errors
 from trtbuild_client.progress import Progress, Report, reporting
 from trtbuild_client.records import Build, Evaluation
@@ -167,8 +169,7 @@ def _path(job: Build | Evaluation) -> str:
 
 def _form_text(name: str, value: Any) -> str:
     if isinstance(value, os.PathLike) and name == "names":  # the server reads no file that an option names
-        content = Path(value).expanduser().read_bytes()
-        return content.decode(json.detect_encoding(content))
+        return _read_text(Path(value).expanduser())
     if isinstance(value, os.PathLike):
         return Path(value).as_posix()
     if isinstance(value, Mapping):
@@ -181,3 +182,12 @@ def _form_text(name: str, value: Any) -> str:
     if any("," in text for text in texts):
         raise ValueError(f"None of {name} may hold a comma, because the server splits them there.")
     return ",".join(texts)
+
+
+def _read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 that a byte order mark announces, as the library reads it."""
+    with suppress(UnicodeDecodeError):
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]
+        if "\0" not in text:  # UTF-16 without the mark would pass for UTF-8
+            return text
+    raise ValueError(f"{path} is not UTF-8 text. Save the file as UTF-8.")

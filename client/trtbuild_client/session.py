@@ -23,6 +23,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 0.25, 8.0, 60.0
 
 
 class Session:
+    """The connections to one server, with their key, time limit and retries."""
+
     def __init__(
         self,
         wire: type[Wire],
@@ -166,7 +168,7 @@ def given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def segment(text: str) -> str:
-    """The server decodes a path before it picks the route, so quoting a slash is not enough."""
+    """A name as one part of a URL's path. The server decodes a path before routing, so a slash is refused."""
     if not isinstance(text, str):
         raise TypeError(f"Give a name or an id as text, not a {type(text).__name__}.")
     if "/" in text or text in ("", ".", ".."):

@@ -1,4 +1,4 @@
-"""All that differs between the two clients.
+"""The wires: the I/O, sleeping and threading that differ between the blocking client and the async one.
 
 The rest of the package is written once, as coroutines that wait only on a wire. `BlockingWire` never
 suspends, so `Client` runs those coroutines to their end on the caller's thread, with no event loop.

@@ -227,6 +227,14 @@ def test_a_name_cannot_pick_another_route(server, name):
         client.delete_name(name)
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+def test_names_in_an_unannounced_encoding_are_not_sent(server, tmp_path, encoding):
+    (file := tmp_path / "classes.txt").write_text("café\n" if encoding == "latin-1" else "cat\n", encoding)
+    with tc.Client(server.url, trust_env=False) as client, pytest.raises(ValueError, match="as UTF-8"):
+        client.build(b"x", names=file)
+    assert not server.seen
+
+
 def test_a_stream_waits_for_room_and_has_a_time_limit(pauses):
     def handle(connection):
         connection.send(json.dumps(greetings.pop(0)))

@@ -18,6 +18,8 @@ _EDGE_WEIGHT = 6  # an edge that moves by 1% of its box counts about as a score 
 
 
 class Detect(Task):
+    """A box, a score and a label for each object."""
+
     name, has_boxes, quick_rows = "detect", True, 100
     extra = ""
     """The output that each box has beside its score and label."""
@@ -36,7 +38,7 @@ class Detect(Task):
         return {"scores": own["scores"], "labels": own["labels"], **self.placed(own | whole, at)}
 
     def losses(self, outputs: Outputs, index: int, manifest: Manifest) -> list[str]:
-        """The plan does not say how many candidates there were, so the number of detections stands in."""
+        """Warn if the plan's NMS may have run out of candidates. It gives no count, so go by the detections."""
         covered = manifest.objects_covered
         if covered is None or not covered <= outputs["num_dets"][index, 0] < manifest.options.max_det:
             return []

@@ -1,4 +1,4 @@
-"""One result from those of an image's tiles."""
+"""Merge the results of an image's tiles into one. A piece is what one tile saw of an object."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ def without_prototypes(part: Result) -> Result:
 
 
 def merged(parts: Sequence[Result], windows: Sequence[Window], tiling: Tiling, wanted: Thresholds) -> Result:
-    """The first window is the whole image, and gives the fields that are not per row."""
+    """The image's result. The first window is the whole image, and gives the fields that are not per row."""
     if len(parts) == 1:
         return parts[0]
     every, owners, indices = _in_one_result(parts, windows)
@@ -98,7 +98,7 @@ def _join(found: Result, row: int, pieces: Result, boxes: Array, cut_sides: Arra
 
 
 def _distinct(found: Result, kinds: Array, is_cut: Array, iou: float) -> Array:
-    """Of rows that are best first: NMS across the tiles, and no cut piece inside a larger object."""
+    """Which rows to keep, given best first. NMS runs across the tiles, and a cut piece inside a larger object goes."""
     corners, kept = found.corners, np.ones(len(found), bool)
     boxes = found.boxes if corners is None else boxes_around(corners)
     areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)
@@ -126,7 +126,7 @@ def _distinct(found: Result, kinds: Array, is_cut: Array, iou: float) -> Array:
 
 
 def _neighbours(boxes: Array, kinds: Array) -> Iterator[tuple[Array, Array]]:
-    """A few rows at a time, with those of their kind that they could overlap: all pairs would be too many."""
+    """Yield a few rows at a time, with those of their kind that they could overlap. All pairs would be too many."""
     for kind in np.unique(kinds):
         own = np.flatnonzero(kinds == kind)
         own = own[boxes[own, 0].argsort()]

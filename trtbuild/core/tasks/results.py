@@ -180,7 +180,7 @@ class Result(BaseResult):
 
     @functools.cached_property
     def _tasks(self) -> list[Task]:
-        """By the fields that are set, because a program may make or add to a result."""
+        """The tasks whose fields are set. There may be several, because a program may add to a result."""
         own = [x for x in TASKS.values() if x.fields and getattr(self, x.fields[0].name) is not None]
         return own or [TASKS["detect"]]
 
@@ -192,7 +192,7 @@ class Result(BaseResult):
 
 
 def labels_of(classes: Iterable[int | str] | int | str, names: Sequence[str]) -> list[int]:
-    """Each class is a name or a label. Text that is both is the name, and a name stands for all that have it."""
+    """The labels of classes given by name or label. Text that could be either is a name, which several may share."""
     labels = []
     for wanted in classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]:
         found = (

@@ -27,13 +27,13 @@ NO_ROWS: dict[str, Any] = {
 class Task:
     name: str
     outputs: tuple[str, ...] = ()
-    """Those that tell a model of this task, before or after NMS."""
+    """The names of the outputs by which a model of this task is recognised, before or after NMS."""
     fields: tuple[Field, ...] = ()
     """What it adds to `Result`. A result is of this task if the first of them is set."""
     shown_rows: int | None = None
     """How many are drawn, printed and put in the JSON, if not all."""
     has_boxes = False
-    """So the NMS options apply, and it is scored by mAP."""
+    """Each row has a box, so the NMS options apply and it is scored by mAP."""
     ranks_classes = False
     """It has one score for each class, and is scored by top-1."""
     quick_rows = -1
@@ -59,11 +59,11 @@ class Task:
         """Add the result's shapes and captions."""
 
     def answer(self, outputs: Outputs) -> tuple[Any, ...]:
-        """What an 8-bit model must agree on for one image. It ends in the labels."""
+        """The part of one image's outputs on which a quantised model must agree. The labels come last."""
         return ([int(outputs[self.outputs[0]].argmax())],)
 
     def sensitive(self, outputs: Mapping[str, Any]) -> list[Any]:
-        """Torch tensors, from the outputs before NMS, whose squared change is the harm that 8 bits do."""
+        """Torch tensors, from the outputs before NMS, whose squared change measures a layer's quantisation error."""
         return [outputs[name] for name in self.outputs]
 
 

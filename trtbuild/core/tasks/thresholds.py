@@ -21,6 +21,8 @@ _USUAL_IOU = BuildOptions.model_fields["iou"].default
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The checked settings of one request's selection and NMS."""
+
     conf: float
     iou: float
     max_det: int
@@ -73,7 +75,7 @@ class Thresholds:
         return replace(built, labels=labels, **given)
 
     def applied(self, result: Result) -> Result:
-        """For a result that the selection kernel did not make: what filtering it can do."""
+        """Filter a finished result by conf, classes and max_det. The selection kernel's results need none."""
         kept = result.scores > self.conf if self.conf else np.ones(len(result), bool)
         if self.labels is not None:
             kept &= np.isin(result.labels, self.labels)
