@@ -44,7 +44,9 @@ def test_a_head_is_read_from_its_graph():
 def test_a_manifest_stored_without_a_head_has_its_outputs_as_one(bundle):
     points = TensorInfo.spanning("keypoints", "float32", *[(1, 300, 17, 3)] * 3)
     stored = bundle.manifest.model_dump(exclude={"head"})
-    manifest = Manifest.model_validate(stored | {"outputs": (*stored["outputs"], points)})
+    manifest = Manifest.model_validate(
+        stored | {"format": 1, "outputs": (*stored["outputs"], points.model_dump())}
+    )
     assert manifest.head == Head(extra="keypoints", extra_shape=(17, 3))
 
 
