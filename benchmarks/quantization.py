@@ -12,8 +12,8 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, data, photos, weights
+from trtbuild.core.average_precision import Scores, box_map
 from trtbuild.core.images.boxes import pairwise_iou
-from trtbuild.evaluation.coco import Scores, box_map
 from trtbuild.evaluation.dataset import ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import score

@@ -19,7 +19,8 @@ _NAMES = {
     "builder.frontends.read": "identify",
     "runtime.device.gpu": "Gpu check_device_name select_gpus",
     "evaluation.gate": "MAX_CLASS_DROP Verdict judge",
-    "evaluation.plot": "check_plot_path save_plot",
+    "core.plots": "check_plot_path",
+    "evaluation.plot": "save_plot",
     "evaluation.run": "check_comparable evaluate",
     "runtime.batcher": "Batcher Job",
     "runtime.tiled": "TiledImage tiling_for",
@@ -58,12 +59,13 @@ if TYPE_CHECKING:
     from trtbuild.core.images.draw import encode_jpeg
     from trtbuild.core.images.listing import files_under, image_files
     from trtbuild.core.images.tiles import Tiling, Window
+    from trtbuild.core.plots import check_plot_path
     from trtbuild.core.tasks import task_for
     from trtbuild.core.tasks.records import ImageResult
     from trtbuild.core.tasks.task import Task
     from trtbuild.core.tasks.thresholds import Thresholds
     from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
-    from trtbuild.evaluation.plot import check_plot_path, save_plot
+    from trtbuild.evaluation.plot import save_plot
     from trtbuild.evaluation.run import check_comparable, evaluate
     from trtbuild.runtime.batcher import Batcher, Job
     from trtbuild.runtime.device.gpu import Gpu, check_device_name, select_gpus

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import trtbuild
+from tests.release.answers import ARCHIVE, RELEASES
 from tests.support import shapes
 from trtbuild import InputError
 from trtbuild.builder.frontends.rebuild import inherit
@@ -175,6 +177,17 @@ def test_versions_and_gpus_are_added_to_an_edited_config(export, net):
     config = config_of(net)
     assert dict(config.cc_model_filenames) == {"8.9": "model.sm89.plan", "12.0": "model.sm120.plan"}
     assert all((net / "1" / name).is_file() for name in config.cc_model_filenames.values())
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_version_joins_one_that_a_release_exported(export, net, release, tmp_path):
+    shutil.unpack_archive(release / ARCHIVE, tmp_path / "release", filter="data")
+    stored = tmp_path / "release/bundles/detector"
+    export(bundle=trtbuild.Bundle.open(stored))
+    as_released = json.loads((stored / "manifest.json").read_bytes()) | {"targets": ["sm89"]}
+    (net / "1/model.sm89.json").write_text(json.dumps(as_released))
+    export(bundle=trtbuild.build(stored, target="sm89", verify=False))
+    assert json.loads((net / "2/model.sm89.json").read_bytes())["format"] > as_released["format"]
 
 
 def test_exports_at_once_each_get_a_version(export, net, tmp_path):

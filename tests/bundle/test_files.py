@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import zipfile
 
 import pytest
 
@@ -113,3 +115,12 @@ def test_damage_is_named(name, damage, message, bundle, tmp_path):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(trtbuild.InputError, match=message):
         trtbuild.load(path.parent, "cpu")
+
+
+@pytest.mark.parametrize("name", ["café 猫".encode(), "café".encode("cp850")], ids=["UTF-8", "Windows"])
+def test_an_archive_to_unpack_keeps_the_bytes_of_names_that_it_does_not_explain(name, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "data.zip", "w") as archive:
+        archive.writestr("x" * len(name), b"content")
+    path.write_bytes(path.read_bytes().replace(b"x" * len(name), name))
+    with files.open_archive(path, to_unpack=True) as archive:
+        assert archive.read(os.fsdecode(name)) == b"content"

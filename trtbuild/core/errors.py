@@ -27,6 +27,9 @@ class DeviceError(TrtbuildError):
     """The GPU is missing or failed, or cannot load the plan."""
 
 
-def listed(heading: str, problems: Iterable[str]) -> str:
-    """One message that reports every problem at once."""
-    return "\n  - ".join([f"{heading}:", *problems])
+def listed(heading: str, problems: Iterable[str], most: int | None = None) -> str:
+    """One message that reports every problem at once, or the first `most` and a count of the others."""
+    lines = list(problems)
+    if most is not None and len(lines) > most:
+        lines[most:] = [f"and {len(lines) - most} more"]
+    return "\n  - ".join([f"{heading}:", *lines])

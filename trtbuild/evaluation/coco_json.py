@@ -9,11 +9,11 @@ import numpy as np
 from faster_coco_eval import mask as rle
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, ValidationError
 
+from trtbuild.core.average_precision import Rle
 from trtbuild.core.bundle.text import read_text
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.decode import MAX_PIXELS
 from trtbuild.evaluation.classes import match_classes
-from trtbuild.evaluation.coco import Rle
 from trtbuild.evaluation.dataset import Annotation, Dataset, Example, ModelInfo, portable_path, some
 
 _Id = Annotated[int | str, Field(union_mode="left_to_right")]  # so that "7" is 7

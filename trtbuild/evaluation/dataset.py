@@ -7,10 +7,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtbuild.core.average_precision import Rle
 from trtbuild.core.bundle.text import read_text
 from trtbuild.core.tasks import TASKS
 from trtbuild.core.tasks.detect import Detect
-from trtbuild.evaluation.coco import Rle
 
 
 @dataclass(frozen=True)

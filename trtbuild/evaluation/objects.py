@@ -7,8 +7,8 @@ import numpy as np
 from faster_coco_eval import mask as rle
 from numpy.typing import NDArray
 
+from trtbuild.core.average_precision import Objects, Overlap, Rle
 from trtbuild.core.errors import InputError
-from trtbuild.evaluation.coco import Objects, Overlap, Rle
 from trtbuild.evaluation.dataset import Annotation, Example
 
 _BODY_SHARE_OF_BOX = 0.53  # the usual stand-in for a person's area, where there is no mask

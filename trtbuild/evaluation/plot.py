@@ -1,7 +1,5 @@
 """Precision against recall, as an image."""
 
-import io
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,19 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trtbuild.core.errors import InputError
-from trtbuild.core.files import write_file
-from trtbuild.evaluation.coco import RECALLS, Scores
+from trtbuild.core.average_precision import RECALLS, Scores
+from trtbuild.core.plots import save_figure
 from trtbuild.evaluation.scoring import Report
 
-_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _NAMED_CLASSES = 10  # as many as there are distinct colours
 _LONGEST_NAME = 24
-
-
-def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise InputError(f"The plot must be a file that ends in {', '.join(_SUFFIXES)}, not {path}.")
 
 
 def save_plot(report: Report, path: Path) -> None:
@@ -34,10 +25,7 @@ def save_plot(report: Report, path: Path) -> None:
         axes.set_title(
             f"{kind.replace('_', ' ').capitalize()} precision at {overlap} 0.5, {report.images} images"
         )
-    content = io.BytesIO()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # glyphs that the font lacks
-        figure.savefig(content, format=path.suffix[1:].lower())
-    write_file(path, content.getvalue())
+    save_figure(figure, path)
 
 
 def _draw(axes: Axes, scores: Scores, names: Sequence[str]) -> None:

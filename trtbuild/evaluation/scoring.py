@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from trtbuild.core.average_precision import Objects, Overlap, Scores, average_precision
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.decode import Pixels, read_image
 from trtbuild.core.tasks import FIRST_FRAME
 from trtbuild.core.tasks.detect import Detect
 from trtbuild.core.tasks.results import Result
-from trtbuild.evaluation.coco import Objects, Overlap, Scores, average_precision
 from trtbuild.evaluation.dataset import Dataset, Example, ModelInfo, some
 from trtbuild.evaluation.objects import NOTHING, missed_objects, true_objects
 

@@ -28,6 +28,19 @@ def test_forms(name, text, tmp_path):
     assert read_names(tmp_path / name) == NAMES
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_says_the_encoding(encoding, tmp_path):
+    (file := tmp_path / "classes.txt").write_bytes("\ufeff猫\r\n개\r\n".encode(encoding))
+    assert read_names(file) == ["猫", "개"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be", "utf-32"])
+def test_no_encoding_is_guessed(encoding, tmp_path):
+    (file := tmp_path / "classes.txt").write_bytes("tea\r\ncafé\r\n".encode(encoding))
+    with pytest.raises(InputError, match="not UTF-8 text"):
+        read_names(file)
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support import shapes
 from trtbuild import Result
+from trtbuild.core.average_precision import box_map
 from trtbuild.core.images.masks import Masks
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.polygons import convex_overlap
-from trtbuild.evaluation.coco import box_map
 from trtbuild.evaluation.dataset import ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import score

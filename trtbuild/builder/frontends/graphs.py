@@ -20,6 +20,7 @@ from trtbuild.builder.passes.rows import rows_are_independent
 from trtbuild.builder.quantize.request import resolve_budget
 from trtbuild.core.bundle.files import SOURCE
 from trtbuild.core.bundle.manifest import Manifest, Patches, TensorInfo
+from trtbuild.core.tasks import TASKS
 
 if TYPE_CHECKING:
     from trtbuild.builder.samples import Samples
@@ -52,9 +53,8 @@ class GraphSource(Source):
 
         assert self.letterbox
         check_patches(self.graph, self.options)  # before the slow part
-        return replace(
-            self, quantization=calibrate(self.graph, self.options, self.letterbox, samples.loaders)
-        )
+        found = calibrate(self.graph, TASKS[self.task], self.options, self.letterbox, samples.loaders)
+        return replace(self, quantization=found)
 
     @cached_property
     def _patched(self) -> tuple[Graph, Patches | None]:

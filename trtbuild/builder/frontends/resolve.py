@@ -31,7 +31,7 @@ class ImageModel(NamedTuple):
     stride: int
     size: Size
     scaling: dict[str, Any]
-    """The fields of the letterbox that training fixed."""
+    """The fields of `Preprocess` that training fixed."""
     names: Any = None
     family: str | None = None
     assumptions: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Values, nodes, and the container that checks each node as it is added."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -164,9 +165,12 @@ class BaseGraph:
     def producer(self, value: Value) -> Node | None:
         return self._producers.get(value)
 
+    def uses(self) -> Counter[Value]:
+        """How many times each value is read by a node, or returned."""
+        return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs.values()])
+
     def constants(self) -> list[Value]:
-        used = [x for node in self.nodes for x in node.inputs] + list(self.outputs.values())
-        return [x for x in dict.fromkeys(used) if x.data is not None]
+        return [x for x in self.uses() if x.data is not None]
 
     def _append(
         self, kind: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: list[tuple[str, Profile]]

@@ -4,7 +4,6 @@ import copy
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -62,10 +61,9 @@ def _is_pointwise(node: Node) -> bool:
 def _fused(graph: Graph) -> list[Step]:
     engine = copy.copy(graph)
     engine.taps = {}  # what only verification reads is not in the engine
-    nodes = prune(engine).nodes
-    uses = Counter([*(x for node in nodes for x in node.inputs), *graph.outputs.values()])
+    uses = prune(engine).uses()
     steps, step_of = list[Step](), dict[Value, Step]()
-    for node in nodes:
+    for node in engine.nodes:
         before = [step_of[x] for x in node.inputs if x in step_of and uses[x] == 1]
         if not (before and _is_pointwise(node)):
             steps.append([])

@@ -9,10 +9,7 @@ import numpy as np
 
 from trtbuild.builder.graph import Graph, Node, Op, Trait, Value
 from trtbuild.builder.graph.op import never
-from trtbuild.builder.graph.types import (
-    Type,
-    require,
-)
+from trtbuild.builder.graph.types import Type, require
 
 
 def shape_of(x: Type, *, start: int = 0, end: int | None = None) -> list[Type]:

@@ -10,12 +10,7 @@ import numpy as np
 from trtbuild.builder.compiler.network import Network, Tensor
 from trtbuild.builder.graph import Graph, Node, Op, Trait, Value
 from trtbuild.builder.graph.op import always
-from trtbuild.builder.graph.types import (
-    Type,
-    check_axis,
-    float_dtype,
-    require,
-)
+from trtbuild.builder.graph.types import Type, check_axis, float_dtype, require
 from trtbuild.builder.graph.window import Pads, Window
 from trtbuild.builder.ops import rows
 

@@ -1,7 +1,5 @@
 """Reparameterisation: the sum of two convolutions of one tensor is one convolution."""
 
-from collections import Counter
-
 import numpy as np
 
 from trtbuild.builder.graph import Graph, Node, Value, prune, rewrite
@@ -11,8 +9,7 @@ def merge_branches(graph: Graph) -> Graph:
     """BatchNorm must be folded first."""
     if not any(_branches(graph, node, list(node.inputs)) for node in graph.nodes):
         return graph
-    ends = [*graph.outputs.values(), *graph.taps.values()]
-    uses = Counter([x for node in graph.nodes for x in node.inputs] + ends)
+    uses = graph.with_taps().uses()
 
     def merge(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
         if not (found := _branches(g, node, inputs)) or any(uses[x] > 1 for x in node.inputs):

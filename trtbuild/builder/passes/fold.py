@@ -1,7 +1,6 @@
 """Compute at build time what does not depend on the input."""
 
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
 
 def _fold_channel_arithmetic(graph: Graph) -> Graph:
     """A bias, or a BatchNorm spelt out: arithmetic between a convolution and one constant for each channel."""
-    uses = Counter([x for node in graph.nodes for x in node.inputs] + list(graph.outputs.values()))
+    uses = graph.uses()
 
     def fold(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
         if node.op not in ("add", "sub", "mul", "div"):

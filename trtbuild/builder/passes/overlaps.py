@@ -21,7 +21,7 @@ def overlaps(g: Graph, boxes: Value, iou: float) -> Value:
 
 
 def turned_overlaps(g: Graph, boxes: Value, angles: Value, iou: float) -> Value:
-    """By ProbIoU, as `vision.boxes.gaussian_iou` has it, but squared and cleared of roots and logarithms."""
+    """By ProbIoU, as `core.images.boxes.gaussian_iou` has it, but squared and cleared of roots and logarithms."""
     left, top, right, bottom = g.split(boxes, parts=4, axis=2)
     width, height, turn = g.sub(right, left), g.sub(bottom, top), g.mul(g.reshape(angles, 0, -1, 1), 2)
     along, across = (g.mul(g.mul(side, side), 1 / 48) for side in (width, height))

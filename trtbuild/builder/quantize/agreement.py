@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from trtbuild.builder.graph import Graph
 from trtbuild.builder.passes.pipeline import as_truth
 from trtbuild.builder.reference.executor import ReferenceExecutor
+from trtbuild.core.average_precision import box_map
 from trtbuild.core.bundle.options import BuildOptions
-from trtbuild.core.tasks import task_of
-from trtbuild.evaluation.coco import box_map
+from trtbuild.core.tasks.task import Task
 
 # Fixed, so that agreement means the same whatever `conf` the engine is built with. As in any mAP, the
 # model that is scored keeps weaker detections, and a box that slips just under 0.25 is not a lost one.
@@ -20,10 +20,12 @@ _NMS = {"nms": "native", "max_det": 300, "max_candidates": 3840}
 
 
 class Judge:
+    """Scores a quantised graph against the answers that `source` gives on the held-out images."""
+
     def __init__(
-        self, source: Graph, options: BuildOptions, held_out: Callable[[], Iterable[NDArray[Any]]]
+        self, source: Graph, task: Task, options: BuildOptions, held_out: Callable[[], Iterable[NDArray[Any]]]
     ) -> None:
-        self._held_out, self._task = held_out, task_of(source.outputs)
+        self._held_out, self._task = held_out, task
         self._nms = _NMS | options.model_dump(include={"iou", "agnostic"})
         self.metric = "mAP50-95" if self._task.has_boxes else "top-1"
         # From the source itself, so that a fault in any pass shows as disagreement too.

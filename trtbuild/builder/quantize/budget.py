@@ -3,7 +3,7 @@
 import bisect
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.core.tasks.task import Task
 
 _MOST_HELD_OUT = 64
 # If the budget is worth fewer results than this, agreement can pass by luck, and mAP on few images runs high.
@@ -29,7 +30,7 @@ _log, _progress = logging.getLogger("trtbuild.build"), logging.getLogger("trtbui
 
 
 def calibrate(
-    source: Graph, options: BuildOptions, preprocess: Preprocess, images: Sequence[Loader]
+    source: Graph, task: Task, options: BuildOptions, preprocess: Preprocess, images: Sequence[Loader]
 ) -> Quantization:
     format, minimum = options.precision, options.min_agreement or 0
     graph = folded(source)
@@ -39,12 +40,15 @@ def calibrate(
     seen = [load for load in images if load not in held_out]
 
     _log.info("Calibrating %s on %d image(s), and holding out %d", format, len(seen), len(held_out))
-    costs = _scale_costs(graph, layers, _batches(seen, preprocess), format)
+    tracer, costs = Tracer(graph, task, layers), {name: ScaleCosts(format) for name in layers}
+    for batch in _batches(seen, preprocess):
+        for name, x in tracer.trace(batch).items():
+            costs[name].add(x)
     sensitivity = _sensitivity(layers, costs, _scales(graph, layers, costs, ()))
     worst_first = sorted(layers, key=lambda name: -sensitivity[name])
 
     _log.info("Measuring agreement with the FP32 model")
-    judge = Judge(source, options, lambda: _batches(held_out, preprocess))
+    judge = Judge(source, task, options, lambda: _batches(held_out, preprocess))
 
     @functools.cache
     def agreement(count: int) -> float:
@@ -83,16 +87,6 @@ def _batches(images: Sequence[Loader], preprocess: Preprocess) -> Iterator[NDArr
     for done, load in enumerate(images):
         _progress.info("Image %d of %d", done + 1, len(images), extra={"fraction": done / len(images)})
         yield preprocessed([load()], plain)[0]
-
-
-def _scale_costs(
-    graph: Graph, layers: Mapping[str, Node], batches: Iterable[NDArray[Any]], format: str
-) -> dict[str, ScaleCosts]:
-    tracer, costs = Tracer(graph, layers), {name: ScaleCosts(format) for name in layers}
-    for batch in batches:
-        for name, x in tracer.trace(batch).items():
-            costs[name].add(x)
-    return costs
 
 
 def _scales(

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trtbuild.builder.graph import Graph, Node
-from trtbuild.builder.reference.meanings.primitives import MEANINGS
+from trtbuild.builder.reference.executor import differentiable
 from trtbuild.core.errors import InputError
-from trtbuild.core.tasks import task_of
+from trtbuild.core.tasks.task import Task
 
 
 class Traced(NamedTuple):
@@ -23,40 +23,31 @@ class Traced(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, graph: Graph, layers: Mapping[str, Node]) -> None:
+    def __init__(self, graph: Graph, task: Task, layers: Mapping[str, Node]) -> None:
         """`graph` is in FP32, and has no NMS."""
-        self._graph, self._names = graph.with_taps(), {node: name for name, node in layers.items()}
-        self._constants = {x: torch.tensor(x.array) for x in self._graph.constants()}
+        self._forward, self._task = differentiable(graph.with_taps()), task
+        self._names = {node: name for name, node in layers.items()}
         self._random = torch.Generator().manual_seed(0)
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def trace(self, images: NDArray[Any]) -> dict[str, Traced]:
-        """Each layer's input."""
-        with torch.inference_mode(False), torch.enable_grad():
-            outputs, read = self._forward(images)
-            gradients = torch.autograd.grad(self._probe(outputs), [*read.values()], materialize_grads=True)
-        return {name: Traced(read[name].detach(), own) for name, own in zip(read, gradients, strict=True)}
+        """Each layer's input, with its gradient."""
+        read: dict[str, Tensor] = {}
 
-    def _forward(self, images: NDArray[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        pixels = torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
-        live, read = self._constants | {self._graph.inputs["images"]: pixels}, {}
-        for node in self._graph.nodes:
-            inputs = [live[x] for x in node.inputs]
+        def see(node: Node, x: Tensor) -> Tensor:
             if node in self._names:  # a view's gradient is from this reader alone
-                inputs[0] = read[self._names[node]] = inputs[0].view_as(inputs[0]).requires_grad_()
-            results = MEANINGS[node.op](*inputs, **node.attrs)
-            for y, result in zip(
-                node.outputs, results if isinstance(results, list) else [results], strict=True
-            ):
-                live[y] = result.to(getattr(torch, y.dtype))
-        outputs = {name: live[y] for name, y in self._graph.outputs.items()}
+                x = read[self._names[node]] = x.view_as(x).requires_grad_()
+            return x
+
+        outputs = self._forward(torch.from_numpy(images).contiguous(memory_format=torch.channels_last), see)
         if not all(y.isfinite().all() for y in outputs.values()):
             raise InputError(
                 "The FP32 model gives NaN or infinity on a calibration image. Check its weights."
             )
-        return outputs, read
-
-    def _probe(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """A sum of the results with random signs. Its expected squared change is their total squared change."""
-        results = task_of(outputs).sensitive(outputs)
+        # A sum of the results with random signs. Its expected squared change is their total squared change.
+        results = self._task.sensitive(outputs)
         signs = (torch.randint(2, y.shape, generator=self._random) * 2 - 1 for y in results)
-        return torch.stack([(y * sign).sum() for y, sign in zip(results, signs, strict=True)]).sum()
+        total = torch.stack([(y * sign).sum() for y, sign in zip(results, signs, strict=True)]).sum()
+        gradients = torch.autograd.grad(total, [*read.values()], materialize_grads=True)
+        return {name: Traced(read[name].detach(), own) for name, own in zip(read, gradients, strict=True)}

@@ -1,7 +1,6 @@
 """Run a graph with torch on the CPU: the truth that builds are checked against, and the server without a GPU."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,10 +53,7 @@ class ReferenceExecutor:
                 )
             except (RuntimeError, IndexError) as error:  # such as two inputs with different batch sizes
                 raise InputError(f"These tensors fail at {step.outputs[0].name}: {error}") from error
-            for value, result in zip(
-                step.outputs, results if isinstance(results, list) else [results], strict=True
-            ):
-                live[value] = result.to(getattr(torch, value.dtype))
+            _store(live, step.outputs, results)
             for value in step.last_use_of:
                 del live[value]
         return {name: live[y].numpy().copy() for name, y in self._outputs.items()}
@@ -72,7 +68,26 @@ def _tensor(array: Any) -> Tensor:
 
 
 def _step(node: Node) -> _Step:
-    return _Step(functools.partial(MEANINGS[node.op], **node.attrs), node.inputs, node.outputs)
+    return _Step(functools.partial(MEANINGS[node.op], **node.all_attrs), node.inputs, node.outputs)
+
+
+def _store(live: dict[Value, Tensor], outputs: tuple[Value, ...], results: Any) -> None:
+    for y, result in zip(outputs, results if isinstance(results, list) else [results], strict=True):
+        live[y] = result.to(getattr(torch, y.dtype))
+
+
+def differentiable(graph: Graph) -> Callable[..., dict[str, Tensor]]:
+    """An FP32 graph as a function of a batch of images, for autograd. `see` may replace a node's first operand."""
+    constants = {x: torch.tensor(x.array) for x in graph.constants()}
+
+    def forward(images: Tensor, see: Callable[[Node, Tensor], Tensor] = lambda _, x: x) -> dict[str, Tensor]:
+        live = constants | {graph.inputs["images"]: images}
+        for node in graph.nodes:
+            first, *others = (live[x] for x in node.inputs)
+            _store(live, node.outputs, _step(node).run(see(node, first), *others))
+        return {name: live[y] for name, y in graph.outputs.items()}
+
+    return forward
 
 
 def _fused_conv(
@@ -110,7 +125,7 @@ def _can_fuse() -> bool:
 
 
 def _fused_steps(graph: Graph) -> list[_Step]:
-    uses = Counter([x for node in graph.nodes for x in node.inputs] + list(graph.outputs.values()))
+    uses = graph.uses()
     reader = {x: node for node in graph.nodes for x in node.inputs}
     steps, absorbed = [], set()
     for node in graph.nodes:

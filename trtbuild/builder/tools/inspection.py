@@ -16,6 +16,7 @@ from trtbuild.core.bundle.files import Bundle, is_bundle
 from trtbuild.core.bundle.manifest import Manifest, Patches, Quantization
 from trtbuild.core.bundle.options import BuildOptions, BuiltOptions
 from trtbuild.core.errors import InputError
+from trtbuild.core.plots import check_plot_path
 
 NO_TABLE = "An ONNX model has no layer table: TensorRT's parser reads it, and trtbuild does not."
 
@@ -57,16 +58,12 @@ def inspect_model(
 ) -> Inspection:
     """`options` are tried in place of a bundle's own. `plot` is a file for the memory by layer."""
     if plot:
-        from trtbuild.evaluation.plot import check_plot_path  # imports matplotlib
-
         check_plot_path(plot)
     if not model.exists():
         raise InputError(f"{model} does not exist.")
     bundle = Bundle.open(model) if is_bundle(model) else None
-    built, tried = (
-        bundle.manifest if bundle else None,
-        BuildOptions.parse(options, partial=bundle is not None),
-    )
+    built = bundle.manifest if bundle else None
+    tried = BuildOptions.parse(options, partial=bundle is not None)
     as_built = not (weights or tried.given())
     if built and built.is_onnx and as_built and not plot:
         return Inspection(built, [], None, [NO_TABLE])

@@ -1,13 +1,13 @@
 """Live activation memory by layer, as an image."""
 
-import io
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from trtbuild.builder.tools.inspection import Analysis
-from trtbuild.core.files import in_units, write_file
+from trtbuild.core.files import in_units
+from trtbuild.core.plots import save_figure
 
 
 def save_memory_plot(analysis: Analysis, path: Path) -> None:
@@ -30,6 +30,4 @@ def save_memory_plot(analysis: Analysis, path: Path) -> None:
     axes.yaxis.set_major_formatter(EngFormatter("B"))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    content = io.BytesIO()
-    figure.savefig(content, format=path.suffix[1:].lower())
-    write_file(path, content.getvalue())
+    save_figure(figure, path)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from trtbuild.builder.reference.network.readback import EvaluationError, Layer, ReadBack, evaluable_part
-from trtbuild.builder.reference.network.record import NetworkRecord, UnknownLayerError
+from trtbuild.builder.reference.network.readback import EvaluationError, ReadBack, evaluable_part
+from trtbuild.builder.reference.network.record import Layer, NetworkRecord, UnknownLayerError
 from trtbuild.runtime.selfcheck.compare import Outputs
 from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
 

@@ -15,7 +15,7 @@ from trtbuild.builder.graph import Graph, GraphError, prune, rewrite
 from trtbuild.builder.passes.detection import logit
 from trtbuild.builder.passes.inputs import as_one_image
 from trtbuild.builder.passes.sizes import at_sizes
-from trtbuild.builder.reference.meanings.primitives import MEANINGS
+from trtbuild.builder.reference.executor import differentiable
 from trtbuild.builder.samples import synthetic_images, variants
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.bundle.preprocess import Preprocess
@@ -45,16 +45,11 @@ def probe_images(graph: Graph, preprocess: Preprocess, options: BuildOptions) ->
 def _with_detections(graph: Graph, image: Pixels, target: float) -> Pixels:
     """Stops once a few anchors have a logit of `target`."""
     graph.outputs, graph.taps = {"logits": graph.taps["class_logits"]}, {}
-    graph = prune(graph)
-    constants = {x: torch.tensor(x.array) for x in graph.constants()}
+    forward = differentiable(prune(graph))
     pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2) / 255
     velocity = torch.zeros_like(pixels)
     for _ in range(_MOST_STEPS):
-        live = constants | {graph.inputs["images"]: pixels.requires_grad_()}
-        for node in graph.nodes:
-            made = MEANINGS[node.op](*(live[x] for x in node.inputs), **node.attrs)
-            live.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
-        best = live[graph.outputs["logits"]].amax(2)
+        best = forward(pixels.requires_grad_())["logits"].amax(2)
         shortfall = (target - best.topk(min(_ANCHORS, best.shape[1])).values).relu().sum()
         if not shortfall > 0 or not shortfall.requires_grad:
             break

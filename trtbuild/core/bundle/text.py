@@ -67,7 +67,7 @@ def _blanks(text: str) -> str:
 def read_names(path: Path) -> list[str]:
     """A name on each line; or JSON or YAML with a list or a mapping, which may be under `names`."""
     if path.suffix.lower() in (*YAML_SUFFIXES, ".json"):
-        document = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
+        document = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
         return names_in(document.get("names", document) if isinstance(document, dict) else document, path)
     text = read_text(path)
     try:
@@ -92,9 +92,9 @@ def names_in(written: Any, file: Path) -> list[str]:
     return names
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     text = read_text(path)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
+        raise InputError(f"{path.name} is not valid JSON: {error}.") from None

@@ -209,9 +209,7 @@ class Assembly(Graph):
             for kind, (first, *others) in self.unknown.items()
         ] + self.problems
         if lines:
-            shown, hidden = lines[:_MOST_LISTED], len(lines) - _MOST_LISTED
-            more = [f"and {hidden} more"] if hidden > 0 else []
-            raise InputError(f"{listed(heading, shown + more)}\n{advice}".strip())
+            raise InputError(f"{listed(heading, lines, _MOST_LISTED)}\n{advice}".strip())
 
     def _stand_in(self, x: Value, channels: int) -> Value:
         """A value of another width. It is never compiled: there is a problem to report."""

@@ -20,7 +20,7 @@ class Transform:
     size: tuple[int, int] | None = None
     """Of the input that it makes."""
     scaling: dict[str, Any] = field(default_factory=dict)
-    """Fields of `Letterbox`."""
+    """Fields of `Preprocess`."""
     normalisation: tuple[NDArray[np.float32], NDArray[np.float32]] | None = None
     """The mean and the deviation, each [3, 1, 1]."""
 

@@ -1,6 +1,5 @@
 """Hugging Face and timm folders, zipped or not. Only files with known names are read, and only as data."""
 
-import json
 import re
 import tempfile
 import zipfile
@@ -11,8 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtbuild.core.bundle.text import read_json
 from trtbuild.core.errors import InputError
-from trtbuild.core.files import open_archive, read_bytes, read_entry
+from trtbuild.core.files import open_archive, read_entry
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 Tensors = dict[str, NDArray[Any]]
@@ -57,13 +57,8 @@ def unpacked(path: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    content = read_bytes(path)
-    try:
-        document = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path.name} is not valid JSON: {error}.") from None
-    if not isinstance(document, dict):
+def read_config(path: Path) -> dict[str, Any]:
+    if not isinstance(document := read_json(path), dict):
         raise InputError(f"{path.name} holds a {type(document).__name__}, not a JSON object.")
     return document
 

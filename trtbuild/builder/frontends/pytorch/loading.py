@@ -62,5 +62,4 @@ def load_weights(module: torch.nn.Module, tensors: Tensors, name: str) -> None:
 
 def refuse_misfit(name: str, faults: Iterable[str]) -> None:
     if found := list(faults):
-        more = [f"and {len(found) - _MOST_LISTED} more"] * (len(found) > _MOST_LISTED)
-        raise InputError(listed(f"The weights are not those of {name}", found[:_MOST_LISTED] + more))
+        raise InputError(listed(f"The weights are not those of {name}", found, _MOST_LISTED))

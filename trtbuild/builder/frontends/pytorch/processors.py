@@ -1,4 +1,4 @@
-"""How one of transformers' image processors prepares an image, as the fields of a `Letterbox`."""
+"""How one of transformers' image processors prepares an image, as the fields of a `Preprocess`."""
 
 from collections.abc import Mapping
 from typing import Any

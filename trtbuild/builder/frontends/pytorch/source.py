@@ -16,7 +16,7 @@ from trtbuild.builder.frontends.onnx.description import METADATA_KEY
 from trtbuild.builder.frontends.onnx.read import from_onnx, refuse_options
 from trtbuild.builder.frontends.pytorch import require_extra
 from trtbuild.builder.frontends.pytorch.export import export_module, export_program
-from trtbuild.builder.frontends.pytorch.files import CONFIG, PROCESSOR, read_json, read_tensors, unpacked
+from trtbuild.builder.frontends.pytorch.files import CONFIG, PROCESSOR, read_config, read_tensors, unpacked
 from trtbuild.builder.frontends.pytorch.loading import Loaded, blamed_on_input
 from trtbuild.builder.frontends.pytorch.references import plain_name
 from trtbuild.builder.frontends.source import Source
@@ -47,8 +47,8 @@ def from_python(model: Any, options: BuildOptions) -> Source:
 def from_folder(path: Path, options: BuildOptions) -> Source:
     refuse_options(options)
     with unpacked(path) as folder:
-        config, tensors = read_json(folder / CONFIG), read_tensors(folder)
-        processor = read_json(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else None
+        config, tensors = read_config(folder / CONFIG), read_tensors(folder)
+        processor = read_config(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else None
     with blamed_on_input(f"{CONFIG} does not describe a model that can be made"):
         if config.get("model_type", "timm_wrapper") != "timm_wrapper":
             require_extra("A Hugging Face model", "transformers", "timm", "torchvision")

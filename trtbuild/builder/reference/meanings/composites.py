@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trtbuild.builder.graph.window import Window
 from trtbuild.builder.ops.geometry import prior_sizes
-from trtbuild.builder.ops.tensorflow import ONES, adjoint_shape, window_of
+from trtbuild.builder.ops.tensorflow import adjoint_shape, window_of
 
 
 def _addresses(offset: int, strides: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -22,7 +22,7 @@ def _addresses(offset: int, strides: Sequence[int], sizes: Sequence[int]) -> Ten
 
 
 def tensor_as_strided(
-    x: Tensor, *, sizes: Sequence[int], strides: Sequence[int], storage_offset: int = 0
+    x: Tensor, *, sizes: Sequence[int], strides: Sequence[int], storage_offset: int
 ) -> Tensor:
     return x.flatten().take(_addresses(storage_offset, strides, sizes))
 
@@ -60,7 +60,7 @@ def _taps(
 
 
 def dilation2d(
-    x: Tensor, filter: Tensor, *, padding: str, strides: Sequence[int] = ONES, rates: Sequence[int] = ONES
+    x: Tensor, filter: Tensor, *, padding: str, strides: Sequence[int], rates: Sequence[int]
 ) -> Tensor:
     window = window_of((*filter.shape, 1), {"padding": padding, "strides": strides, "dilations": rates})
     y = torch.full((len(x), *window.output_size(x.shape[1:3]), x.shape[3]), torch.finfo(x.dtype).min)
@@ -73,7 +73,7 @@ def convolution(op: str, data: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     """One matrix product for each tap, in NHWC. The adjoint walks the same taps the other way."""
     window, is_adjoint = window_of(filter.shape, attrs), op.endswith("BackpropInput")
     shape = (
-        adjoint_shape(window, data.shape, filter.shape[2], attrs.get("input_sizes"))
+        adjoint_shape(window, data.shape, filter.shape[2], attrs["input_sizes"])
         if is_adjoint
         else window.to_nchw(data.shape)
     )
@@ -100,16 +100,14 @@ def convolution(op: str, data: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
 def prior_box(feature: Tensor, image: Tensor, **attrs: Any) -> Tensor:
     centres, extents = [], []
     for axis, name in ((3, "w"), (2, "h")):
-        extents.append(max(attrs.get(f"image_{name}", 0), 0) or image.shape[axis])
-        step = max(attrs.get(f"step_{name}", 0), 0) or extents[-1] / feature.shape[axis]
-        centres.append(
-            (torch.arange(feature.shape[axis], dtype=torch.float64) + attrs.get("offset", 0.5)) * step
-        )
+        extents.append(max(attrs[f"image_{name}"], 0) or image.shape[axis])
+        step = max(attrs[f"step_{name}"], 0) or extents[-1] / feature.shape[axis]
+        centres.append((torch.arange(feature.shape[axis], dtype=torch.float64) + attrs["offset"]) * step)
     grid = torch.stack(torch.meshgrid(*centres, indexing="xy"), -1)[:, :, None]
     halves = torch.tensor(prior_sizes(attrs), dtype=torch.float64) / 2
     boxes = torch.cat([grid - halves, grid + halves], -1) / torch.tensor(extents * 2)
-    variances = torch.tensor(attrs.get("variances") or [0.1], dtype=torch.float64).expand_as(boxes)
-    return torch.stack([boxes.clamp(0, 1) if attrs.get("clip") else boxes, variances]).reshape(1, 2, -1, 1)
+    variances = torch.tensor(attrs["variances"] or [0.1], dtype=torch.float64).expand_as(boxes)
+    return torch.stack([boxes.clamp(0, 1) if attrs["clip"] else boxes, variances]).reshape(1, 2, -1, 1)
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
@@ -122,9 +120,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "PriorBox": prior_box,
     "Rank": lambda x: torch.tensor(x.ndim),
     "Raster": raster,
-    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end]),
+    "Shape": lambda x, *, start, end: torch.tensor(x.shape[start:end]),
     "SimpleUpsample": lambda x, bias, **_: (x[:, None] + bias).flatten(0, 1),
     "Size": lambda x: torch.tensor(x.numel()),
-    "Stack": lambda *parts, axis=0: torch.stack(parts, axis),
+    "Stack": lambda *parts, axis: torch.stack(parts, axis),
     "TensorAsStrided": tensor_as_strided,
 }

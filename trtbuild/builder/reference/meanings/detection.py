@@ -33,15 +33,10 @@ def _decoded(
     return [torch.cat([centres - before, centres + after], -1), *extras]
 
 
-def decode(
-    box_logits: Tensor,
-    class_logits: Tensor,
-    anchors: Tensor,
-    *extra_logits: Tensor,
-    extra: str | None = None,
-    direct: bool = False,
-    end_to_end: bool = False,
-) -> list[Tensor]:
+def decode(*head: Tensor, extra: str | None, direct: bool, end_to_end: bool, decoded: bool) -> list[Tensor]:
+    if decoded:
+        return list(head)
+    box_logits, class_logits, anchors, *extra_logits = head
     boxes, *extras = _decoded(box_logits, anchors, extra_logits, extra, direct)
     return [boxes, class_logits.sigmoid(), *extras]
 
@@ -78,10 +73,7 @@ def _padded_outputs(images: Sequence[Sequence[Tensor]], max_det: int) -> list[Te
 
 
 def detect(
-    box_logits: Tensor,
-    class_logits: Tensor,
-    anchors: Tensor,
-    *extra_logits: Tensor,
+    *head: Tensor,
     conf: float,
     iou: float,
     max_det: int,
@@ -90,7 +82,12 @@ def detect(
     multi_label: bool,
     extra: str | None = None,
     direct: bool = False,
+    decoded: bool = False,
 ) -> list[Tensor]:
+    if decoded:  # corners are distances from an anchor at the origin, with a stride of 1
+        origins = torch.tensor([0.0, 0, 1]).expand(head[0].shape[1], 3)
+        head = head[0] * torch.tensor([-1, -1, 1, 1]), head[1].logit(), origins
+    box_logits, class_logits, anchors, *extra_logits = head
     images = []
     for sides, logits, *extras in zip(box_logits, class_logits, *extra_logits, strict=True):
         (rows,) = torch.where(logits.amax(1).sigmoid() > conf)

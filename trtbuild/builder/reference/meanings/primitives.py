@@ -1,4 +1,4 @@
-"""What each op means, in torch. Signatures match the rules in `ops/`."""
+"""What each op means, in torch. Each is given every attribute of its rule in `ops/`, which has the defaults."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +13,7 @@ from trtbuild.builder.ops.quantized import FORMATS
 from trtbuild.builder.ops.shaping import reshaped
 from trtbuild.builder.ops.sizing import multiplied
 from trtbuild.builder.reference.meanings.composites import COMPOSITES
-from trtbuild.builder.reference.meanings.decoded import decode, detect
-from trtbuild.builder.reference.meanings.detection import efficient_nms
+from trtbuild.builder.reference.meanings.detection import decode, detect, efficient_nms
 from trtbuild.builder.reference.meanings.sizing import resize
 
 
@@ -31,10 +30,10 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    strides: Sequence[int] = (1, 1),
-    pads: Pads = (0, 0, 0, 0),
-    dilations: Sequence[int] = (1, 1),
-    groups: int = 1,
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    groups: int,
 ) -> Tensor:
     x, padding = padded(x, Window(weight.shape[2:], strides, pads, dilations).pads_for(x.shape[2:]), 0)
     return torch.conv2d(x, weight, bias, tuple(strides), padding, tuple(dilations), groups)
@@ -57,14 +56,7 @@ def batch_norm(
     return functional.batch_norm(x, mean, variance, scale, shift, eps=epsilon)
 
 
-def max_pool(
-    x: Tensor,
-    *,
-    kernel: Sequence[int],
-    strides: Sequence[int] = (1, 1),
-    pads: Pads = (0, 0, 0, 0),
-    fixed: bool = False,
-) -> Tensor:
+def max_pool(x: Tensor, *, kernel: Sequence[int], strides: Sequence[int], pads: Pads, fixed: bool) -> Tensor:
     pads = Window(kernel, strides, pads).pads_for(x.shape[2:])
     if all(pads[i] == pads[2 + i] <= kernel[i] // 2 for i in range(2)):
         return torch.max_pool2d(x, tuple(kernel), tuple(strides), tuple(pads[:2]))
@@ -72,14 +64,7 @@ def max_pool(
     return torch.max_pool2d(x, tuple(kernel), tuple(strides))
 
 
-def avg_pool(
-    x: Tensor,
-    *,
-    kernel: Sequence[int],
-    strides: Sequence[int] = (1, 1),
-    pads: Pads = (0, 0, 0, 0),
-    fixed: bool = False,
-) -> Tensor:
+def avg_pool(x: Tensor, *, kernel: Sequence[int], strides: Sequence[int], pads: Pads, fixed: bool) -> Tensor:
     top, left, bottom, right = Window(kernel, strides, pads).pads_for(x.shape[2:])
     total, taps = (
         functional.avg_pool2d(functional.pad(y, (left, right, top, bottom)), tuple(kernel), tuple(strides))
@@ -93,9 +78,9 @@ def deconv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    strides: Sequence[int] = (1, 1),
-    pads: Sequence[int] = (0, 0, 0, 0),
-    groups: int = 1,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    groups: int,
 ) -> Tensor:
     whole = torch.conv_transpose2d(x, weight, bias, stride=tuple(strides), groups=groups)
     return functional.pad(whole, (-pads[1], -pads[3], -pads[0], -pads[2]))
@@ -114,20 +99,22 @@ def reshape_from(x: Tensor, *likes: Tensor, shape: Sequence[int], factors: Seque
     return reshaped(x, shape=multiplied(shape, factors, [like.shape for like in likes]))
 
 
-def slice_(x: Tensor, *, axis: int, start: int, size: int, step: int = 1) -> Tensor:
+def slice_(x: Tensor, *, axis: int, start: int, size: int, step: int) -> Tensor:
     return (
         x.narrow(axis, start, size) if step == 1 else x.index_select(axis, start + step * torch.arange(size))
     )
 
 
-def pad(x: Tensor, *, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
+def pad(x: Tensor, *, before: Sequence[int], after: Sequence[int], value: float) -> Tensor:
     last_axis_first = [count for pair in reversed(list(zip(before, after, strict=True))) for count in pair]
     return functional.pad(x, last_axis_first, value=value)
 
 
-def gather(x: Tensor, indices: Tensor, *, axis: int, batched: bool = False) -> Tensor:
+def gather(x: Tensor, indices: Tensor, *, axis: int, batched: bool) -> Tensor:
     if batched:
-        return torch.stack([gather(item, own, axis=axis - 1) for item, own in zip(x, indices, strict=True)])
+        return torch.stack(
+            [gather(item, own, axis=axis - 1, batched=False) for item, own in zip(x, indices, strict=True)]
+        )
     return x.index_select(axis, indices.flatten()).reshape(
         x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
     )
@@ -137,7 +124,7 @@ def top_k(x: Tensor, *, k: int, axis: int) -> list[Tensor]:
     return [part.narrow(axis, 0, k) for part in x.sort(dim=axis, descending=True, stable=True)]
 
 
-def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+def layer_norm(x: Tensor, scale: Tensor, shift: Tensor, *, epsilon: float) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], scale, shift, epsilon)
 
 
@@ -161,16 +148,16 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "detect": detect,
     "div": div,
     "efficient_nms": efficient_nms,
-    "elu": lambda x, *, alpha=1: functional.elu(x, alpha),
+    "elu": lambda x, *, alpha: functional.elu(x, alpha),
     "equal": torch.eq,
     "gather": gather,
-    "gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
+    "gelu": lambda x, *, approximate: functional.gelu(x, approximate=approximate),
     "greater": torch.gt,
     "hardsigmoid": functional.hardsigmoid,
     "hardswish": functional.hardswish,
     "l2_normalize": lambda x, *, axis: functional.normalize(x, dim=axis),
     "layer_norm": layer_norm,
-    "leaky_relu": lambda x, *, slope=0.01: functional.leaky_relu(x, slope),
+    "leaky_relu": lambda x, *, slope: functional.leaky_relu(x, slope),
     "logical_and": torch.logical_and,
     "matmul": torch.matmul,
     "max_pool": max_pool,
@@ -183,9 +170,9 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "pow": torch.pow,
     "quantize": quantize,
     "quantized_conv": lambda *operands, format, scales, **geometry: conv(*operands, **geometry),
-    "reduce_max": lambda x, *, axis, keep=False: x.amax(axis, keep),
-    "reduce_mean": lambda x, *, axis, keep=False: x.mean(axis, keep),
-    "reduce_sum": lambda x, *, axis, keep=False: x.sum(axis, keep),
+    "reduce_max": lambda x, *, axis, keep: x.amax(axis, keep),
+    "reduce_mean": lambda x, *, axis, keep: x.mean(axis, keep),
+    "reduce_sum": lambda x, *, axis, keep: x.sum(axis, keep),
     "relu": torch.relu,
     "relu6": functional.relu6,
     "require_size": lambda x, like, **_: x,

@@ -14,8 +14,8 @@ def resize(
     *,
     mode: str,
     coordinates: str,
-    factors: Sequence[int] = (),
-    size: Sequence[int] = (),
+    factors: Sequence[int],
+    size: Sequence[int],
 ) -> Tensor:
     """torch's `interpolate` has neither TensorFlow's asymmetric blend nor its rounding."""
     for axis, count in enumerate(resized((x if like is None else like).shape, factors, size), 2):

@@ -10,11 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from trtbuild.builder.reference.network import arithmetic, shaping, windows  # noqa: F401 (they fill MEANINGS)
-from trtbuild.builder.reference.network.record import Layer, NetworkRecord, UnknownLayerError, read_network
+from trtbuild.builder.reference.network.record import Layer, NetworkRecord, UnknownLayerError
 from trtbuild.builder.reference.network.registry import MEANINGS, Meaning, choose, widened
 from trtbuild.core.errors import VerificationError
-
-__all__ = ["EvaluationError", "Layer", "NetworkRecord", "ReadBack", "UnknownLayerError", "read_network"]
 
 _DTYPES = {
     "FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "FP8": torch.float8_e4m3fn,
