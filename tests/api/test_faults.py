@@ -16,7 +16,7 @@ from tests.cluster.farm import Scaling, infer, listed
 from tests.store.test_store import add
 from tests.support.events import parse_events
 from tests.support.server import COMMAND, Server, assert_problem
-from trtbuild_api.http.routes.forms import read_order
+from trtbuild_api.http.routes.forms import read_build_request
 from trtbuild_api.service.jobs.watch import Watches
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
@@ -48,7 +48,7 @@ def test_many_photos_go_to_disk_as_they_arrive(tmp_path):
             "app": SimpleNamespace(state=SimpleNamespace(service=service)),
         }
         scope["headers"] = [(b"content-type", b"multipart/form-data; boundary=b")]
-        async with read_order(Request(scope, receive), ["calibration"]) as order:
+        async with read_build_request(Request(scope, receive), ["calibration"]) as order:
             return [x.file.read(1 << 20) == photo(k) for k, x in enumerate(order.uploads["calibration"])]
 
     body = chunks()

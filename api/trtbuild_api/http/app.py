@@ -16,12 +16,13 @@ from trtbuild_api.http.errors import DOCUMENTED, install_handlers
 from trtbuild_api.http.middleware import RequestMiddleware
 from trtbuild_api.http.processes.followers import Followers
 from trtbuild_api.http.routes import BUILDING, SERVING, UNCHECKED
+from trtbuild_api.http.server import Process
 from trtbuild_api.service.inference.catalog import BundleCatalog
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.settings import Settings
 
 
-class Application:
+class Application(Process):
     """A server's first process: its services, and the ASGI app in front of them.
 
     With `bundles` it serves only those. With none it has a store, and builds.
@@ -55,7 +56,6 @@ class Application:
         await self._followers.start(self.app)
 
     def drain(self) -> None:
-        """The server has stopped taking requests, and is about to wait for those that it has."""
         self._followers.drain()
         if self._building:
             self._building.watches.drain()
@@ -70,7 +70,7 @@ class Application:
 
 
 def _check_can_build() -> None:
-    if not all(map(importlib.util.find_spec, ("trtbuild.builder", "sqlalchemy", "torch"))):
+    if not all(map(importlib.util.find_spec, ("trtbuild.builder", "sqlalchemy"))):
         raise InputError(
             "This install does not build, so name the bundles to serve, as in `trtbuild serve best.trt`. "
             "A server that builds needs the full install: `pip install .` in trtbuild's repository."

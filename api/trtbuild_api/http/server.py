@@ -6,8 +6,9 @@ import logging
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,19 +22,19 @@ _GPU_CHECK_SECONDS = 0.5
 _log = logging.getLogger("trtbuild_api")
 
 
-class Process(Protocol):
-    """What a server runs: the first process's application, or a follower."""
+class Process(ABC):
+    """What one of a server's processes runs."""
 
-    @property
-    def app(self) -> ASGIApp: ...
+    app: ASGIApp
+    inference: InferenceService
 
-    @property
-    def inference(self) -> InferenceService: ...
-
+    @abstractmethod
     async def start(self) -> None: ...
 
-    def drain(self) -> None: ...
+    def drain(self) -> None:  # noqa: B027
+        """The server has stopped taking requests, and is about to wait for those that it has."""
 
+    @abstractmethod
     async def stop(self) -> None: ...
 
 
@@ -46,6 +47,7 @@ class Server(uvicorn.Server):
         self._process, self._on_ready = process, on_ready
         self._settings, self._gpus = process.inference.settings, process.inference.gpus
         app = counting_requests(process.app)
+        # The option names the protocol, and loading finds its class.
         (plain := uvicorn.Config(app, http="httptools", log_config=None)).load()
         limited: Any = functools.partial(LimitedConnection, plain.http_protocol_class, self._settings)
         config = uvicorn.Config(

@@ -53,7 +53,7 @@ LOADED_BYTES = Gauge("loaded_bytes", "Their estimated memory on each device.", *
 
 
 class NameTimers:
-    """The first `most` names that are used get series of their own, and the rest share one."""
+    """Times inference by the engine's name. The first `most` names get series of their own, and the rest share one."""
 
     def __init__(self, most: int) -> None:
         self._most, self._names = most, set[str]()
@@ -100,7 +100,7 @@ def _entry(level: str, logger: str, message: str) -> dict[str, Any]:
 
 
 def log_request(method: str, path: str, status: int, seconds: float) -> None:
-    """Lines go out together when the event loop is through its ready work. `logging` would write each alone."""
+    """Add a line to the access log. The lines of one turn of the event loop share a write, unlike `logging`'s."""
     if not _unwritten:
         asyncio.get_running_loop().call_soon(_write_requests)
     _unwritten.append(
@@ -128,7 +128,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure_logging(*, is_first: bool = True) -> None:
-    """Only a server's first process tells of its start and its end."""
+    """Log as JSON to stderr. Only a server's first process tells of its start and its end."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -26,7 +26,7 @@ def _default_data_dir() -> Path:
 
 
 class Limits(BaseSettings):
-    """Megabytes are MiB."""
+    """The bounds on what a client may ask for. Megabytes are MiB."""
 
     model_config = SettingsConfigDict(env_prefix="TRTBUILD_", env_ignore_empty=True)
 
@@ -55,7 +55,7 @@ class Limits(BaseSettings):
         return f"the server's limit of {getattr(self, name):,.10g} (TRTBUILD_{name.upper()})"
 
     def check(self, name: str, amount: float, what: str) -> None:
-        """`what` has a `{}` for the amount."""
+        """Refuse an amount that is over the limit `name`. `what` starts the message, with a `{}` for the amount."""
         if amount > getattr(self, name):
             raise LimitError(f"{what.replace('{}', f'{amount:,.0f}')}, over {self.describe(name)}.")
 
@@ -128,7 +128,7 @@ class Settings(Limits):
 
     @classmethod
     def read(cls, **flags: Any) -> Self:
-        """Flags that are not `None` win over the environment."""
+        """The settings of this environment, checked. Flags that are not `None` win over it."""
         try:
             settings = cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:

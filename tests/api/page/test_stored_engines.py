@@ -4,7 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.api.page.visitor import press, screenshot, visit
+from tests.api.page.visitor import BOXES, PHOTO, press, screenshot, visit
+from tests.support.server import Server
 
 
 def test_a_names_versions_roll_back_and_delete(browser, server, stock):
@@ -102,3 +103,14 @@ def test_every_one_of_many_engines_can_be_reached(browser, server, stock):
     with visit(browser, server, engine=oldest) as page:
         expect(page.locator("#engines option")).to_have_count(count)
         expect(page.locator("#versions h3")).to_contain_text("veteran")
+
+
+def test_a_server_of_named_bundles_offers_only_what_it_can_do(browser, bundle, tmp_path):
+    with Server(tmp_path, bundle.save(tmp_path / "yard.trt")) as server, visit(browser, server) as page:
+        expect(page.locator("#engines")).to_contain_text("yard")
+        page.locator("#photo").set_input_files(PHOTO)
+        expect(page.locator("#boxes div")).to_have_count(len(BOXES))
+        screenshot(page, "named-bundles.png")
+        expect(page.get_by_role("button", name=re.compile("Build|Download|Delete|Roll back"))).to_have_count(
+            0
+        )

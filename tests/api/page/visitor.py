@@ -31,7 +31,7 @@ def visit(browser, server, *, engine=None, width=1280, refusals=(), has_key=True
         )
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.goto(server.url)
-        expect(page.locator("[name=names]")).to_be_attached()
+        expect(page.locator("#server")).to_contain_text("serving on")  # the forms are made in the same step
         if engine:
             page.locator("#engines").select_option(engine)
         yield page

@@ -12,9 +12,9 @@ from typing import Any
 
 from trtbuild.facade import select_gpus
 from trtbuild_api.http.direct import with_direct_routes
-from trtbuild_api.http.processes.link import FIRST, Link, Meeting
+from trtbuild_api.http.processes.link import FIRST, Link, Peers
 from trtbuild_api.http.processes.relay import hand_over
-from trtbuild_api.http.server import Server, bind
+from trtbuild_api.http.server import Process, Server, bind
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.service import InferenceService
 
@@ -24,38 +24,35 @@ _REFRESH_SECONDS = 1
 class _FirstsCatalog:
     """The catalog of the first process, whose methods are called there."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
 
     @property
     def revision(self) -> int:
-        return self._meeting.revision[0]
+        return self._peers.revision[0]
 
     def __getattr__(self, method: str) -> Any:
-        return functools.partial(self._meeting.call, FIRST, "catalog", method)
+        return functools.partial(self._peers.call, FIRST, "catalog", method)
 
 
-class Follower:
+class Follower(Process):
     """Answers inference requests itself, and hands every other to the first process."""
 
     def __init__(
-        self, inference: InferenceService, meeting: Meeting, number: int, listener: socket.socket
+        self, inference: InferenceService, peers: Peers, number: int, listener: socket.socket
     ) -> None:
-        self.inference, self._meeting, self._number, self._listener = inference, meeting, number, listener
-        self.app = with_direct_routes(inference, functools.partial(hand_over, meeting))
+        self.inference, self._peers, self._number, self._listener = inference, peers, number, listener
+        self.app = with_direct_routes(inference, functools.partial(hand_over, peers))
 
     async def start(self) -> None:
         handlers: dict[str, Any] = {
             "metrics": self._metrics,
             "load": lambda _, engine_id: self.inference.engines.load(engine_id),
         }
-        self._answering = await self._meeting.answer(self._number, handlers)
+        self._answering = await self._peers.answer(self._number, handlers)
         self._refreshing = asyncio.create_task(self._keep_fresh())
         self._listener.listen()
-        await self._meeting.call(FIRST, "ready", self._number)
-
-    def drain(self) -> None:
-        """Nothing here waits for anything but its own requests."""
+        await self._peers.call(FIRST, "ready", self._number)
 
     async def stop(self) -> None:
         self._refreshing.cancel()
@@ -76,9 +73,9 @@ def main() -> None:
     settings, folder, number = pickle.load(sys.stdin.buffer)
     observe.configure_logging(is_first=False)
     listener = bind(settings, settings.port, joining=True)
-    meeting = Meeting(folder)
-    front = InferenceService(settings, select_gpus(settings.device), _FirstsCatalog(meeting))
-    server = Server(Follower(front, meeting, number, listener))
+    peers = Peers(folder)
+    inference = InferenceService(settings, select_gpus(settings.device), _FirstsCatalog(peers))
+    server = Server(Follower(inference, peers, number, listener))
 
     def stop_when_told() -> None:
         os.read(sys.stdin.fileno(), 1)

@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client import Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trtbuild_api.http.processes.link import FIRST, Link, Meeting
+from trtbuild_api.http.processes.link import FIRST, Link, Peers
 from trtbuild_api.http.processes.relay import take_over
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.catalog import Catalog
@@ -25,7 +25,7 @@ _log = logging.getLogger("trtbuild_api")
 
 
 class Followers:
-    """With one process there are none, and it does nothing."""
+    """The processes beside the first. With `--processes 1` there are none, and this does nothing."""
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._settings, self._catalog = settings, catalog
@@ -37,7 +37,7 @@ class Followers:
         self._is_stopping = False
 
     def publishing(self, app: ASGIApp) -> ASGIApp:
-        """A client that has been told of a change must find it in whichever process it asks next."""
+        """Middleware that shares the revision before each answer, so that the next request finds a change anywhere."""
 
         async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
             async def publish_and_send(message: Message) -> None:
@@ -50,10 +50,10 @@ class Followers:
         return wrapped
 
     async def start(self, app: ASGIApp) -> None:
-        """Returns when each is serving, or has failed to."""
+        """Start them, and return when each is serving, or has failed to."""
         if self._settings.processes == 1:
             return
-        self._meeting = Meeting(Path(tempfile.mkdtemp(prefix="trtbuild-")))
+        self._peers = Peers(Path(tempfile.mkdtemp(prefix="trtbuild-")))
         self._publish()
         handlers: dict[str, Any] = {
             "request": lambda link, scope: take_over(app, link, scope),
@@ -61,7 +61,7 @@ class Followers:
             "ready": self._note_ready,
         }
         self._tried = {number: asyncio.Event() for number in range(1, self._settings.processes)}
-        self._listener = await self._meeting.answer(FIRST, handlers)
+        self._listener = await self._peers.answer(FIRST, handlers)
         self._keepers = [asyncio.create_task(self._keep(number)) for number in self._tried]
         self._publisher = asyncio.create_task(self._keep_publishing())
         for tried in self._tried.values():
@@ -85,25 +85,25 @@ class Followers:
         await asyncio.wait(self._keepers)
         self._publisher.cancel()
         self._listener.close()
-        shutil.rmtree(self._meeting.folder, ignore_errors=True)
+        shutil.rmtree(self._peers.folder, ignore_errors=True)
 
     async def ask_all(self, name: str, *arguments: Any) -> None:
-        """Raises what one of them raised."""
-        await asyncio.gather(*(self._meeting.call(number, name, *arguments) for number in self._ready))
+        """Make that call in each follower. It raises what one of them raised."""
+        await asyncio.gather(*(self._peers.call(number, name, *arguments) for number in self._ready))
 
     async def metrics(self) -> list[Metric]:
-        """Counts never fall: a follower that is busy or dead stands at what it last reported."""
+        """Their metrics. One that is busy or dead stands at what it last reported, so that counts never fall."""
 
         async def update(number: int) -> None:
             with suppress(UnavailableError, TimeoutError):
-                asking = self._meeting.call(number, "metrics")
+                asking = self._peers.call(number, "metrics")
                 self._metrics[number] = await asyncio.wait_for(asking, _ANSWER_SECONDS)
 
         await asyncio.gather(*map(update, self._ready))
         return [*self._left_behind, *(metric for own in self._metrics.values() for metric in own)]
 
     def _publish(self) -> None:
-        self._meeting.revision[0] = self._catalog.revision
+        self._peers.revision[0] = self._catalog.revision
 
     async def _keep_publishing(self) -> None:
         while True:
@@ -122,7 +122,7 @@ class Followers:
                 *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
             )
             assert process.stdin is not None
-            process.stdin.write(pickle.dumps((self._settings, self._meeting.folder, number)))
+            process.stdin.write(pickle.dumps((self._settings, self._peers.folder, number)))
             if self._is_stopping:
                 process.stdin.close()
             status = await process.wait()

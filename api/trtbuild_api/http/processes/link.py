@@ -15,6 +15,8 @@ FIRST = 0
 
 
 class Link:
+    """One connection between two processes, which carries Python objects."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.close = writer.close
@@ -38,8 +40,8 @@ Handler = Callable[..., Awaitable[Any]]
 """It is given the link, and then the call's arguments."""
 
 
-class Meeting:
-    """The folder where the processes find each other, by number."""
+class Peers:
+    """A server's processes. Each listens on a socket in `folder` that is named by its number."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -7,20 +7,22 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trtbuild_api.http.errors import as_response
-from trtbuild_api.http.processes.link import FIRST, Link, Meeting
+from trtbuild_api.http.processes.link import FIRST, Link, Peers
 from trtbuild_api.service.problems import UnavailableError, problem_for
 
 _WANT = "want"
 
 
-async def hand_over(meeting: Meeting, scope: Scope, receive: Receive, send: Send) -> None:
+async def hand_over(peers: Peers, scope: Scope, receive: Receive, send: Send) -> None:
+    """A follower's side: have the first process answer this request."""
+
     async def fetch() -> None:
         with suppress(OSError):
             await link.send(await receive())
 
     has_begun, fetching = False, list[asyncio.Task[None]]()
     try:
-        async with meeting.calling(FIRST, "request", scope) as link:
+        async with peers.calling(FIRST, "request", scope) as link:
             while message := await link.receive():
                 if message == _WANT:
                     fetching = [asyncio.create_task(fetch())]
@@ -36,6 +38,7 @@ async def hand_over(meeting: Meeting, scope: Scope, receive: Receive, send: Send
 
 
 async def take_over(app: ASGIApp, link: Link, scope: Scope) -> None:
+    """The first process's side: run a follower's request through `app`."""
     wanted: asyncio.Task[Message] | None = None
 
     async def ask() -> Any:

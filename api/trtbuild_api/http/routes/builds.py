@@ -8,30 +8,25 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.datastructures import UploadFile
 
-from trtbuild_api.http.routes.building import Running
-from trtbuild_api.http.routes.common import Cursor, Limit, header
-from trtbuild_api.http.routes.filters import ByHash, ByName, ByStatus, ByTags
-from trtbuild_api.http.routes.forms import FILE_FIELDS, Order, read_order, request_body
-from trtbuild_api.http.routes.progress import EVENTS, Wait, events_of, log_of, waited
+from trtbuild.facade import json_schema
+from trtbuild_api.http.routes.common import ByHash, ByName, ByStatus, ByTags, Cursor, Limit
+from trtbuild_api.http.routes.forms import FILE_FIELDS, BuildRequest, read_build_request, request_body
+from trtbuild_api.http.routes.jobs import EVENTS, Running, Wait, accepted, events_of, log_of, started
 from trtbuild_api.service.building import BuildService
 from trtbuild_api.service.ids import check_tags
 from trtbuild_api.service.problems import ConflictError
-from trtbuild_api.service.schemas import Build, Engine, Page
+from trtbuild_api.service.schemas import Build, Engine, Page, Worker
 from trtbuild_api.service.store.bundles import zipped_source
 
 router = APIRouter(prefix="/v1", tags=["builds"])
-_LOCATION = header("Location", "The build's path.")
-STARTED: dict[int | str, dict[str, Any]] = {
-    200: {"model": Build, "description": "With `wait`: the build has ended. See its `status`."} | _LOCATION,
-    202: _LOCATION,
-}
+STARTED = started(Build)
 
 
 @router.post("/builds", status_code=202, responses=STARTED, openapi_extra=request_body(FILE_FIELDS))
 async def create_build(request: Request, response: Response, service: Running, wait: Wait = False) -> Build:
     """Upload weights and build an engine. Unusable weights or options are refused at once."""
-    async with service.intake.place(), read_order(request, list(FILE_FIELDS)) as order:
-        build = await service.intake.submit(*order)
+    async with service.intake.place(), read_build_request(request, list(FILE_FIELDS)) as asked:
+        build = await service.intake.submit(*asked)
     return await answer(build, request, response, service, wait)
 
 
@@ -43,28 +38,25 @@ async def rebuild_engine(
 ) -> Build:
     """Build from an engine's stored weights, with its options and then these. No name moves unless `name` says so."""
     engine = await asyncio.to_thread(service.store.engines.get, ref)
-    async with service.intake.place(), read_order(request, ["calibration"]) as order:
-        build = await submit_rebuild(service, engine, order)
+    async with service.intake.place(), read_build_request(request, ["calibration"]) as asked:
+        build = await submit_rebuild(service, engine, asked)
     return await answer(build, request, response, service, wait)
 
 
-async def submit_rebuild(service: BuildService, engine: Engine, order: Order) -> Build:
-    about = order.about._replace(rebuilt_from=engine.id)
+async def submit_rebuild(service: BuildService, engine: Engine, asked: BuildRequest) -> Build:
+    about = asked.about._replace(rebuilt_from=engine.id)
     if engine.build_ids:
         first = await asyncio.to_thread(service.store.builds.get, engine.build_ids[0])
         about = about._replace(source_sha256=first.source_sha256, weights_sha256=first.weights_sha256)
     weights = await service.intake.on_storage(zipped_source, service.store, engine.id)
     model = UploadFile(io.BytesIO(weights), filename=f"{engine.id}.zip")
-    return await service.intake.submit(order.uploads | {"model": [model]}, order.variants, order.name, about)
+    return await service.intake.submit(asked.uploads | {"model": [model]}, asked.variants, asked.name, about)
 
 
 async def answer(
     build: Build, request: Request, response: Response, service: BuildService, wait: bool
 ) -> Build:
-    service.builds.wake()
-    response.headers["Location"] = f"/v1/builds/{build.id}"
-    if wait:
-        build = await waited(request, response, service, service.store.builds, build)
+    build = await accepted(build, service.store.builds, request, response, wait)
     if build.move and build.move.refused:
         raise ConflictError(build.error)
     return build
@@ -104,3 +96,15 @@ def get_log(id: str, service: Running) -> str:
 def get_events(id: str, service: Running) -> StreamingResponse:
     """Server-sent events: `progress` from the start, and `status` at each change. The last ends the stream."""
     return events_of(service, service.store.builds, id)
+
+
+@router.get("/workers")
+def list_workers(service: Running, cursor: Cursor = None, limit: Limit = 50) -> Page[Worker]:
+    """The live workers, newest first. With no broker, a server is its own worker."""
+    return service.store.workers.page(cursor, limit)
+
+
+@router.get("/graph.schema.json")
+def graph_schema() -> dict[str, Any]:
+    """The JSON Schema of graph JSON."""
+    return json_schema()

@@ -3,8 +3,7 @@
 from fastapi import APIRouter
 
 from trtbuild_api.http.context import Inference
-from trtbuild_api.http.routes.common import Cursor, Limit
-from trtbuild_api.http.routes.filters import ByName, ByTags, Target
+from trtbuild_api.http.routes.common import ByName, ByTags, Cursor, Limit, Target
 from trtbuild_api.service.ids import check_tags
 from trtbuild_api.service.schemas import Engine, Page
 from trtbuild_api.service.targets import engine_for_target

@@ -1,27 +1,21 @@
 """Score a stored engine on an uploaded dataset."""
 
 import asyncio
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from trtbuild_api.http.routes.building import Running
-from trtbuild_api.http.routes.common import Cursor, Limit, header
-from trtbuild_api.http.routes.filters import ByHash, ByStatus
+from trtbuild_api.http.routes.common import ByHash, ByStatus, Cursor, Limit
 from trtbuild_api.http.routes.forms import DATASET_BODY, read_dataset
-from trtbuild_api.http.routes.progress import EVENTS, Wait, events_of, log_of, waited
+from trtbuild_api.http.routes.jobs import EVENTS, Running, Wait, accepted, events_of, log_of, started
 from trtbuild_api.service.schemas import Evaluation, Page
 
 router = APIRouter(prefix="/v1", tags=["evaluations"])
-_LOCATION = header("Location", "The evaluation's path.")
-_STARTED: dict[int | str, dict[str, Any]] = {
-    200: {"model": Evaluation, "description": "With `wait`: it has ended. See its `status`."} | _LOCATION,
-    202: _LOCATION,
-}
 
 
-@router.post("/engines/{ref}/evaluations", status_code=202, responses=_STARTED, openapi_extra=DATASET_BODY)
+@router.post(
+    "/engines/{ref}/evaluations", status_code=202, responses=started(Evaluation), openapi_extra=DATASET_BODY
+)
 async def create_evaluation(
     ref: str, request: Request, response: Response, service: Running, wait: Wait = False
 ) -> Evaluation:
@@ -29,11 +23,7 @@ async def create_evaluation(
     engines = await asyncio.to_thread(service.store.engines.all_of, ref)
     async with service.intake.place(), read_dataset(request) as (dataset, options):
         evaluation = await service.intake.submit_evaluation(engines, dataset, options)
-    service.builds.wake()
-    response.headers["Location"] = f"/v1/evaluations/{evaluation.id}"
-    if not wait:
-        return evaluation
-    return await waited(request, response, service, service.store.evaluations, evaluation)
+    return await accepted(evaluation, service.store.evaluations, request, response, wait)
 
 
 @router.get("/engines/{ref}/evaluations")

@@ -36,7 +36,9 @@ _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 _MOST_JSON_BYTES, _MOST_TARGETS = 1 << 20, 16
 
 
-class Order(NamedTuple):
+class BuildRequest(NamedTuple):
+    """The arguments of `Intake.submit`."""
+
     uploads: dict[str, list[UploadFile]]
     variants: list[BuildOptions]
     """The options, once for each target."""
@@ -83,12 +85,12 @@ def request_body(file_fields: Iterable[str]) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def read_order(request: Request, file_fields: Sequence[str]) -> AsyncIterator[Order]:
+async def read_build_request(request: Request, file_fields: Sequence[str]) -> AsyncIterator[BuildRequest]:
     if "model" in file_fields or request.headers.get("content-type", "").lower().startswith(_FORMS):
         async with spooled_form(request) as form:
-            yield _order(form.multi_items(), file_fields)
+            yield _build_request(form.multi_items(), file_fields)
     else:
-        yield _order((await _json_object(request)).items(), file_fields)
+        yield _build_request((await _json_object(request)).items(), file_fields)
 
 
 @asynccontextmanager
@@ -150,7 +152,7 @@ def _sorted(
     return uploads, fields
 
 
-def _order(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> Order:
+def _build_request(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> BuildRequest:
     uploads, fields = _sorted(items, file_fields)
     targets, tags = fields.pop("target", []), check_tags(fields.pop("tags", []))
     try:
@@ -169,4 +171,4 @@ def _order(items: Iterable[tuple[str, Any]], file_fields: Sequence[str]) -> Orde
     variants = [
         BuildOptions.parse(fields | {"target": target}, partial=True) for target in distinct or [None]
     ]
-    return Order(uploads, variants, name, About(tags, force))
+    return BuildRequest(uploads, variants, name, About(tags, force))

@@ -5,10 +5,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.builds import STARTED, answer, submit_rebuild
-from trtbuild_api.http.routes.forms import Order
-from trtbuild_api.http.routes.progress import Wait
+from trtbuild_api.http.routes.forms import BuildRequest
+from trtbuild_api.http.routes.jobs import Running, Wait
 from trtbuild_api.service.schemas import Build, Pruned, PruneRule
 from trtbuild_api.service.store.builds import About
 from trtbuild_api.service.store.pruning import prune
@@ -30,8 +29,8 @@ async def upgrade_name(
             old.options, await asyncio.to_thread(service.intake.live_capabilities), service.gpus
         )
         async with service.intake.place():
-            order = Order({}, variants, name, About(tags=old.tags, replaces=old.id))
-            build = await submit_rebuild(service, engine, order)
+            asked = BuildRequest({}, variants, name, About(tags=old.tags, replaces=old.id))
+            build = await submit_rebuild(service, engine, asked)
     return await answer(build, request, response, service, wait)
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Query
 
-from trtbuild_api.http.routes.building import Running
 from trtbuild_api.http.routes.common import Cursor, Limit
+from trtbuild_api.http.routes.jobs import Running
 from trtbuild_api.service.building import BuildService
 from trtbuild_api.service.schemas import MovedName, Name, NameHistory, NameTarget, Page
 from trtbuild_api.service.upgrades import mark_names

@@ -5,9 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from trtbuild_api.http.routes.building import Running
-from trtbuild_api.http.routes.common import returns
-from trtbuild_api.http.routes.filters import Target
+from trtbuild_api.http.routes.common import Target, returns
+from trtbuild_api.http.routes.jobs import Running
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.store.bundles import open_bundle, zipped
 

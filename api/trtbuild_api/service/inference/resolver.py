@@ -1,4 +1,4 @@
-"""From an id or a name to an engine, from memory whenever that is right, or the database does not answer."""
+"""Find the engine of an id or a name. A loaded engine keeps answering while the database does not."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ class _Lookup(NamedTuple):
 
 
 class Resolver:
-    """Use it from the event loop only."""
+    """A cache of lookups in the catalog, good until its revision changes. Use it from the event loop only."""
 
     def __init__(
         self,

@@ -1,8 +1,8 @@
-"""A job's log and events, the same for a build and for an evaluation."""
+"""What the routes that need the store share: the service, and how a build or an evaluation is started and followed."""
 
 from typing import Annotated, Any
 
-from fastapi import Query, Request, Response
+from fastapi import Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from trtbuild_api.http.disconnects import WhileConnected
@@ -27,14 +27,36 @@ EVENTS = returns("text/event-stream", _EVENT)
 Wait = Annotated[bool, Query(description="Answer when it ends, or with 202 if the server stops first.")]
 
 
-async def waited(
-    request: Request, response: Response, service: BuildService, jobs: Jobs[Record], job: Record
+async def _service(request: Request) -> BuildService:
+    service: BuildService = request.app.state.service
+    return service
+
+
+Running = Annotated[BuildService, Depends(_service)]
+
+
+def started(job: type[Record]) -> dict[int | str, dict[str, Any]]:
+    """For OpenAPI: the answers of a route that starts a job."""
+    location = {"description": "The job's path.", "required": True, "schema": {"type": "string"}}
+    accepted: dict[str, Any] = {"headers": {"Location": location}}
+    ended = {"model": job, "description": "With `wait`: it has ended. See its `status`."}
+    return {200: accepted | ended, 202: accepted}
+
+
+async def accepted(
+    job: Record, jobs: Jobs[Record], request: Request, response: Response, wait: bool
 ) -> Record:
-    """200 once the job has ended. The answer stays a 202 if the server stops first."""
-    with WhileConnected(request):  # the job itself goes on
-        job = await service.watches.wait(jobs, job)
-    if job.status not in UNFINISHED:
-        response.status_code = 200
+    """202 for a job that was submitted. With `wait` it is 200 once the job has ended, unless the server stops first."""
+    service = await _service(request)
+    service.builds.wake()
+    response.headers["Location"] = (
+        f"/v1/{'builds' if jobs is service.store.builds else 'evaluations'}/{job.id}"
+    )
+    if wait:
+        with WhileConnected(request):  # the job itself goes on
+            job = await service.watches.wait(jobs, job)
+        if job.status not in UNFINISHED:
+            response.status_code = 200
     return job
 
 
