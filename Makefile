@@ -9,7 +9,7 @@ OLDEST_LEAN := $(if $(findstring Linux x86_64,$(shell uname -sm)),$(VENV)/oldest
 # The tests start hundreds of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-models test-cluster test-gpu test-image gpu-report lint oracle bench schema
+.PHONY: demo install test test-models test-cluster test-gpu test-image test-runtime gpu-report lint oracle bench schema
 
 demo: $(VENV)/.test
 	@$(BIN)/python -m examples.demo $(if $(WEIGHTS),--weights "$$WEIGHTS") $(if $(IMAGE),--image "$$IMAGE")
@@ -33,6 +33,10 @@ test-gpu: $(VENV)/.test
 # Builds the container image and serves from it, with Docker or else buildah. It fetches several GB.
 test-image: $(VENV)/.test
 	$(BIN)/python -m pytest --image tests/image $(PYTEST_ARGS)
+
+# Installs ./runtime with pip in a new environment, and serves from it.
+test-runtime: $(VENV)/.test
+	$(BIN)/python -m pytest --install tests/install $(PYTEST_ARGS)
 
 gpu-report: $(VENV)/.test $(VENV)/.oracle $(VENV)/.sahi
 	$(BIN)/python -m benchmarks.gpu_report $(REPORT_ARGS)

@@ -8,8 +8,10 @@ import argparse
 import re
 import tomllib
 from pathlib import Path
+from typing import Any
 
-PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
+ROOT = Path(__file__).parents[1]
+INSTALLS = {"full": ROOT, "runtime": ROOT / "runtime"}
 # `{}` is the range of versions that pyproject.toml asks for.
 CUDA_12 = {
     "cuda-bindings": "cuda-bindings>=12.9,<13",
@@ -30,14 +32,25 @@ def for_cuda_12(requirement: str) -> str:
     return CUDA_12[name] and CUDA_12[name].format(package.removeprefix(name)) + semicolon + marker
 
 
+def read_project(install: str) -> dict[str, Any]:
+    return tomllib.loads((INSTALLS[install] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+
 def main() -> None:
-    project = tomllib.loads(PYPROJECT.read_text(encoding="utf-8"))["project"]
-    extras = project["optional-dependencies"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--install", choices=list(INSTALLS), default="full")
     parser.add_argument("--cuda", choices=["12", "13"], default="13", help="12 is for drivers before r580")
-    parser.add_argument("--extras", nargs="+", choices=list(extras), default=[])
+    parser.add_argument(
+        "--extras",
+        nargs="+",
+        choices=list(read_project("full")["optional-dependencies"]),
+        default=[],
+        help="runtime skips those that are only for building",
+    )
     asked = parser.parse_args()
-    for requirement in project["dependencies"] + [line for name in asked.extras for line in extras[name]]:
+    project = read_project(asked.install)
+    extras = [line for name in asked.extras for line in project["optional-dependencies"].get(name, [])]
+    for requirement in project["dependencies"] + extras:
         if wanted := for_cuda_12(requirement) if asked.cuda == "12" else requirement:
             print(wanted)
 

@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--cluster", action="store_true", help="run the tests marked cluster, and only those")
     parser.addoption("--image", action="store_true", help="also run the tests that build the container image")
+    parser.addoption("--install", action="store_true", help="also run the tests that install with pip")
     parser.addoption("--full", action="store_true", help="use all the test data, not a fixed subset of it")
 
 
@@ -58,8 +59,9 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path == Path(__file__).parent / "image" and not config.getoption("--image"):
-        return True
+    for name in ("image", "install"):
+        if collection_path == Path(__file__).parent / name and not config.getoption(f"--{name}"):
+            return True
 
 
 def needs_services(item):

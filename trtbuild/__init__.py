@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trtbuild.core.errors import BuildError, DeviceError, InputError, TrtbuildError, VerificationError
+from trtbuild.core.install import require_full_install
 from trtbuild.version import __version__
 
 if TYPE_CHECKING:
@@ -45,4 +46,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trtbuild' has no attribute {name!r}")
+    if name == "build":
+        require_full_install("trtbuild.build")
     return getattr(importlib.import_module(f"trtbuild.{_HOMES[name]}"), name)

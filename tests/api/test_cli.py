@@ -11,7 +11,7 @@ from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.server import cli
 from trtbuild_api.cli import app
-from trtbuild_api.cli.output import one_line, say
+from trtbuild_api.output import one_line, say
 
 
 @pytest.fixture(scope="module")

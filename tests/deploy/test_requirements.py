@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from tests.deploy.tools import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+RUNTIME = tomllib.loads((ROOT / "runtime/pyproject.toml").read_text())
 EXTRAS = PROJECT["optional-dependencies"]
 
 
@@ -20,7 +21,7 @@ def in_the_image(**arguments):
     """Runs the Dockerfile's own command, on this checkout."""
     text = (ROOT / "Dockerfile").read_text()
     command = re.search(r"RUN (case .*?) >/requirements.txt", text, re.DOTALL)[1]
-    arguments = {"EXTRAS": re.search(r'ARG EXTRAS="(.*)"', text)[1]} | arguments
+    arguments = {"EXTRAS": re.search(r'ARG EXTRAS="(.*)"', text)[1], "INSTALL": "full"} | arguments
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
     shell = ["sh", "-c", command.replace("/src/", "")]
     return subprocess.run(shell, cwd=ROOT, env=arguments | path, capture_output=True, text=True)
@@ -31,6 +32,27 @@ def test_cuda_13_is_what_pip_would_install(flavor, more):
     extras = [line for name in ("cluster", "onnx", "models", "video") for line in EXTRAS[name]]
     wanted = [*PROJECT["dependencies"], *extras, *more]
     assert in_the_image(FLAVOR=flavor, CUDA="13").stdout.splitlines() == wanted
+
+
+def test_the_runtime_image_gets_the_runtime_and_the_extras_that_it_has():
+    project = RUNTIME["project"]
+    extras = [line for name in ("onnx", "video") for line in project["optional-dependencies"][name]]
+    printed = in_the_image(INSTALL="runtime", FLAVOR="rtx", CUDA="13").stdout
+    assert printed.splitlines() == [*project["dependencies"], *extras]
+
+
+def test_the_runtime_asks_for_the_same_versions_as_the_full_install():
+    project = RUNTIME["project"]
+    different = set(project["dependencies"]) - {*PROJECT["dependencies"], *EXTRAS["onnx"]}
+    assert [Requirement(line).name for line in different] == ["onnx-ir"]
+    assert all(set(lines) <= set(EXTRAS[name]) for name, lines in project["optional-dependencies"].items())
+    assert all(project[key] == PROJECT[key] for key in ("name", "requires-python", "scripts"))
+
+
+def test_the_runtime_has_all_of_the_library_but_building_and_evaluation():
+    included = RUNTIME["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    names = {path.name for path in (ROOT / "trtbuild").iterdir()} - {"builder", "evaluation", "__pycache__"}
+    assert {x for x in included.values() if x.startswith("trtbuild/")} == {f"trtbuild/{x}" for x in names}
 
 
 def test_cuda_12_replaces_each_package_that_is_built_for_cuda_13_and_leaves_nvjpeg_out():

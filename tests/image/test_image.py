@@ -25,7 +25,7 @@ PICTURE, BOXES, LABELS = shapes.scene(0)
 def context(tmp_path_factory):
     """A copy of the project, which a test may change."""
     folder = tmp_path_factory.mktemp("context")
-    for name in ("trtbuild", "api", "plugins", "deploy"):
+    for name in ("trtbuild", "api", "plugins", "deploy", "runtime"):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("Dockerfile", ".dockerignore", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)

@@ -52,6 +52,8 @@ class Settings:
     """Every call on a context fails with an illegal address."""
     idle: bool = False
     """Work is checked and counted but never done, and memory reads as zeros: for timing the host's side."""
+    evaluator: str | None = None
+    """A Python with torch, in whose process engines compute. They can then have no plugin layers."""
     plans: str = "plans"
     """The folder, from the machine's own, that holds the network of each plan."""
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.simulated import efficient_nms, plugins
-from tests.simulated.machine import write_atomically
+from tests.simulated import efficient_nms, evaluator, plugins
+from tests.simulated.machine import State, write_atomically
 
 DTYPES = {
     "FLOAT": "float32", "HALF": "float16", "INT64": "int64", "INT32": "int32", "INT8": "int8", "UINT8": "uint8",
@@ -41,6 +41,8 @@ class Plan:
 
     def evaluate(self, inputs, run_plugin):
         """`run_plugin(index, arrays)` gives the outputs of a layer that is one of our plugins."""
+        if python := State.machine and State.machine.settings.evaluator:
+            return evaluator.evaluate(python, self.network, inputs)
         import torch  # late, so that an idle device can show that the runtime needs none
 
         from trtbuild.builder.reference.network.readback import ReadBack

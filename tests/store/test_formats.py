@@ -34,7 +34,7 @@ def test_format_1_keeps_its_unfinished_builds(tmp_path):
     [{"database_url": "postgresql://127.0.0.1:1/x"}, {"storage_url": "s3://x?endpoint=http://127.0.0.1:1"}],
 )
 def test_half_a_move_is_refused(url, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtbuild_api.service.store.store.require_extra", lambda: None)
+    monkeypatch.setattr("trtbuild_api.service.store.store.require_extra", lambda *_: None)
     shutil.unpack_archive(ARCHIVE, tmp_path, filter="data")
     with pytest.raises(trtbuild.InputError, match="trtbuild migrate"):
         Store(Settings(data_dir=tmp_path, **url))

@@ -12,9 +12,10 @@ from typing import Annotated
 import typer
 
 from trtbuild import TrtbuildError, __version__
-from trtbuild_api.cli.output import plain
+from trtbuild.core.install import is_full_install, require_full_install
 from trtbuild_api.cli.progress import show_warnings
 from trtbuild_api.cli.usage import Command
+from trtbuild_api.output import plain
 
 _COMMANDS = {
     "build": "build.build",
@@ -31,6 +32,7 @@ _COMMANDS = {
     "eval": "evaluate.evaluate",
     "export-triton": "export_triton.export_triton",
 }
+_IN_RUNTIME = ("predict", "serve", "upgrade", "prune", "bench")
 
 
 def _print_version(asked: bool) -> None:
@@ -71,9 +73,11 @@ def __getattr__(name: str) -> typer.Typer:
 def main() -> None:
     show_warnings()
     gc.set_threshold(200_000)  # imports make many objects and no garbage
-    app = _app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)
+    usable = _COMMANDS.keys() if is_full_install() else _IN_RUNTIME
     try:
-        app(prog_name="trtbuild")
+        if (asked := _COMMANDS.keys() & sys.argv[1:2]).difference(usable):
+            require_full_install(f"`trtbuild {sys.argv[1]}`")
+        _app(asked or usable)(prog_name="trtbuild")
     except (TrtbuildError, OSError) as error:
         sys.exit(f"error: {plain(str(error))}")
     finally:

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from trtbuild import Bundle, facade
-from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, say
+from trtbuild import Bundle
+from trtbuild_api.cli.flags import AsJson, BundlePath, Device
+from trtbuild_api.output import describe_device, say
 
 
 def bench(
@@ -22,9 +23,11 @@ def bench(
 
     It times the bare engine on a GPU, `infer` on host tensors, and `predict` on decoded images.
     """
+    from trtbuild.timing import time_stages
+
     opened = Bundle.open(bundle)
     manifest = opened.manifest
-    device, stages = facade.time_stages(opened, device, batch, runs, image)
+    device, stages = time_stages(opened, device, batch, runs, image)
     if as_json:
         print(json.dumps({"device": device, "batch": batch, "runs": runs, "stages": stages}))
         return

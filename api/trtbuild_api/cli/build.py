@@ -9,10 +9,10 @@ import typer
 import trtbuild
 from trtbuild import BuildOptions
 from trtbuild.facade import check_destination
-from trtbuild_api.cli.inspect import quantization_rows, verification_rows
-from trtbuild_api.cli.layers import patch_rows
-from trtbuild_api.cli.output import say, tell
+from trtbuild_api.cli.flags import Weights
 from trtbuild_api.cli.progress import show_progress
+from trtbuild_api.cli.reports import all_notes, patch_rows, quantization_rows, verification_rows
+from trtbuild_api.output import say, tell
 
 _SCHEMAS = BuildOptions.model_json_schema()["properties"]
 _PANELS = {
@@ -32,7 +32,7 @@ def build(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The bundle's folder. Default: MODEL.trt here.")
     ] = None,
-    weights: Annotated[Path | None, typer.Option(help="The tensors for graph JSON.")] = None,
+    weights: Weights = None,
     calibration: Annotated[
         list[Path] | None,
         typer.Option(
@@ -63,7 +63,7 @@ def build(
         *verification_rows(manifest),
     ):
         tell(f"{heading}: {text}")
-    for note in (*manifest.verification.notes, *manifest.assumptions, *manifest.notes):
+    for note in all_notes(manifest):
         tell(f"Note: {note}")
     say(str(output))
 

@@ -2,16 +2,25 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trtbuild import InputError
-from trtbuild_api.cli.output import say, tell
-from trtbuild_api.service.cluster import require_extra
+from trtbuild_api.output import say, tell
+
+if TYPE_CHECKING:
+    from trtbuild_api.service.settings import Settings
 
 _DATA_DIR = "~/.local/share/trtbuild"
-_NO_LISTENER = "127.0.0.1"  # these commands open no port, so a TRTBUILD_HOST meant for `serve` needs no keys
+StoreDir = Annotated[Path | None, typer.Option(help="The embedded store.", show_default=_DATA_DIR)]
+
+
+def _settings(**flags: Any) -> "Settings":
+    from trtbuild_api.service.settings import Settings
+
+    # These commands open no port, so a TRTBUILD_HOST that is meant for `serve` needs no keys.
+    return Settings.read(host="127.0.0.1", **flags)
 
 
 def worker(
@@ -29,14 +38,13 @@ def worker(
     """
     from trtbuild_api.service.jobs.capabilities import local_capabilities
     from trtbuild_api.service.observe import configure_logging
-    from trtbuild_api.service.settings import Settings
+    from trtbuild_api.service.store import Store
 
-    settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir, parallel_builds=concurrency)
+    settings = _settings(data_dir=data_dir, parallel_builds=concurrency)
     if not settings.broker_url:
         raise InputError(
             "A worker needs TRTBUILD_BROKER_URL, TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL."
         )
-    require_extra()
     possible = list(local_capabilities())
     targets = {name.strip() for entry in target or () for name in entry.split(",")}
     capabilities = [
@@ -46,24 +54,22 @@ def worker(
         asked = " ".join(filter(None, [flavor, ", ".join(sorted(targets))])) or "anything"
         can = ", ".join(f"{x.flavor} {x.target}" for x in possible) or "nothing, with no TensorRT"
         raise InputError(f"This machine cannot build {asked}. It can build: {can}.")
-    from trtbuild_api.service.cluster.worker import run_worker
-
     configure_logging()
-    run_worker(settings, capabilities)
+    with closing(Store(settings)) as store:  # first, because it names the extra if that is missing
+        from trtbuild_api.service.cluster.worker import Worker
+
+        Worker(store, settings, capabilities).run()
 
 
-def migrate(
-    data_dir: Annotated[Path | None, typer.Option(help="The embedded store.", show_default=_DATA_DIR)] = None,
-) -> None:
+def migrate(data_dir: StoreDir = None) -> None:
     """Copy a single server's store into a cluster.
 
     It goes to TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL. Stop the server first.
     """
-    from trtbuild_api.service.settings import Settings
     from trtbuild_api.service.store import Store
     from trtbuild_api.service.store.move import copy_store
 
-    settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir)
+    settings = _settings(data_dir=data_dir)
     if not settings.is_shared:
         raise InputError("Set TRTBUILD_DATABASE_URL and TRTBUILD_STORAGE_URL to say where the store goes.")
     if not (settings.data_dir / "trtbuild.db").is_file():
@@ -76,18 +82,15 @@ def migrate(
     say(f"Copied {', '.join(f'{count} {kind}' for kind, count in counts.items())}.")
 
 
-def recover(
-    data_dir: Annotated[Path | None, typer.Option(help="The embedded store.", show_default=_DATA_DIR)] = None,
-) -> None:
+def recover(data_dir: StoreDir = None) -> None:
     """Restore the engines that the database has lost.
 
     It reads the stored bundles. Unless this is a cluster, stop the server first.
     """
-    from trtbuild_api.service.settings import Settings
     from trtbuild_api.service.store import Store
     from trtbuild_api.service.store.recovery import recover_engines
 
-    settings = Settings.read(host=_NO_LISTENER, data_dir=data_dir)
+    settings = _settings(data_dir=data_dir)
     if not (
         settings.storage_url or any((settings.data_dir / x).exists() for x in ("engines", "trtbuild.db"))
     ):

@@ -2,8 +2,7 @@
 
 import typer
 
-from trtbuild import facade
-from trtbuild_api.cli.output import say
+from trtbuild_api.output import say
 
 
 def doctor() -> None:
@@ -11,8 +10,10 @@ def doctor() -> None:
 
     It lists the flavours and plugins, then builds and runs a tiny engine.
     """
+    from trtbuild.builder.tools.diagnosis import diagnose
+
     failures: set[str] = set()
-    for state, subject, detail in facade.diagnose():
+    for state, subject, detail in diagnose():
         say(f"{state:<7} {subject:<17} {'For the reason above.' if detail in failures else detail}")
         if state == "FAILED":
             failures.add(detail)

@@ -3,22 +3,30 @@
 import dataclasses
 import functools
 import json
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 import trtbuild
-from trtbuild import facade
-from trtbuild.facade import MAX_CLASS_DROP, Verdict, check_comparable, judge
-from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
-from trtbuild_api.cli.thresholds import PANEL, Agnostic, Iou, MaxDet
-from trtbuild_api.cli.tiles import Overlap, Tile
+from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
+from trtbuild_api.cli.flags import (
+    THRESHOLDS,
+    Agnostic,
+    AsJson,
+    BundlePath,
+    Device,
+    Iou,
+    MaxDet,
+    Overlap,
+    Size,
+    Tile,
+)
+from trtbuild_api.cli.progress import with_progress
+from trtbuild_api.output import describe_device, one_line, say, tell
 
-Item = TypeVar("Item")
 _HEADINGS = {"map50_95": "mAP50-95", "map50": "mAP50", "top1": "top-1", "top5": "top-5"}
 _GATE = "Pass or fail"
 _NOT_PASSED = 3  # 1 is an error, and 2 a mistyped command
@@ -43,16 +51,16 @@ def evaluate(
         ),
     ] = False,
     as_json: AsJson = False,
-    size: Annotated[str | None, typer.Option(help="Another input size, for a dynamic engine.")] = None,
+    size: Size = None,
     device: Device = "auto",
     conf: Annotated[
-        float | None, typer.Option(help="The lowest score.", show_default="0.001", rich_help_panel=PANEL)
+        float | None, typer.Option(help="The lowest score.", show_default="0.001", rich_help_panel=THRESHOLDS)
     ] = None,
     iou: Iou = None,
     max_det: MaxDet = None,
     agnostic: Agnostic = None,
     multi_label: Annotated[
-        bool | None, typer.Option(help="Let one box have several classes.", rich_help_panel=PANEL)
+        bool | None, typer.Option(help="Let one box have several classes.", rich_help_panel=THRESHOLDS)
     ] = None,
     tile: Tile = None,
     overlap: Overlap = None,
@@ -89,18 +97,14 @@ def evaluate(
 
     It gives mAP, or top-1 and top-5 for a classifier.
     """
+    from trtbuild.evaluation import run
+
     about: dict[str, Any] = {}
     strict = strict or against is not None
     drops = {"max_drop": max_drop, "max_class_drop": max_class_drop}
-    thresholds = {
-        "conf": conf,
-        "iou": iou,
-        "max_det": max_det,
-        "agnostic": agnostic,
-        "multi_label": multi_label,
-    }
+    thresholds = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
     if against:
-        check_comparable(bundle, against, conf)
+        run.check_comparable(bundle, against, conf)
     elif max_drop is not None or max_class_drop is not None:
         raise trtbuild.InputError(
             "--max-drop and --max-class-drop need a bundle to compare with: add --against."
@@ -120,12 +124,14 @@ def evaluate(
             yield functools.partial(model.predict, size=size)
 
     if plot:
-        facade.check_plot_path(plot)
+        from trtbuild.evaluation.plot import check_plot_path, save_plot  # imports matplotlib
+
+        check_plot_path(plot)
     score = functools.partial(
-        facade.evaluate,
+        run.evaluate,
         data=data,
         start=start,
-        thresholds=thresholds,
+        thresholds=thresholds | {"multi_label": multi_label},
         tile=tile,
         overlap=overlap,
         split=split,
@@ -133,7 +139,7 @@ def evaluate(
         strict=strict,
         plots=bool(plot),
         warn=warn,
-        track=_with_progress,
+        track=with_progress,
     )
     baseline = score(against) if against else None
     report, verdict = score(bundle), None
@@ -162,27 +168,11 @@ def evaluate(
         if verdict:
             _print_verdict(verdict)
     if plot:
-        facade.save_plot(report, plot)
+        save_plot(report, plot)
     if report.skipped:
         raise typer.Exit(1)
     if verdict and verdict.failures:
         raise typer.Exit(_NOT_PASSED)
-
-
-def _with_progress(items: Sequence[Item]) -> Iterator[Item]:
-    """A bar on a terminal, and a line for each tenth elsewhere."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-            yield from bar.track(items, description="Scoring")
-        return
-    for done, item in enumerate(items, 1):
-        yield item
-        if done * 10 // len(items) > (done - 1) * 10 // len(items):
-            tell(f"{done} of {len(items)} images")
 
 
 def _print_table(kind: str, metric: dict[str, Any]) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from trtbuild_api.cli.output import BundlePath, say, tell
+from trtbuild_api.cli.flags import BundlePath
+from trtbuild_api.output import say, tell
 
 
 def export_triton(

@@ -13,7 +13,8 @@ import typer
 
 from trtbuild import InputError
 from trtbuild.facade import in_units
-from trtbuild_api.cli.output import AsJson, one_line, say, tell
+from trtbuild_api.cli.flags import AsJson
+from trtbuild_api.output import one_line, say, tell
 
 Url = Annotated[
     str, typer.Option(envvar="TRTBUILD_URL", help="The server. Its key comes from TRTBUILD_API_KEY.")

@@ -8,11 +8,22 @@ from typing import Annotated, Any
 import typer
 
 import trtbuild
-from trtbuild import facade
-from trtbuild_api.cli.output import AsJson, BundlePath, Device, describe_device, one_line, say, tell
-from trtbuild_api.cli.saving import CocoFile, Jpegs, YoloLabels
-from trtbuild_api.cli.thresholds import PANEL, Agnostic, Iou, MaxDet
-from trtbuild_api.cli.tiles import Overlap, Tile
+from trtbuild.core.tasks import task_for
+from trtbuild.core.tasks.task import Task
+from trtbuild.runtime.video.addresses import names_video
+from trtbuild_api.cli.flags import (
+    THRESHOLDS,
+    Agnostic,
+    AsJson,
+    BundlePath,
+    Device,
+    Iou,
+    MaxDet,
+    Overlap,
+    Size,
+    Tile,
+)
+from trtbuild_api.output import describe_device, one_line, say, tell
 
 _FILES = "Files to write"
 
@@ -39,17 +50,17 @@ def predict(
         Path | None,
         typer.Option(metavar="FILE", help="COCO JSON for all the images.", rich_help_panel=_FILES),
     ] = None,
-    size: Annotated[str | None, typer.Option(help="Another input size, for a dynamic engine.")] = None,
+    size: Size = None,
     device: Device = "auto",
     conf: Annotated[
-        float | None, typer.Option(help="Keep what scores above this.", rich_help_panel=PANEL)
+        float | None, typer.Option(help="Keep what scores above this.", rich_help_panel=THRESHOLDS)
     ] = None,
     iou: Iou = None,
     max_det: MaxDet = None,
     classes: Annotated[
         list[str] | None,
         typer.Option(
-            help="Names or labels to keep. Split them by commas, or repeat this.", rich_help_panel=PANEL
+            help="Names or labels to keep. Split them by commas, or repeat this.", rich_help_panel=THRESHOLDS
         ),
     ] = None,
     agnostic: Agnostic = None,
@@ -60,12 +71,15 @@ def predict(
 
     A source that cannot be read is reported, and the others still run.
     """
-    from trtbuild_api.cli.video import is_video, predict_videos
+    from trtbuild.core.images.decode import read_image
+    from trtbuild.core.images.listing import files_under
+    from trtbuild_api.cli.saving import CocoFile, Jpegs, YoloLabels
+    from trtbuild_api.cli.video import predict_videos
 
-    videos = [source for source in images if is_video(source)]
+    videos = [source for source in images if names_video(source)]
     others = [Path(source) for source in images if source not in videos]
     for folder in filter(Path.is_dir, others):
-        if left := [x for x in facade.files_under(folder) if x.is_file() and is_video(x)]:
+        if left := [x for x in files_under(folder) if x.is_file() and names_video(x)]:
             tell(
                 f"Note: {one_line(folder)} has {len(left)} video(s), which are left out. "
                 f"To run one, name it: {one_line(left[0])}"
@@ -82,7 +96,7 @@ def predict(
         raise trtbuild.InputError("--track is for videos, URLs and cameras. Leave it out for images.")
     with trtbuild.load(bundle, device) as model:
         manifest, succeeded = model.manifest, True
-        if wants_boxes and not facade.task_for(manifest).has_boxes:
+        if wants_boxes and not task_for(manifest).has_boxes:
             raise trtbuild.InputError(
                 f"--save-crops, --save-yolo and --save-coco need boxes, and this model is for {manifest.task}."
             )
@@ -95,7 +109,7 @@ def predict(
         tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
         for path, _ in paths:
             try:
-                image = facade.read_image(path)
+                image = read_image(path)
             except trtbuild.InputError as error:
                 tell(f"error: {one_line(error)}")
                 succeeded = False
@@ -106,7 +120,7 @@ def predict(
             if as_json:
                 records.append({"image": str(path), **result.to_dict()})
             else:
-                _print(path, result, facade.task_for(manifest))
+                _print(path, result, task_for(manifest))
             if save:
                 jpegs.save(save, path.stem, result.draw(image))
             if save_crops:
@@ -127,10 +141,12 @@ def predict(
 
 def _image_files(given: list[Path]) -> list[tuple[Path, Path]]:
     """Each with its path below the folder that was given, or its name."""
+    from trtbuild.core.images.listing import image_files
+
     found = [
         (file, file.relative_to(path) if file != path else Path(file.name or "image"))
         for path in given
-        for file in (facade.image_files(path) if path.is_dir() else [path])
+        for file in (image_files(path) if path.is_dir() else [path])
     ]
     if given and not found:
         raise trtbuild.InputError(f"There are no images in {', '.join(map(str, given))}.")
@@ -142,7 +158,7 @@ def _classes(given: list[str], names: tuple[str, ...]) -> list[str]:
     return [name for text in given for name in ([text] if text in names else map(str.strip, text.split(",")))]
 
 
-def _print(path: Path, result: "trtbuild.Result", task: "facade.Task") -> None:
+def _print(path: Path, result: "trtbuild.Result", task: Task) -> None:
     rows = [f"  {name:<16} {score:.3f}" for name, score in zip(result.names, result.scores, strict=True)]
     if task.ranks_classes:
         for line in [f"{path}: {result.names[0] if len(result) else 'no class'}", *rows[: task.shown_rows]]:

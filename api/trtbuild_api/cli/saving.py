@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import trtbuild
-from trtbuild import facade
-from trtbuild_api.cli.output import one_line
+from trtbuild.core.files import write_file
+from trtbuild.core.images.draw import encode_jpeg
+from trtbuild_api.output import one_line
 
 _NAMES_FILE = "classes.txt"
 
@@ -36,7 +37,7 @@ class Jpegs:
         self._paths = FreePaths(inputs)
 
     def save(self, folder: Path, stem: str, image: Any) -> None:
-        facade.write_file(self._paths.claim(folder, stem, ".jpg"), facade.encode_jpeg(image))
+        write_file(self._paths.claim(folder, stem, ".jpg"), encode_jpeg(image))
 
     def save_crops(self, folder: Path, stem: str, result: "trtbuild.Result", image: Any) -> None:
         for row, (name, crop) in enumerate(zip(result.names, result.crops(image), strict=True)):
@@ -65,8 +66,8 @@ class YoloLabels:
 
     def save(self, image: Path, result: "trtbuild.Result") -> None:
         if not self._names_file.exists():
-            facade.write_file(self._names_file, self._names)
-        facade.write_file(self._files[image], result.to_yolo().encode())
+            write_file(self._names_file, self._names)
+        write_file(self._files[image], result.to_yolo().encode())
 
 
 class CocoFile:
@@ -94,4 +95,4 @@ class CocoFile:
             "categories": [{"id": label, "name": name} for label, name in enumerate(self._names)],
             "annotations": [{"id": number, **x} for number, x in enumerate(self._annotations, 1)],
         }
-        facade.write_file(self._file, json.dumps(document).encode())
+        write_file(self._file, json.dumps(document).encode())

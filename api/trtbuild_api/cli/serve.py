@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trtbuild_api.cli.output import describe_device
+from trtbuild_api.output import describe_device
 
 
 def serve(

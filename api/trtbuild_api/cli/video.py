@@ -2,24 +2,18 @@
 
 import json
 import os
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trtbuild
-from trtbuild.facade import Address, names_video
-from trtbuild_api.cli.output import one_line, say, tell
+from trtbuild.runtime.video.addresses import Address
+from trtbuild.runtime.video.sources import sources_of
+from trtbuild_api.cli.progress import progress_bar
 from trtbuild_api.cli.saving import FreePaths
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
-
-def is_video(argument: str | os.PathLike[str]) -> bool:
-    return names_video(argument)
+from trtbuild_api.output import one_line, say, tell
 
 
 def predict_videos(
@@ -32,8 +26,6 @@ def predict_videos(
     **predict_keywords: Any,
 ) -> bool:
     """Runs them together, and returns whether all were read whole."""
-    from trtbuild.facade import sources_of
-
     addresses, succeeded = {}, True
     for index, source in enumerate(sources):
         try:
@@ -47,7 +39,7 @@ def predict_videos(
     paths = _saved_paths(save, addresses) if save else {}
     writers: dict[int, Any] = {}
     with ExitStack() as stack:
-        bar = stack.enter_context(_progress_bar())
+        bar = stack.enter_context(progress_bar(counts=True))
         tasks = {index: bar.add_task(one_line(label), total=None) for index, label in labels.items()}
         try:
             for result, image in stack.enter_context(closing(stream)):
@@ -59,7 +51,7 @@ def predict_videos(
                     say(one_line(f"{labels[index]}{f' [{index}]' * (len(sources) > 1)}: {_summary(result)}"))
                 if save:
                     if index not in writers:
-                        from trtbuild.facade import VideoWriter
+                        from trtbuild.runtime.video.writing import VideoWriter
 
                         writers[index] = stack.enter_context(closing(VideoWriter(paths[index])))
                     writers[index].write(result.draw(image), result.time)
@@ -82,22 +74,6 @@ def _summary(result: "trtbuild.Result") -> str:
         found = ", ".join(f"{count} {name}" for name, count in Counter(result.names).items())
     dropped = f" ({result.dropped} dropped so far)" if result.dropped else ""
     return f"frame {result.frame} at {result.time:.2f} s{dropped}: {found or 'nothing'}"
-
-
-def _progress_bar() -> "Progress":
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=Console(stderr=True, soft_wrap=True),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),  # lines for a pipe must stay in it
-        disable=not sys.stderr.isatty(),
-    )
 
 
 def _saved_paths(folder: Path, addresses: Mapping[int, Address]) -> dict[int, Path]:

@@ -1,13 +1,13 @@
 """The HTTP application."""
 
 import importlib
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
 from fastapi import Depends, FastAPI
 
 from trtbuild import InputError, TrtbuildError, __version__
+from trtbuild.core.install import require_full_install
 from trtbuild.facade import select_gpus
 from trtbuild_api.http.access import accepted_scopes
 from trtbuild_api.http.context import check_request
@@ -35,7 +35,9 @@ class Application(Process):
             catalog = BundleCatalog(bundles)
             self.inference, self._named = InferenceService(settings, gpus, catalog), catalog.paths
         else:
-            _check_can_build()
+            require_full_install(
+                "A server that builds", "name the bundles to serve: `trtbuild serve best.trt`"
+            )
             from trtbuild_api.service.building import BuildService
 
             self._building = BuildService(settings, gpus)
@@ -67,14 +69,6 @@ class Application(Process):
         await self.inference.engines.close()
         if self._building:
             self._building.store.close()
-
-
-def _check_can_build() -> None:
-    if not all(map(importlib.util.find_spec, ("trtbuild.builder", "sqlalchemy"))):
-        raise InputError(
-            "This install does not build, so name the bundles to serve, as in `trtbuild serve best.trt`. "
-            "A server that builds needs the full install: `pip install .` in trtbuild's repository."
-        )
 
 
 def _api(service: InferenceService, followers: Followers, modules: Sequence[str]) -> FastAPI:

@@ -16,7 +16,8 @@ def upgraded(fields: Any) -> Any:
     with suppress(LookupError, TypeError, AttributeError):  # validation then says where it is damaged
         if fields["format"] < 3:
             return fields | {
-                "files": fields["files"] | {name: fields[x] for name, x in _FILE_FIELDS.items() if fields.get(x)},
+                "files": fields["files"]
+                | {name: fields[x] for name, x in _FILE_FIELDS.items() if fields.get(x)},
                 "head": fields["head"] if "head" in fields else _head(fields),
                 "head_format": _head_format(fields),
             }

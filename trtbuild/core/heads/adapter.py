@@ -5,7 +5,6 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 
-
 class Adapter(BaseModel):
     """The layout that a `DetectorFormat` recognised.
 

@@ -42,4 +42,6 @@ def _logits_and_boxes(outputs: RawOutputs, activation: Literal["sigmoid", "softm
     if len(boxes) != 1 or len(logits) != 1 or tables[boxes[0]][:2] != tables[logits[0]][:2]:
         return None
     classes = tables[logits[0]][2] - (activation == "softmax")
-    return Adapter(output=logits[0], box_output=boxes[0], classes=classes, activation=activation, relative=True)
+    return Adapter(
+        output=logits[0], box_output=boxes[0], classes=classes, activation=activation, relative=True
+    )

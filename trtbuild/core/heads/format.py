@@ -153,7 +153,9 @@ def one_table(outputs: RawOutputs, *, objectness: bool = False, rows_last: bool 
     # Two classes' scores are as wide as a score and a label, but are joined to the boxes as one part.
     if not objectness and sides[1] == others + 2 and outputs.parts[name] > 2 and "TopK" in outputs.ops:
         if not outputs.classes:
-            raise InputError("This head gives labels, and not a score for each class. Give names, to say how many.")
+            raise InputError(
+                "This head gives labels, and not a score for each class. Give names, to say how many."
+            )
         return Adapter(output=name, classes=outputs.classes, ranked=True, corners=outputs.corners)
     classes = outputs.classes or min(sides) - others
     if classes < 1 or others + classes not in sides:

@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from celery import signals
@@ -38,6 +38,7 @@ class Worker:
 
     def run(self) -> None:
         """Until SIGTERM, after which the running builds finish."""
+        check_broker(self._settings)
         app = make_app(self._settings)
 
         def build(serial: int) -> None:  # Celery takes neither a method nor a lambda
@@ -134,9 +135,3 @@ class Worker:
             self._stopping.wait(min(settings.lease_seconds / 4, 5))
         with suppress(UnavailableError):
             workers.leave(self._id)
-
-
-def run_worker(settings: Settings, capabilities: list[Capability]) -> None:
-    check_broker(settings)
-    with closing(Store(settings)) as store:
-        Worker(store, settings, capabilities).run()

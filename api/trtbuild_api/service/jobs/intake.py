@@ -1,4 +1,4 @@
-"""From a request to a job's record. Bad input is refused before a job exists."""
+"""Accept a build or an evaluation: check its uploads, store them, and queue it. Bad input leaves no record."""
 
 import asyncio
 import functools

@@ -131,7 +131,7 @@ class BuildQueue:
             await asyncio.to_thread(self._dispatcher.send)
 
     async def _watch(self, after_poll: Callable[[], Awaitable[None]]) -> None:
-        """See what other replicas have changed, and take a turn at mending what the dead have left."""
+        """See what other replicas have changed, and take a turn at queueing the work of dead processes again."""
         await asyncio.sleep(POLL_SECONDS)
         if await asyncio.to_thread(
             self._store.database.poll, _SWEEP_SECONDS, self._settings.lease_seconds / 2

@@ -1,4 +1,4 @@
-"""What the child process does for an evaluation."""
+"""Score an engine on an uploaded dataset, in a job's child process."""
 
 import logging
 import os
@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import trtbuild
-from trtbuild import InputError, facade
-from trtbuild_api.cli.output import describe_device, one_line
+from trtbuild import InputError
+from trtbuild.core.bundle.files import read_manifest
+from trtbuild.core.tasks import task_for
+from trtbuild.evaluation.run import evaluate
+from trtbuild_api.output import describe_device, one_line
 from trtbuild_api.service.jobs.dataset import find_data, reading_only, unpack, within
 from trtbuild_api.service.jobs.folder import JobFolder
 from trtbuild_api.service.schemas import EvaluationOptions, Score
@@ -51,11 +54,11 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
     _log.info("Unpacking %s", upload.name)
     try:
         unpack(upload, folder)
-        has_boxes = facade.task_for(facade.read_manifest(bundle)).has_boxes
+        has_boxes = task_for(read_manifest(bundle)).has_boxes
         os.chdir(folder)  # the readers look in the working folder too
         with ExitStack() as confinement:
             confinement.enter_context(reading_only(job.dataset, bundle))
-            report = facade.evaluate(
+            report = evaluate(
                 bundle,
                 within(folder, options.data) if options.data else find_data(folder, options.split, has_boxes),
                 start,

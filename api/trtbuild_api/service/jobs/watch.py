@@ -1,4 +1,4 @@
-"""One poll for a job, however many clients wait for it or follow its events."""
+"""Wait for a job, or stream its events. All of a job's clients share one poll of the database."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator

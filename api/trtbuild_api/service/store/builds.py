@@ -84,6 +84,13 @@ class Jobs(ABC, Generic[Record]):
                 )
             return self._describe(row)
 
+    def _page(self, query: Any, cursor: int | None, limit: int, **wanted: str | None) -> Page[Record]:
+        """`wanted` are columns and their values. One that is `None` may have any."""
+        query = query.filter_by(**{column: value for column, value in wanted.items() if value})
+        with self._database.reading() as session:
+            rows, following = newest_first(session, query, BuildRow.serial, cursor, limit)
+            return Page(items=list(map(self._describe, rows)), next=following)
+
     @abstractmethod
     def _describe(self, row: BuildRow) -> Record: ...
 
@@ -112,7 +119,7 @@ class Builds(Jobs[Build]):
             settle(session, row)
             if not has_uploads and row.status in UNFINISHED:
                 raise ConflictError("The build's engines are not stored, so it needs its uploads.")
-            return describe(row)
+            return self._describe(row)
 
     def page(
         self,
@@ -124,21 +131,15 @@ class Builds(Jobs[Build]):
         source_sha256: str | None = None,
     ) -> Page[Build]:
         query = sa.select(BuildRow).where(matching(name, tags))
-        if status:
-            query = query.filter_by(status=status)
-        if source_sha256:
-            query = query.filter_by(source_sha256=source_sha256)
         query = query.options(selectinload(BuildRow.engines), selectinload(BuildRow.tags))
-        with self._database.reading() as session:
-            rows, following = newest_first(session, query, BuildRow.serial, cursor, limit)
-            return Page(items=[describe(row) for row in rows], next=following)
+        return self._page(query, cursor, limit, status=status, source_sha256=source_sha256)
 
     def replacing(self, name: str, build_id: str) -> Build | None:
         """The unfinished build that is to take that one's place under the name."""
         query = sa.select(BuildRow).filter_by(name=name, replaces=build_id)
         with self._database.reading() as session:
             row = session.scalar(query.where(BuildRow.status.in_(UNFINISHED)).limit(1))
-            return describe(row) if row else None
+            return self._describe(row) if row else None
 
     def unfinished(self) -> set[str]:
         """Evaluations too."""
@@ -151,7 +152,16 @@ class Builds(Jobs[Build]):
             return session.scalar(sa.select(sa.func.count()).where(BuildRow.status == "queued")) or 0
 
     def _describe(self, row: BuildRow) -> Build:
-        return describe(row)
+        copied = ("id", "status", "name", "filename", "options", "cached", "error", "move")
+        origin = ("source_sha256", "weights_sha256", "rebuilt_from")
+        return Build(
+            **{name: getattr(row, name) for name in (*copied, *origin)},
+            tags=sorted(tag.tag for tag in row.tags),
+            engine_ids=[engine.id for engine in sorted(row.engines, key=lambda engine: engine.serial)],
+            as_uploaded=any(engine.as_uploaded for engine in row.engines),
+            created_at=utc(row.created_at),
+            finished_at=utc(row.finished_at) if row.finished_at else None,
+        )
 
 
 def matching(name: str | None, tags: Collection[str]) -> sa.ColumnElement[bool]:
@@ -240,24 +250,10 @@ def changing(database: Database, files: Files, *, bulk: bool = False) -> Iterato
         if keys := session.info.get("leftovers", ()):
             moment = now(session)
             session.add_all(LeftoverRow(key=key, noted_at=moment) for key in keys)
-    gone = list(
-        itertools.takewhile(files.delete, keys)
-    )  # if the storage is down, the rest wait to be cleared
+    # If the storage is down, the rest wait to be cleared.
+    gone = list(itertools.takewhile(files.delete, keys))
     # Nothing writes a removed engine again, so a bundle that appears there was copied back, and must stay.
     if settled := [key for key in gone if key in session.info.get("removed", ())]:
         with suppress(UnavailableError, DiskFullError), database.writing(alone=False) as after:
             for some in batches(settled):
                 after.execute(sa.delete(LeftoverRow).where(LeftoverRow.key.in_(some)))
-
-
-def describe(row: BuildRow) -> Build:
-    copied = ("id", "status", "name", "filename", "options", "cached", "error", "move")
-    origin = ("source_sha256", "weights_sha256", "rebuilt_from")
-    return Build(
-        **{name: getattr(row, name) for name in (*copied, *origin)},
-        tags=sorted(tag.tag for tag in row.tags),
-        engine_ids=[engine.id for engine in sorted(row.engines, key=lambda engine: engine.serial)],
-        as_uploaded=any(engine.as_uploaded for engine in row.engines),
-        created_at=utc(row.created_at),
-        finished_at=utc(row.finished_at) if row.finished_at else None,
-    )

@@ -1,4 +1,4 @@
-"""Stored bundles, checked and packed for those who take them."""
+"""Open a stored bundle, checking its hashes, or zip it for a download."""
 
 import io
 import zipfile

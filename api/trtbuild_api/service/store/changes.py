@@ -1,4 +1,4 @@
-"""What a name's clients would notice if it went from one engine to another."""
+"""Compare two engines' interfaces: the task, the classes, the inputs and the outputs."""
 
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest

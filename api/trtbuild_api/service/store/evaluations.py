@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.schemas import Evaluation, Page, Status
 from trtbuild_api.service.store.builds import Jobs, NewPart, changing
-from trtbuild_api.service.store.database import newest_first, now, utc
+from trtbuild_api.service.store.database import now, utc
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, PartRow
 
 _IS_EVALUATION = BuildRow.evaluated_id.is_not(None)
@@ -41,13 +41,7 @@ class Evaluations(Jobs[Evaluation]):
         query = sa.select(BuildRow).where(_IS_EVALUATION)
         if engine_ids is not None:
             query = query.where(BuildRow.evaluated_id.in_(engine_ids))
-        if status:
-            query = query.filter_by(status=status)
-        if dataset_sha256:
-            query = query.filter_by(source_sha256=dataset_sha256)
-        with self._database.reading() as session:
-            rows, following = newest_first(session, query, BuildRow.serial, cursor, limit)
-            return Page(items=list(map(_describe, rows)), next=following)
+        return self._page(query, cursor, limit, status=status, source_sha256=dataset_sha256)
 
     def _describe(self, row: BuildRow) -> Evaluation:
         return _describe(row)

@@ -1,4 +1,4 @@
-"""Every move of a name goes through here, and leaves a row in its history."""
+"""Point a name at another build, and record the move in the name's history."""
 
 import logging
 

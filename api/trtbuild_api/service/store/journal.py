@@ -27,9 +27,9 @@ class Journal:
         own, last = sa.and_(JournalRow.build_id == build_id, JournalRow.kind == kind), max(known, default=0)
         with self._database.reading() as session:
             # Two parts write at once, so a low serial can appear late.
-            late = session.scalar(sa.select(sa.func.count()).where(own, JournalRow.serial <= last)) != len(
-                known
+            earlier = session.scalar(sa.select(sa.func.count()).where(own, JournalRow.serial <= last))
+            query = sa.select(JournalRow).where(
+                own, JournalRow.serial > (last if earlier == len(known) else 0)
             )
-            query = sa.select(JournalRow).where(own, JournalRow.serial > (0 if late else last))
             rows = session.scalars(query.order_by(JournalRow.serial))
             return {row.serial: row.text for row in rows if row.serial not in known}

@@ -1,7 +1,7 @@
-"""Files that no record lists.
+"""Garbage collection of stored files that no record lists.
 
-They are cleared only on the database's own word that they may be left over. So a database that is empty, or
-restored from a backup, costs no bundle.
+Files are deleted only if a row of `leftovers` names them. So an empty database, or one restored from a backup, never
+makes a bundle be deleted.
 """
 
 from datetime import timedelta

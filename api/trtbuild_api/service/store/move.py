@@ -51,9 +51,8 @@ def copy_store(source: Store, target: Store, report: Callable[[str], None]) -> d
             taken, new = set(session.scalars(sa.select(EngineRow.key))), engines | builds | names
             for table, owner in _OWNERS.items():
                 for rows in _batches(old, table):
-                    _insert(
-                        session, table, [_rekeyed(table, row, taken) for row in rows if row[owner] in new]
-                    )
+                    if wanted := [_rekeyed(table, row, taken) for row in rows if row[owner] in new]:
+                        session.execute(sa.insert(Base.metadata.tables[table]), wanted)
             revise(session)
         evaluations = builds.intersection(
             old.scalars(sa.select(BuildRow.id).where(BuildRow.evaluated_id.is_not(None)))
@@ -92,8 +91,3 @@ def _rekeyed(table: str, row: dict[str, Any], taken: set[str]) -> dict[str, Any]
         # Both stores built the same thing. Both engines stay, and the target's answers later requests.
         return row | {"key": f"moved {row['id']}"}
     return row
-
-
-def _insert(session: Session, table: str, rows: list[dict[str, Any]]) -> None:
-    if rows:
-        session.execute(sa.insert(Base.metadata.tables[table]), rows)

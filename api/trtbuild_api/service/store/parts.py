@@ -1,4 +1,4 @@
-"""Who builds what. A part is built under a lease, and only the attempt that holds it can finish it."""
+"""The queue of work. A part is a job's work for one target. Only the attempt that holds its lease can finish it."""
 
 from collections.abc import Collection
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL, on which nothing waits for ever."""
+"""Connections to PostgreSQL, with a time limit on every wait."""
 
 from typing import Any
 

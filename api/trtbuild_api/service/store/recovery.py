@@ -1,4 +1,4 @@
-"""List again the bundles that the database has lost."""
+"""Add records for the stored bundles that the database has lost."""
 
 import shutil
 from collections.abc import Callable

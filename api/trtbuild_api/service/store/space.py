@@ -1,4 +1,4 @@
-"""A full disk: saying which, and keeping enough room to delete something."""
+"""Report a full disk by its folder, and keep enough space in reserve to delete something."""
 
 import errno
 import os

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from trtbuild import InputError
-from trtbuild_api.service.cluster import require_extra
+from trtbuild.core.install import require_extra
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store.builds import Builds
 from trtbuild_api.service.store.database import Database
@@ -31,7 +31,7 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         folder = settings.data_dir.absolute()
         if settings.database_url or settings.storage_url:
-            require_extra()
+            require_extra("cluster", "A cluster", "boto3", "celery", "psycopg", "redis")
             _refuse_half_a_move(folder, settings)
         self.reserve = Reserve(folder)
         self.reserve.draw_on(lambda: self._open(folder, settings))

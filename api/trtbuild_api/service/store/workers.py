@@ -1,4 +1,4 @@
-"""Who can build what. Workers announce themselves here, not on the broker, so its faults hide nobody."""
+"""The workers and their capabilities. Heartbeats go to the database, so that a broker's fault hides no worker."""
 
 from collections import defaultdict
 from collections.abc import Sequence

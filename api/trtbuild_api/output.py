@@ -1,17 +1,10 @@
-"""What the commands share: common flags, and printing users' text safely."""
+"""Text for a terminal or a log. Class and file names come from users, so their control characters are escaped."""
 
 import re
 import sys
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 import trtbuild
 
-BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder or zip.")]
-Device = Annotated[str, typer.Option(envvar="TRTBUILD_DEVICE", help="auto, cuda, cuda:N or cpu.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # With Unicode's line breaks, and the marks that reorder what follows them.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
