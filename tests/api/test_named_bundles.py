@@ -113,6 +113,6 @@ def test_a_gpu_is_served_with_nothing_that_builds_or_stores(simulated, tmp_path)
 
 
 def test_an_install_that_cannot_build_asks_for_bundles(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
-    with pytest.raises(InputError, match=r"name the bundles.*`pip install \.`"):
+    monkeypatch.setitem(sys.modules, "trtbuild.builder", None)
+    with pytest.raises(InputError, match=r"`pip install \.`, or name the bundles"):
         Application(Settings(data_dir=tmp_path))

@@ -124,7 +124,8 @@ def evaluate(
             yield functools.partial(model.predict, size=size)
 
     if plot:
-        from trtbuild.evaluation.plot import check_plot_path, save_plot  # imports matplotlib
+        from trtbuild.core.plots import check_plot_path
+        from trtbuild.evaluation.plot import save_plot  # imports matplotlib
 
         check_plot_path(plot)
     score = functools.partial(
