@@ -9,6 +9,7 @@ import pytest
 from starlette.datastructures import UploadFile
 
 import trtbuild
+from tests.support.server import wait_for
 from trtbuild_api.service.jobs import intake
 from trtbuild_api.service.jobs.process import Child, Handover
 from trtbuild_api.service.jobs.queue import BuildQueue
@@ -63,6 +64,24 @@ def test_a_build_that_is_not_recorded_leaves_no_uploads(store, settings, monkeyp
     with pytest.raises(UnavailableError):
         submit(store, settings)
     assert stored_uploads(store) == []
+
+
+def test_a_checked_upload_is_held_only_for_a_free_slot_and_not_for_long(store, settings, monkeypatch):
+    async def main():
+        taking = intake.Intake(store, settings, None, handover := Handover())
+        for content in (b"first", b"second"):
+            uploads = {"model": [UploadFile(io.BytesIO(content), filename="a.pt")]}
+            await taking.submit(uploads, [trtbuild.BuildOptions()], None)
+        (child,) = handover.held.values()
+        assert [path.read_bytes() for path in child.job.uploads("model")] == [b"first"]
+        may_expire.set()
+        await asyncio.to_thread(wait_for, lambda: not child.job.path.exists())
+        assert not handover.held
+
+    may_expire, sleep = asyncio.Event(), asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: may_expire.wait() if seconds else sleep(0))
+    asyncio.run(main())
+    assert sorted(stored_uploads(store)) == [b"first", b"second"]
 
 
 def test_a_stopping_server_gives_back_a_claim_in_flight(store, settings, monkeypatch):

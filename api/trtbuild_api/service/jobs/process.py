@@ -96,9 +96,11 @@ class Handover:
 
     async def _expire(self, key: tuple[str, str]) -> None:
         """The build may have been cancelled, or taken by another replica."""
-        await asyncio.sleep(_HOLD_SECONDS)
-        if child := self.held.pop(key, None):
-            await child.aclose()
+        try:
+            await asyncio.sleep(_HOLD_SECONDS)
+        finally:  # also when the server stops
+            if child := self.held.pop(key, None):
+                await child.aclose()
 
 
 def _failure(job: JobFolder, status: int, noun: str) -> TrtbuildError:

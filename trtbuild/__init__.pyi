@@ -1,0 +1,12 @@
+from .builder.stages import build as build
+from .core.bundle.files import Bundle as Bundle
+from .core.bundle.options import BuildOptions as BuildOptions
+from .core.errors import BuildError as BuildError
+from .core.errors import DeviceError as DeviceError
+from .core.errors import InputError as InputError
+from .core.errors import TrtbuildError as TrtbuildError
+from .core.errors import VerificationError as VerificationError
+from .core.tasks.results import Result as Result
+from .model import Model as Model
+from .model import load as load
+from .version import __version__ as __version__
