@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Annotated
 from urllib.parse import parse_qsl
 
@@ -105,11 +105,11 @@ class RequestContext:
                 self.admission.hold(size)
         return message
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self._id), _NO_SNIFFING]
-        await self._send(message)
+        return self._send(message)
 
 
 def check_query(query: bytes, names: Sequence[str], advice: str = "") -> None:

@@ -70,8 +70,8 @@ class Ready(Health):
     ready: bool = True
 
 
-@router.post("/models/{ref}/infer", **_INFER)
 @router.post("/models/{ref}/versions/{version}/infer", include_in_schema=False)
+@router.post("/models/{ref}/infer", **_INFER)  # the lower one is matched first
 async def infer(request: Request) -> Response:
     """Run any engine on tensors, sent as JSON or with the binary tensor extension."""
     context = context_of(request)
