@@ -121,7 +121,7 @@ class Catalog(Calls):
     ) -> Path:
         """Save a bare plan, checked against the manifest's hash."""
         engine = await self.get_engine(ref, target=target)  # by id from here on, since a name may move
-        stored = engine.manifest.files.get(file) or engine.manifest.head_plan
+        stored = engine.manifest.files.get(file)
 
         def is_whole(saved: Path) -> bool:
             with saved.open("rb") as content:
