@@ -53,7 +53,7 @@ def runtime(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def photo(coco):
-    return coco[1]
+    return coco[0]
 
 
 def cpu_rows(bundle, image):

@@ -14,8 +14,8 @@ _turn = threading.Lock()
 
 @functools.cache
 def _worker(python):
-    """It sees no GPU, and ends when its input closes."""
-    environment = {name: value for name, value in os.environ.items() if name != "SIMULATED_GPU"}
+    """It sees no GPU and none of this Python's settings, and ends when its input closes."""
+    environment = {x: value for x, value in os.environ.items() if not x.startswith(("SIMULATED_", "PYTHON"))}
     environment["PYTHONPATH"] = os.pathsep.join([str(_ROOT), str(_ROOT / "plugins")])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([python, "-m", __name__], env=environment, **pipes)
