@@ -11,12 +11,12 @@ from benchmarks.common import data, weights
 from trtbuild.builder.ops import load_graph
 from trtbuild.builder.passes.pipeline import for_tensorrt
 from trtbuild.builder.reference.executor import ReferenceExecutor
-from trtbuild.core.images.decode import Pixels
+from trtbuild.core.images.image import HostImage
 from trtbuild.evaluation.dataset import ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import Predict, score
 from trtbuild.runtime.device.gpu import gpus
-from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.runner import CpuRunner
 
 CONF, IOU = 0.001, 0.7  # with one class for each anchor, which is all that Ultralytics' `predict` offers
 TOLERANCE = 0.002
@@ -45,8 +45,8 @@ def peer() -> tuple[Predict, ModelInfo]:
     model = YOLO(weights())
     names = list(model.names.values())
 
-    def predict(images: list[Pixels]) -> list[trtbuild.Result]:
-        (image,) = images
+    def predict(images: list[HostImage]) -> list[trtbuild.Result]:
+        (image,) = (x.pixels() for x in images)
         bgr = np.ascontiguousarray(image[..., ::-1])
         (found,) = model.predict(bgr, rect=False, conf=CONF, iou=IOU, verbose=False, device="cpu")
         rows = found.boxes.data.numpy()
@@ -71,7 +71,11 @@ def ours(precision: Any) -> tuple[trtbuild.Model, str]:
         return trtbuild.load(bundle, "cuda"), f"the engine on {gpus()[0].name}"
     graph = for_tensorrt(load_graph(bundle.source), bundle.manifest.options)
     return (
-        trtbuild.Model(Pipeline(bundle.manifest, ReferenceExecutor(graph))),
+        trtbuild.Model(
+            CpuRunner(
+                bundle.manifest.model_copy(update={"head_outputs": None}), ReferenceExecutor(graph).infer
+            )
+        ),
         "the rewritten graph on the CPU, no engine",
     )
 

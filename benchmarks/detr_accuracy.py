@@ -17,15 +17,14 @@ from benchmarks.accuracy import CONF, Difference
 from benchmarks.common import data
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
-from trtbuild.builder.reference.stored import SelectingExecutor
 from trtbuild.builder.stages import prepare
-from trtbuild.core.images.decode import Pixels
+from trtbuild.core.images.image import HostImage
 from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.evaluation.dataset import ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import Predict, score
 from trtbuild.runtime.device.gpu import gpus
-from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.runner import CpuRunner
 
 MODEL = "facebook/detr-resnet-50"
 
@@ -41,13 +40,13 @@ def peer(folder: Path, bundle: trtbuild.Bundle, own_processor: bool) -> Predict:
     assert preprocess and preprocess.fit == "stretch"
 
     @torch.no_grad()
-    def predict(images: list[Pixels]) -> list[trtbuild.Result]:
-        (image,) = images
+    def predict(images: list[HostImage]) -> list[trtbuild.Result]:
+        (image,) = (x.pixels() for x in images)
         height, width = image.shape[:2]
         if own_processor:
             outputs = model(**processor(image.copy(), return_tensors="pt"))
         else:
-            outputs = model(torch.tensor(preprocessed(images, preprocess)[0]))
+            outputs = model(torch.tensor(preprocessed([image], preprocess)[0]))
         (found,) = processor.post_process_object_detection(outputs, CONF, [(height, width)])
         result = trtbuild.Result(
             boxes=found["boxes"].numpy().clip(0, [width, height] * 2),
@@ -71,10 +70,9 @@ def ours(bundle: trtbuild.Bundle) -> Iterator[tuple[str, trtbuild.Model]]:
     source, toolchain, *_ = prepare(bundle, None, None, {})
     with source.define_head(toolchain) as net:
         network = ReadBack(read_network(net.trt, net.definition))
-    executor = SelectingExecutor(bundle.manifest, network)
     yield (
         "fp16 (TensorRT's network on the CPU, no engine)",
-        trtbuild.Model(Pipeline(bundle.manifest, executor)),
+        trtbuild.Model(CpuRunner(bundle.manifest, network.infer)),
     )
 
 

@@ -10,16 +10,17 @@ from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
 from benchmarks.gpu_report.machine import is_simulated
 from benchmarks.onnx_route import build_plan, export_onnx
 from trtbuild.builder.compiler import Toolchain, resolve_toolchain
+from trtbuild.builder.compiler.plan import load_graph_plan
 from trtbuild.builder.graph import Graph
 from trtbuild.builder.ops import OPS
 from trtbuild.core.images.decode import read_image
 from trtbuild.core.images.preprocessing import preprocessed
-from trtbuild.runtime.gpu_pipeline import GpuPipeline
-from trtbuild.runtime.tensorrt.engine import EngineExecutor
-from trtbuild.runtime.tensorrt.plans import Plans
+from trtbuild.runtime.tensorrt.engine import Engine
+from trtbuild.runtime.tensorrt.runner import TensorRtRunner
+from trtbuild.runtime.tensorrt.slot import ExecutionSlot
 
 
-def onnx_route(toolchain: Toolchain, side: int) -> EngineExecutor:
+def onnx_route(toolchain: Toolchain, side: int) -> Engine:
     kit, gpu = toolchain.kit, toolchain.gpu
     assert gpu is not None
     with tempfile.TemporaryDirectory() as folder, gpu.current():
@@ -28,7 +29,7 @@ def onnx_route(toolchain: Toolchain, side: int) -> EngineExecutor:
     signature, anchors = Graph(OPS), sum((side // stride) ** 2 for stride in (8, 16, 32))
     signature.input("images", "float32", (1, 3, side, side))
     signature.outputs["output0"] = Graph(OPS).input("output0", "float32", (1, 84, anchors))
-    return EngineExecutor.for_graph(signature, plan, toolchain)
+    return load_graph_plan(signature, plan, toolchain)
 
 
 def measure() -> Iterator[Ratio]:
@@ -39,14 +40,12 @@ def measure() -> Iterator[Ratio]:
     kit, gpu = toolchain.kit, toolchain.gpu
     assert gpu is not None
     bundle, raw = (trtbuild.build(weights(), size=side, nms=nms, verify=False) for nms in ("auto", "none"))
-    plans = Plans(bundle, kit, gpu)
-    pipeline = GpuPipeline(bundle.manifest, plans)
-    preprocess, images = pipeline.preprocess(None), [read_image(path) for path in photos()[:runs]]
+    runner, preprocess = TensorRtRunner(bundle, gpu), bundle.manifest.letterbox
+    assert preprocess is not None
+    images = [read_image(path) for path in photos()[:runs]]
     batch, _ = preprocessed(images[:1], preprocess)
     engines = [onnx_route(toolchain, side)]
-    engines += [
-        EngineExecutor(x.plan, kit, gpu, x.manifest.inputs, x.manifest.outputs) for x in (raw, bundle)
-    ]
+    engines += [Engine(x.plan, kit, gpu, x.manifest.inputs, x.manifest.outputs) for x in (raw, bundle)]
     for engine in engines:
         engine.infer({"images": batch})
     timers = [functools.partial(engine.time_engine, [batch.shape], runs) for engine in engines]
@@ -54,12 +53,23 @@ def measure() -> Iterator[Ratio]:
     yield Ratio("ours without NMS", "ms", like_for_like, peer, at_most=1)
     yield Ratio("the self-contained plan, with NMS", "ms", with_nms, peer)
 
+    def time_selection(slot: ExecutionSlot) -> float:
+        """GPU seconds, on the last call's tensors. In one graph, so that the host's launches do not count."""
+        call = runner.call_of(slot)
+        select = call.selection(binding := call.prepare(preprocess, 1)[0], 1)
+
+        def repeated() -> None:
+            for _ in range(runs):
+                select()
+
+        (launch := slot.captured(binding, "selection", repeated))()
+        return slot.stream.time(launch, 1) / runs
+
     selections = []
-    for image in images:
-        pipeline.predict([image])
-        selections.append(
-            plans.for_images.on_a_lane(lambda x: plans.call_of(x).time_selection(preprocess, 1, runs))
-        )
+    with trtbuild.Model(runner) as model:
+        for image in images:
+            model.predict([image])
+            selections.append(runner.engine.on_a_slot(time_selection))
     yield Ratio(
         "selection at conf=0.25, median, to its budget",
         "us",
@@ -68,7 +78,6 @@ def measure() -> Iterator[Ratio]:
         at_most=1,
     )
     yield Ratio("selection at conf=0.25, slowest image, to its budget", "us", 1e6 * max(selections), 25)
-    pipeline.close()
 
     frames = images * (1 if is_simulated() else 8)
     with trtbuild.load(bundle, "cuda") as model:

@@ -9,7 +9,7 @@ from benchmarks.gpu_report.machine import is_simulated
 from benchmarks.mosaics import mosaics
 from benchmarks.tiles import OVERLAP, TILE, Sahi, accuracy, loaded, timings
 from trtbuild.core.images.tiles import Tiling
-from trtbuild.runtime.tensorrt.plans import Plans
+from trtbuild.runtime.tensorrt.runner import TensorRtRunner
 
 BATCH = 8
 
@@ -17,8 +17,8 @@ BATCH = 8
 def measure() -> Iterator[Ratio]:
     rehearses = is_simulated()  # torch cannot use that device
     with loaded("cuda", BATCH) as model:
-        plans = model._executor
-        assert isinstance(plans, Plans)
+        runner = model._session.runner
+        assert isinstance(runner, TensorRtRunner)
         mosaic, _ = next(mosaics(4))
         image = mosaic[: TILE + 1, :TILE] if rehearses else mosaic  # a rehearsal only shows that it runs
         with patch.dict(os.environ):  # on the CPU, SAHI and Ultralytics hide the GPUs from the process
@@ -28,8 +28,8 @@ def measure() -> Iterator[Ratio]:
         batches = [min(BATCH, count - start) for start in range(0, count, BATCH)]
 
         def in_the_engine() -> float:
-            """Lanes overlap, so this is the bare engine's time for the same batches."""
-            return sum(plans.for_images.time_engine([(rows, 3, TILE, TILE)], 1) for rows in batches)
+            """Slots overlap, so this is the bare engine's time for the same batches."""
+            return sum(runner.engine.time_engine([(rows, 3, TILE, TILE)], 1) for rows in batches)
 
         yield from timings(model, sahi, image, in_the_engine, rounds=1 if rehearses else 9)
         if not rehearses:

@@ -12,7 +12,6 @@ import numpy as np
 import trtbuild
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
-from trtbuild.builder.reference.stored import cpu_executor
 from trtbuild.builder.stages import prepare
 
 
@@ -29,7 +28,7 @@ def main(path: str, *settings: str) -> None:
         inputs = {x.name: random.random(x.opt_shape).astype(x.dtype) for x in source.inputs}
         with source.define(toolchain) as net:
             actual = ReadBack(read_network(net.trt, net.definition)).infer(inputs)
-        for name, expected in cpu_executor(bundle).infer(inputs).items():
+        for name, expected in trtbuild.load(bundle, "cpu").infer(inputs).items():
             error = np.linalg.norm(actual[name] - expected) / np.linalg.norm(expected)
             print(f"  {name}: relative error {error:.1e}")
 

@@ -117,8 +117,7 @@ def accuracy(model: trtbuild.Model, sahi: Sahi, across: int, count: int | None =
 def measure() -> Iterator[Ratio]:
     with loaded("cpu", 1) as model:
         network = Stopwatch()
-        executor: Any = model._executor
-        network.watch(executor._head, "infer")
+        network.watch(model._session.runner, "network")
 
         def in_the_network() -> float:
             spent, network.seconds = network.seconds, 0

@@ -52,8 +52,8 @@ def ours(device: str, has_network: bool, clip: Path) -> Streamer:
     options: dict[str, Any] = {"target": "portable"} if on_cpu else {"max_batch": 8}
     model = trtbuild.load(trtbuild.build(weights(), verify=False, **options), device)
     if not has_network:
-        network: Any = vars(model._executor)["_head"]
-        network.infer = answering_once(network.infer)
+        runner: Any = model._session.runner
+        runner.network = answering_once(runner.network)
         model.predict([cv2.VideoCapture(str(clip)).read()[1][..., ::-1]])
     return lambda path, track: model.stream(path, track=track)
 

@@ -53,7 +53,11 @@ def test_the_convolutions_have_the_asked_precision(precision, dtype):
 def test_byte_inputs_cost_only_a_cast_and_a_transpose(form, model):
     built, picture = build(input=form, precision="fp32"), shapes.scene(0)[0]
     with read_back_model(built) as network, trtbuild.load(built, "cpu") as served:
-        assert [layer.kind for layer in network._executor.layers[:3]] == ["CAST", "SHUFFLE", "CONVOLUTION"]
+        assert [layer.kind for layer in network._session.runner.network.__self__.layers[:3]] == [
+            "CAST",
+            "SHUFFLE",
+            "CONVOLUTION",
+        ]
         for candidate in (network, served):
             assert_same(rows(candidate.predict(picture)[0]), rows(model.predict(picture)[0]))
     assert built.manifest.inputs[0].shape == (1, 160, 160, 3)

@@ -22,9 +22,10 @@ _NAMES = {
     "core.plots": "check_plot_path",
     "evaluation.plot": "save_plot",
     "evaluation.run": "check_comparable evaluate",
-    "runtime.batcher": "Batcher Job",
-    "runtime.tiled": "TiledImage tiling_for",
-    "serving": "Devices Replica plan_fit",
+    "runtime.batching": "Client Job",
+    "runtime.session": "Session",
+    "runtime.request": "Request",
+    "serving": "Devices plan_fit",
     "core.tasks": "task_for",
     "core.tasks.records": "ImageResult",
     "core.tasks.task": "Task",
@@ -35,10 +36,11 @@ _NAMES = {
     "timing": "time_stages",
     "core.bundle.tensors": "DATATYPES",
     "builder.triton.repository": "export_to_triton",
-    "core.images.decode": "decode_image read_image",
+    "core.images.decode": "open_image read_image",
     "core.images.draw": "encode_jpeg",
     "core.images.listing": "files_under image_files",
-    "core.images.tiles": "Tiling Window",
+    "core.images.tiles": "Tiling",
+    "core.images.image": "HostImage Image",
     "runtime.video.addresses": "Address names_video",
     "runtime.video.sources": "Frame VideoSource sources_of",
     "runtime.video.writing": "VideoWriter",
@@ -55,10 +57,11 @@ if TYPE_CHECKING:
     from trtbuild.core.bundle.tensors import DATATYPES
     from trtbuild.core.errors import LimitError, listed
     from trtbuild.core.files import MIB, in_units, open_archive, write_file
-    from trtbuild.core.images.decode import decode_image, read_image
+    from trtbuild.core.images.decode import open_image, read_image
     from trtbuild.core.images.draw import encode_jpeg
+    from trtbuild.core.images.image import HostImage, Image
     from trtbuild.core.images.listing import files_under, image_files
-    from trtbuild.core.images.tiles import Tiling, Window
+    from trtbuild.core.images.tiles import Tiling
     from trtbuild.core.plots import check_plot_path
     from trtbuild.core.tasks import task_for
     from trtbuild.core.tasks.records import ImageResult
@@ -67,14 +70,15 @@ if TYPE_CHECKING:
     from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
     from trtbuild.evaluation.plot import save_plot
     from trtbuild.evaluation.run import check_comparable, evaluate
-    from trtbuild.runtime.batcher import Batcher, Job
+    from trtbuild.runtime.batching import Client, Job
     from trtbuild.runtime.device.gpu import Gpu, check_device_name, select_gpus
-    from trtbuild.runtime.tiled import TiledImage, tiling_for
+    from trtbuild.runtime.request import Request
+    from trtbuild.runtime.session import Session
     from trtbuild.runtime.tracking import Tracker
     from trtbuild.runtime.video.addresses import Address, names_video
     from trtbuild.runtime.video.sources import Frame, VideoSource, sources_of
     from trtbuild.runtime.video.writing import VideoWriter
-    from trtbuild.serving import Devices, Replica, plan_fit
+    from trtbuild.serving import Devices, plan_fit
     from trtbuild.timing import time_stages
 else:
 

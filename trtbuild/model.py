@@ -1,31 +1,30 @@
 """`load`: a bundle, ready to run."""
 
+import functools
 import io
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from trtbuild.builder.compiler import installed_flavors, toolkit
-from trtbuild.builder.reference.stored import cpu_executor
 from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import DeviceError, InputError
 from trtbuild.core.images.decode import ImageInput
 from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.device.gpu import Gpu, select_gpu
 from trtbuild.runtime.device.images import device_images
 from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
-from trtbuild.runtime.gpu_pipeline import GpuPipeline
-from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.runtime.selfcheck.check import checked_pipeline
+from trtbuild.runtime.onnx import require_extra
+from trtbuild.runtime.request import Request
+from trtbuild.runtime.runner import Runner
+from trtbuild.runtime.selfcheck.check import checked_runner
+from trtbuild.runtime.session import Session
 from trtbuild.runtime.streaming import Streams
-from trtbuild.runtime.tensorrt.flavors import INSTALL_HINTS
-from trtbuild.runtime.tensorrt.plans import Plans
+from trtbuild.runtime.tensorrt.flavors import INSTALL_HINTS, installed_flavors, toolkit
+from trtbuild.runtime.tensorrt.runner import TensorRtRunner
 from trtbuild.runtime.tensors import TensorLike, cuda_interface
-from trtbuild.runtime.tiled import predict_tiled, tiling_for
 from trtbuild.runtime.video.sources import RECONNECT_SECONDS, sources_of
 
 _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
@@ -34,12 +33,11 @@ _REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or u
 class Model:
     """Made by `load`. Safe to share between threads."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.manifest = pipeline.manifest
-        self.device = pipeline.device
+    def __init__(self, runner: Runner) -> None:
+        self.manifest = runner.manifest
+        self.device = runner.device
         """`cuda:N` is the TensorRT engine, and `cpu` the reference executor, or ONNX Runtime for ONNX."""
-        self._executor, self._pipeline = pipeline.executor, pipeline
-        self._closed = False
+        self._session, self._closed = Session(runner), False
 
     def predict(
         self,
@@ -60,20 +58,13 @@ class Model:
         `size` is for dynamic engines. The thresholds default to the built ones. `classes` are names or labels.
         `tile` also runs each image as tiles of that size, which repeat the share `overlap` (0.2) of each other.
         """
-        thresholds = None
-        if not (conf is iou is max_det is classes is agnostic is multi_label is None):
-            thresholds = Thresholds.of(
-                self.manifest,
-                conf=conf,
-                iou=iou,
-                max_det=max_det,
-                classes=classes,
-                agnostic=agnostic,
-                multi_label=multi_label,
-            )
-        if tiling := tiling_for(self.manifest, tile, overlap, max_det):
-            return predict_tiled(self._open_pipeline(), _each(images), size, thresholds, tiling)
-        return self._open_pipeline().predict(_each(images), size, thresholds)
+        if size is conf is iou is max_det is classes is agnostic is multi_label is tile is overlap is None:
+            request = self._usual_request
+        else:
+            wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
+            wanted |= {"agnostic": agnostic, "multi_label": multi_label}
+            request = Request.of(self.manifest, size, tile, overlap, **wanted)
+        return self._open_session().predict(_each(images), request)
 
     def stream(
         self,
@@ -97,29 +88,22 @@ class Model:
         A list or dict of those runs them together. `with_frames` gives pairs of a result and its RGB frame.
         A live source that fails is tried again for `reconnect` seconds. The other keywords are `predict`'s.
         """
-        pipeline = self._open_pipeline()
-        classes = list(classes) if isinstance(classes, Iterator) else classes
         wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
         wanted |= {"agnostic": agnostic, "multi_label": multi_label}
-        preprocess, thresholds = pipeline.preprocess(size), Thresholds.of(self.manifest, **wanted)
-        streams = Streams(pipeline, sources_of(source, reconnect), track=track)
-        if tile is None and overlap is None:
-            return streams.batched(preprocess, thresholds, with_frames)
-        wanted |= {"size": size, "tile": tile}
-        wanted |= {} if overlap is None else {"overlap": overlap}
-        return streams.one_by_one(lambda frame: self.predict([frame], **wanted)[0], with_frames)
+        session, request = self._open_session(), Request.of(self.manifest, size, tile, overlap, **wanted)
+        return Streams(session, request, sources_of(source, reconnect), track=track).results(with_frames)
 
     def infer(self, inputs: Mapping[str, TensorLike], *, on_device: bool = False) -> dict[str, Any]:
         """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`.
 
         The outputs are numpy arrays or, with `on_device`, stay on the GPU and have that interface too.
         """
-        return self._open_pipeline().infer(inputs, on_device)
+        return self._open_session().infer(inputs, on_device)
 
     def close(self) -> None:
         """Free the GPU's memory."""
         self._closed = True
-        self._pipeline.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -127,10 +111,14 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_pipeline(self) -> Pipeline:
+    @functools.cached_property
+    def _usual_request(self) -> Request:
+        return Request.of(self.manifest)
+
+    def _open_session(self) -> Session:
         if self._closed:
             raise InputError("The model is closed. Load it again.")
-        return self._pipeline
+        return self._session
 
 
 def _each(images: Any) -> Iterable[Any]:
@@ -152,23 +140,27 @@ def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffe
     gpu = select_gpu(device)
     if not isinstance(bundle, Bundle):
         bundle = Bundle.open(bundle)
-    return Model(open_pipeline(bundle, gpu, buffers))
+    return Model(open_runner(bundle, gpu, buffers))
 
 
-def open_pipeline(
+def open_runner(
     bundle: Bundle,
     gpu: Gpu | None,
     buffers: str = "auto",
     jpeg: Callable[[Gpu], JpegDecoder | None] = jpeg_decoder,
-) -> Pipeline:
-    manifest = bundle.manifest
-    if gpu is None:
-        return Pipeline(manifest, cpu_executor(bundle))
-    check_loadable(manifest, gpu)
-    kit = toolkit(manifest.flavor)
-    return checked_pipeline(
-        bundle, lambda graphs: GpuPipeline(manifest, Plans(bundle, kit, gpu, buffers, graphs), jpeg)
-    )
+) -> Runner:
+    """Each of the three imports only its own library: TensorRT, ONNX Runtime or torch."""
+    if gpu is not None:
+        check_loadable(bundle.manifest, gpu)
+        return checked_runner(bundle, functools.partial(TensorRtRunner, bundle, gpu, buffers, jpeg))
+    if bundle.manifest.is_onnx:
+        require_extra()
+        from trtbuild.runtime.onnx.runner import onnx_runner
+
+        return onnx_runner(bundle)
+    from trtbuild.builder.reference.runner import reference_runner
+
+    return reference_runner(bundle)
 
 
 def check_loadable(manifest: Manifest, gpu: Gpu) -> None:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.decode import read_image
 from trtbuild.core.tasks import gives_results
-from trtbuild.model import open_pipeline
+from trtbuild.model import Model, open_runner
 from trtbuild.runtime.device.gpu import select_gpu
 
 _WARM_UP_RUNS = 3
@@ -34,12 +33,12 @@ def time_stages(
         inputs[info.name] = np.asarray(
             random.random(shape) * (255 if info.dtype == "uint8" else 1), info.dtype
         )
-    with closing(open_pipeline(bundle, select_gpu(device))) as pipeline:
-        infer = _time(lambda: pipeline.infer(inputs), runs)  # first: the engine is timed on what this leaves
-        seconds = {"engine": pipeline.time_engine([x.shape for x in inputs.values()], runs), "infer": infer}
+    with Model(runner := open_runner(bundle, select_gpu(device))) as model:
+        infer = _time(lambda: model.infer(inputs), runs)  # first: the engine is timed on what this leaves
+        seconds = {"engine": runner.time_engine([x.shape for x in inputs.values()], runs), "infer": infer}
         if gives_results(manifest):
-            seconds["predict"] = _time(lambda: pipeline.predict([pixels] * batch), runs)
-    return pipeline.device, {
+            seconds["predict"] = _time(lambda: model.predict([pixels] * batch), runs)
+    return model.device, {
         stage: {
             "median_ms": 1e3 * float(np.median(times)),
             "p99_ms": 1e3 * float(np.percentile(times, 99)),

@@ -11,8 +11,8 @@ from trtbuild_plugins.launch import THREADS, Launch, ceil_div, divisor, kernel
 
 TRANSFER = struct.Struct("<3Q8x")
 """The upload kernel's `Transfer`: source, target, and how many pieces of 16 bytes."""
-PICTURE = struct.Struct("<Q10i")
-"""The letterbox kernel's `Image`."""
+IMAGE = struct.Struct("<2Q5i2h6i")
+"""The preprocessing kernel's `Image`."""
 _UPLOAD_BLOCKS = 32  # they have 512 KiB in flight, and leave room for another stream's engine
 
 
@@ -21,10 +21,10 @@ def upload_launch(table_bytes: int) -> Launch:
     return Launch(kernel("upload", "float32", 1), _UPLOAD_BLOCKS + 1, (0, 1), (ceil_div(table_bytes, 16),))
 
 
-def letterbox_launch(
+def preprocess_launch(
     batch: int, size: tuple[int, int], *, fill: int, scaling: Sequence[float], bgr: bool
 ) -> Launch:
-    """The buffers are a `PICTURE` for each row of the batch, and the batch.
+    """The buffers are an `IMAGE` for each row of the batch, and the batch.
 
     `scaling` is the divisor, three means and three deviations for float NCHW, and empty for uint8 NHWC.
     """

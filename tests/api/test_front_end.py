@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
 from trtbuild import InputError
+from trtbuild.facade import Client
 from trtbuild_api.output import one_line, say
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference import arrays, resolver
 from trtbuild_api.service.inference.oip import encode_response, parse_request
-from trtbuild_api.service.inference.turns import Asker, Turns
+from trtbuild_api.service.inference.semaphore import FairSemaphore
 from trtbuild_api.service.problems import NotFoundError, UnavailableError
 
 MANIFEST = SimpleNamespace(inputs=[SimpleNamespace(name="x", dtype="float32")], outputs=[])
@@ -112,17 +113,17 @@ def test_mistaken_json_is_refused_without_parsing_it(item):
 
 def test_a_small_request_goes_before_the_rest_of_a_large_one():
     async def scenario():
-        turns, order, greedy = Turns(100), [], Asker()
+        turns, order, greedy = FairSemaphore(100), [], Client()
 
-        async def use(label, amount, asker):
-            await turns.take(amount, asker)
+        async def use(label, amount, client):
+            await turns.take(amount, client)
             order.append(label)
             await asyncio.sleep(0)
             turns.give_back(amount)
 
         tasks = [asyncio.create_task(use(n, 150, greedy)) for n in range(5)]
         tasks += [
-            asyncio.create_task(use(label, size, Asker())) for label, size in [("same", 150), ("tiny", 1)]
+            asyncio.create_task(use(label, size, Client())) for label, size in [("same", 150), ("tiny", 1)]
         ]
         await asyncio.sleep(0)
         tasks[2].cancel()

@@ -18,11 +18,9 @@ print([name for name in sys.modules if name.startswith("trtbuild.builder")])
 
 import trtbuild_api.http.app
 
-(replica,) = facade.Devices(facade.select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
-pipeline, content = replica.pipeline, open(sys.argv[2], "rb").read()
-replica.batcher.submit(job := facade.Job(*pipeline.prepare_image(content, "a", pipeline.recipe(None), 10**6)))
-print(job.future.result().device)
-replica.close()
+(session,) = facade.Devices(facade.select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
+print(session.predict(iter([sys.argv[2]]), facade.Request.of(session.manifest))[0].device)
+session.close()
 print("torch" in sys.modules)
 """
 

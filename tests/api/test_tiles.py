@@ -9,13 +9,11 @@ from tests.support import shapes
 from tests.support.server import Server, assert_problem
 from tests.tasks.test_tiles import BOXES, SIDE, painted, painter
 from trtbuild import Result
-from trtbuild.core.images.tiles import Tiling
-from trtbuild.serving import Replica
+from trtbuild.facade import Client
+from trtbuild.runtime.request import Request
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.served import Served
-from trtbuild_api.service.inference.tiles import TileAllowance
-from trtbuild_api.service.inference.turns import Asker
-from trtbuild_api.service.inference.workshop import Workshop
+from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.settings import Settings
 
 SCENE = shapes.scene(3, 200, 300)[0]
@@ -49,28 +47,20 @@ def test_a_requests_tiles_are_bounded_and_checked(server):
 
 
 def test_tiles_hold_the_budgets_while_they_run_and_give_them_back(bundle):
-    pipeline, settings, held = painter("segment", bundle)._pipeline, Settings(), []
-    image, infer = ImageFile(shapes.encode(painted()), "It"), pipeline.executor.infer
+    session, settings, held = painter("segment", bundle)._session, Settings(), []
+    image, network = ImageFile(shapes.encode(painted()), "It"), session.runner.network
 
     async def ask():
-        workshop = Workshop(settings)
-        served = Served([Replica(pipeline, pipeline.start_batching())], workshop, settings.max_pixels)
-
-        def watched(inputs):
-            held.append((workshop._pixels._used, served._ordinary._used))
-            return infer(inputs)
-
-        pipeline.executor.infer = watched
-        tiles = TileAllowance(Tiling.of(SIDE), settings)
+        threads = ThreadPools(settings)
+        served = Served([session], threads, settings)
+        session.runner.network = lambda inputs: held.append(threads._pixels._used) or network(inputs)
         try:
-            result = await served.predict_tiled(
-                image, served.preprocess(None), pipeline.defaults, Asker(), tiles
-            )
+            result = await served.predict(image, Request.of(session.manifest, tile=SIDE), Client())
         finally:
             served.close()
-            workshop.close()
-        assert (workshop._pixels._used, served._ordinary._used, served._load) == (0, 0, [0])
+            threads.close()
+        assert (threads._pixels._used, served._load) == (0, [0])
         return result
 
     assert asyncio.run(ask()).boxes.tolist() == list(map(list, BOXES))
-    assert set(held) == {(192 * 256, 4), (192 * 256, 1)}  # 21 runs, a batch at a time
+    assert held == [192 * 256] * 6  # 21 windows, in batches of 4

@@ -96,6 +96,16 @@ def test_an_upload_may_be_a_form_and_takes_thresholds(server, clip):
     assert_problem(upload(server, b"a", render=True), 422, "not a query parameter")
 
 
+def test_a_video_can_be_tiled(server, clip, model):
+    *frames, last = lines_of(upload(server, clip.read_bytes(), tile=96, overlap=0.4, conf=0.05))
+    tiled, plain = (list(model.stream(clip, conf=0.05, **x)) for x in ({"tile": 96, "overlap": 0.4}, {}))
+    assert last == {"done": True, "frames": FRAMES}
+    for line, result in zip(frames, tiled, strict=True):
+        np.testing.assert_allclose([x["box"] for x in line["detections"]], result.boxes, atol=0.01)
+    assert not np.array_equal(tiled[0].scores, plain[0].scores)
+    assert_problem(upload(server, clip.read_bytes(), tile=16, overlap=0.9), 413, "tiles, over the limit")
+
+
 def test_a_fault_after_the_first_frame_is_the_last_line(server, clip, tmp_path):
     *lines, last = lines_of(upload(server, clip.read_bytes()[:-5]))
     assert last["status"] == 422 and f"truncated or damaged: only {len(lines)} frames" in last["error"]

@@ -81,7 +81,8 @@ def test_jetson_is_not_asked_for_hardware_compatibility(simulated):
 
 
 def test_a_warning_reaches_a_program_that_sets_up_no_log():
-    script = "from trtbuild.builder.compiler import toolkit; log = toolkit('rtx').logger; log.log(log.WARNING, 'careful')"
+    script = "from trtbuild.builder.compiler import toolkit; "
+    script += "log = toolkit('rtx').logger; log.log(log.WARNING, 'careful')"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "careful\n")
 

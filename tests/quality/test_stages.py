@@ -8,7 +8,7 @@ import pytest
 
 import trtbuild
 from tests.frontends.onnx.models import model as onnx_model
-from tests.runtime.test_whole_call import OnDevice
+from tests.runtime.test_calls import OnDevice
 from tests.simulated.faults import FAULTS
 from tests.support import shapes
 from tests.support.detections import assert_same, rows
@@ -20,6 +20,7 @@ JPEGS = [shapes.encode(x, "JPEG", quality=95) for x in (PICTURES[0], PICTURES[1]
 REFUSED = {"upload": "upload", "preprocessing": "preprocessing kernel", "selection": "selection kernel"}
 WITHOUT = {"decoder": "decoded on the CPU", "capture": "served without them"}
 ONE_OF_EACH = list({fault.partition(":")[0]: fault for fault in reversed(FAULTS)}.values())
+ANTIALIASING = "preprocessing: antialiasing drops its last weight"
 CLASSIFIER = """(float[N,3,32,32] x) => (float[N,4] y) {
     a = Conv<strides = [8, 8]>(x, w)  b = Relu(a)  c = GlobalAveragePool(b)  y = Flatten(c)
 }"""
@@ -58,13 +59,13 @@ def assert_right(model, bundle):
 
 @pytest.mark.parametrize(
     ("kind", "fault"),
-    [("two plans", fault) for fault in FAULTS]
-    + [(kind, fault) for kind in ("one plan", "no answers", "int8", "onnx") for fault in ONE_OF_EACH],
+    [("two plans", fault) for fault in FAULTS if fault != ANTIALIASING]
+    + [(kind, fault) for kind in ("one plan", "no answers", "int8") for fault in ONE_OF_EACH]
+    + [("onnx", ANTIALIASING if fault.startswith("preprocessing") else fault) for fault in ONE_OF_EACH],
 )
 def test_a_wrong_stage_is_named_or_done_without(kind, fault, bundles, simulated, caplog):
     bundle, stage = bundles[kind], fault.partition(":")[0]
-    unused = {"one plan": ["selection"], "onnx": ["selection", "decoder"]}.get(kind, [])
-    unused += ["preprocessing"] * (kind == "onnx")  # its crops are scaled on the CPU
+    unused = ["selection"] * (kind in ("one plan", "onnx"))
     simulated.change(wrong=fault)
     if stage in REFUSED and stage not in unused:
         with pytest.raises(
@@ -78,7 +79,7 @@ def test_a_wrong_stage_is_named_or_done_without(kind, fault, bundles, simulated,
         work = simulated.counts() - before
     assert re.findall("|".join(WITHOUT.values()), caplog.text) == [WITHOUT.get(stage)] * (stage not in unused)
     assert bool(work["cuGraphLaunch"]) == (stage != "capture")
-    assert bool(work["JPEG decodes"]) == (stage != "decoder" and kind != "onnx")
+    assert bool(work["JPEG decodes"]) == (stage != "decoder")
 
 
 @pytest.mark.parametrize("kind", ["two plans", "one plan", "int8", "onnx"])
@@ -91,7 +92,7 @@ def test_an_engine_that_has_passed_before_is_refused_once_it_is_wrong(kind, bund
 
 
 def test_a_download_that_brings_nothing_is_named(bundles, monkeypatch):
-    monkeypatch.setattr("trtbuild.runtime.tensorrt.calls.WholeCall._ending", lambda *_: lambda: None)
+    monkeypatch.setattr("trtbuild.runtime.tensorrt.calls.CapturedCall._ending", lambda *_: lambda: None)
     with pytest.raises(trtbuild.DeviceError, match="The download failed its self-check"):
         trtbuild.load(bundles["one plan"], "cuda")
 

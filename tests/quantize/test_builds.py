@@ -13,7 +13,7 @@ from tests.support import shapes
 from tests.support.detections import assert_same, rows
 from tests.support.graphs import document, node
 from tests.support.invented import PICTURES, SIZE, invent
-from tests.support.networks import network_of
+from tests.support.networks import network_of, without_head_plan
 from tests.support.server import Server, assert_problem, cli
 from trtbuild.builder import samples
 from trtbuild.builder.compiler import targets
@@ -24,7 +24,7 @@ from trtbuild.builder.quantize.budget import _fewest
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import layers_of, read_network
 from trtbuild.runtime.device.gpu import Gpu
-from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.runner import CpuRunner
 
 UNSEEN = shapes.scene(9)[0]
 
@@ -50,7 +50,7 @@ def test_the_network_is_8_bit_and_finds_what_fp32_does(precision, request, model
         network.device = "read back"
         built, served, exact = (
             rows(m.predict(UNSEEN)[0])
-            for m in (trtbuild.Model(Pipeline(manifest, network)), simulated, model)
+            for m in (trtbuild.Model(CpuRunner(without_head_plan(manifest), network.infer)), simulated, model)
         )
     assert_same(built, served, iou=0.9, score=0.05)
     assert_same(served, exact, iou=0.9, score=0.05)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import trtbuild
-from tests.runtime.test_whole_call import PICTURES, OnDevice, small
+from tests.runtime.test_calls import PICTURES, OnDevice, small
 from tests.support import shapes
 from tests.support.graphs import document, node
 from trtbuild.builder.compiler import config
 from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.runtime.device.gpu import call, gpus
-from trtbuild.runtime.tensorrt.slot import Lane
+from trtbuild.runtime.tensorrt.slot import ExecutionSlot
 from trtbuild.serving import Devices
 from trtbuild_api.service.inference.triton import ModelConfig
 
@@ -56,18 +56,18 @@ def test_nothing_of_ours_uses_the_legacy_stream(built, simulated):
 
 
 def test_the_callers_own_use_of_the_legacy_stream_spoils_no_capture(simulated, monkeypatch, caplog):
-    enqueue, outcomes = Lane.enqueue, []
+    enqueue, outcomes = ExecutionSlot.enqueue, []
 
     def use_the_legacy_stream():
         with gpus()[0].current():
             outcomes.append(call("cuStreamSynchronize", 1))
 
-    def interrupted(lane, binding):
-        enqueue(lane, binding)
+    def interrupted(slot, binding):
+        enqueue(slot, binding)
         (other := threading.Thread(target=use_the_legacy_stream)).start()
         other.join()
 
-    monkeypatch.setattr(Lane, "enqueue", interrupted)
+    monkeypatch.setattr(ExecutionSlot, "enqueue", interrupted)
     with trtbuild.load(relu(verify=False), "cuda") as model:
         assert model.infer({"x": X})["y"].tolist() == [[0, 2]]
     assert (outcomes, simulated.counts()["cuGraphLaunch"]) == ([None, None], 1)
@@ -96,7 +96,7 @@ def test_a_model_is_destroyed_whole_and_in_order(ending, built, simulated):
     if ending == "closed":
         model.close()
     elif ending == "dropped in a cycle":
-        model._executor.for_images.itself = model
+        model._session.runner.engine.itself = model
     del model
     gc.collect()
     counts = simulated.counts()
@@ -120,9 +120,9 @@ def test_an_nvjpeg_with_known_vulnerabilities_is_given_no_file(built, simulated,
 
 def test_a_served_engines_memory_includes_its_contexts_and_graphs(built, simulated):
     simulated.change(context_bytes=64 * MIB, graph_bytes=16 * MIB)
-    (replica,) = Devices(gpus(), gpu_jpeg=False).load(built)
-    counted, held = replica.pipeline.memory_bytes, simulated.counts()["device bytes held"]
-    replica.close()
+    (session,) = Devices(gpus(), gpu_jpeg=False).load(built)
+    counted, held = session.runner.memory_bytes, simulated.counts()["device bytes held"]
+    session.close()
     assert held > 4 * 64 * MIB and abs(counted - held) < MIB
 
 

@@ -23,7 +23,7 @@ from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.runtime.device.buffers import DriverAllocator
 from trtbuild.runtime.device.gpu import gpus
 from trtbuild.runtime.device.stream import Stream
-from trtbuild.runtime.tensorrt import slot as lane
+from trtbuild.runtime.tensorrt import slot
 from trtbuild_api.cli.bench import bench
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +53,7 @@ def test_every_batch_size_runs_in_a_cuda_graph_and_matches_the_reference(on_gpu,
         ):
             assert found.device == "cuda:0"
             assert_same(rows(found), rows(expected), **FP16)
-    bindings = on_gpu._executor.for_images.lanes[0].bindings
+    bindings = on_gpu._session.runner.engine.slots[0].bindings
     assert all("images" in bindings[((count, 3, 160, 160),)].graphs for count in (1, 4))
 
 
@@ -107,14 +107,14 @@ def test_cupy_arrays(on_gpu):
 
 
 def test_dynamic_sizes_share_a_bounded_cache_of_graphs(monkeypatch):
-    monkeypatch.setattr(lane, "MAX_CUDA_GRAPHS", 2)
+    monkeypatch.setattr(slot, "MAX_CUDA_GRAPHS", 2)
     built = trtbuild.build(
         shapes.WEIGHTS, **shapes.OPTIONS, min_size=96, max_size=192, input="uint8_bgr", verify=False
     )
     with trtbuild.load(built, "cuda") as fast, trtbuild.load(built, "cpu") as exact:
         for size in ("96x128", 160, "192x160", "96x128"):
             assert_same(*(rows(m.predict(PICTURES[0], size=size)[0]) for m in (fast, exact)), **FP16)
-        assert len(fast._executor.for_images.lanes[0].bindings) == 2
+        assert len(fast._session.runner.engine.slots[0].bindings) == 2
 
 
 @pytest.mark.hardware

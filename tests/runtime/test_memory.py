@@ -42,7 +42,7 @@ def test_a_model_gives_all_its_memory_back(closed, relu, simulated):
     if closed:
         model.close()
         with pytest.raises(trtbuild.DeviceError, match="closed"):
-            model._executor.infer({"x": X})
+            model._session.runner.infer({"x": X})
     else:
         del model
     assert held(simulated) == (0, 0)
@@ -78,11 +78,7 @@ def test_unknown_buffers_are_refused(relu):
 def test_the_decoder_reuses_its_blocks(simulated):
     decoder = JpegDecoder(gpus()[0])
     for width in (250, 260, 255):
-        assert decoder.decode(shapes.encode(shapes.scene(0, 200, width)[0], "JPEG"), MIB).shape == (
-            200,
-            width,
-            3,
-        )
+        assert decoder.decode(shapes.encode(shapes.scene(0, 200, width)[0], "JPEG"), MIB).width == width
     assert (simulated.counts()["cuMemAlloc"], simulated.counts()["cuMemFree"]) == (1, 0)
 
 

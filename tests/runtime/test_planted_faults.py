@@ -9,9 +9,11 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, rows
 from tests.support.graphs import document, node
+from trtbuild.core.images.placement import Placement
 from trtbuild.runtime.device.buffers import DeviceBlock, DriverAllocator
 from trtbuild.runtime.device.gpu import driver, gpus
 from trtbuild.runtime.device.images import DeviceImage, upright_view
+from trtbuild.runtime.runner import ImageJob
 from trtbuild_plugins import plugin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulated")]
@@ -32,9 +34,9 @@ def allocate(size):
 
 
 def run_on(engine, block):
-    picture = DeviceImage(block, upright_view(*PICTURE.shape[:2]))
-    preprocess, job, _ = engine._pipeline.prepare_picture(picture, engine.manifest.letterbox)
-    return engine._pipeline._run_batch(preprocess, [job])
+    image, runner = DeviceImage(gpus()[0], block, upright_view(*PICTURE.shape[:2])), engine._session.runner
+    at = Placement.of(image.height, image.width, preprocess := engine.manifest.letterbox)
+    return runner.predict([ImageJob(image, at, runner.built_thresholds)], preprocess, 1)
 
 
 def test_a_missing_synchronisation_gives_the_last_answer(engine, monkeypatch):
@@ -64,7 +66,7 @@ def test_a_freed_image_faults_in_the_kernel(engine):
 
 
 def test_freed_scratch_memory_faults_in_the_captured_graph(engine):
-    del engine._executor.for_images.lanes[0]._scratch
+    del engine._session.runner.engine.slots[0]._scratch
     with pytest.raises(trtbuild.DeviceError, match="ILLEGAL_ADDRESS"):
         engine.predict(PICTURE)
     with pytest.raises(trtbuild.DeviceError, match="ILLEGAL_ADDRESS"):

@@ -1,23 +1,28 @@
-"""The fused letterbox kernel and nvJPEG, against the CPU's path."""
+"""The preprocessing kernel and nvJPEG, against the CPU's path."""
+
+from contextlib import closing
+from typing import get_args
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.support import shapes
-from tests.support.kernels import run_captured
+from tests.support.manual import examples
 from tests.vision.test_decode import PICTURE, STORED
-from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.bundle.preprocess import Interpolation, Preprocess
+from trtbuild.core.images import placement
 from trtbuild.core.images.decode import MAX_PIXELS, read_image
+from trtbuild.core.images.image import HostImage, Window
 from trtbuild.core.images.placement import Placement
-from trtbuild.core.images.preprocessing import place, preprocessed
-from trtbuild.runtime.device.buffers import DriverAllocator
+from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.runtime.device.buffers import BlockPool, DriverAllocator
 from trtbuild.runtime.device.gpu import gpus
-from trtbuild.runtime.device.images import upright_view
+from trtbuild.runtime.device.images import DeviceImage, upright_view
 from trtbuild.runtime.device.jpeg import JpegDecoder
-from trtbuild.runtime.tensorrt.calls import preprocessing
-from trtbuild_plugins.cuda import Program, compile_source
-from trtbuild_plugins.preprocessing import PICTURE as ENTRY
+from trtbuild.runtime.device.staging import Staging, preprocessing
+from trtbuild.runtime.device.stream import Stream
+from trtbuild_plugins.cuda import compile_source
 from trtbuild_plugins.preprocessing import upload_launch
 
 FORMS = {
@@ -39,34 +44,39 @@ SIZES = [
 ]
 
 
-def by_the_kernel(stored, views, preprocess):
-    with gpus()[0].current():
-        program = Program([preprocessing(len(views), preprocess)])
-        table = DriverAllocator(gpus()[0]).pinned(len(views) * ENTRY.size)
+def by_the_kernel(images, preprocess):
+    gpu, batch = (
+        gpus()[0],
+        np.empty(preprocess.input_shape(len(images)), "f" if preprocess.layout == "NCHW" else "B"),
+    )
+    with gpu.current(), closing(Stream()) as stream:
+        allocator = DriverAllocator(gpu)
+        staging, block = Staging(allocator, stream, len(images), 256), allocator.device(batch.nbytes)
+        staging.stage([(x, Placement.of(x.height, x.width, preprocess)) for x in images], len(images))
+        staging.kernels(preprocess, len(images), block.address)()
+        stream.copy(batch.ctypes.data, block.address, batch.nbytes)
+        stream.synchronize()
+    return batch
 
-    def enqueue(addresses, stream):
-        for row, (origin, *walk) in enumerate(views):
-            at = Placement.centred(*walk[-2:], preprocess.size)
-            area = at.top, at.left, at.scaled_height, at.scaled_width
-            ENTRY.pack_into(table, row * ENTRY.size, addresses[row] + origin, *walk, False, *area)
-        program.enqueue([table.ctypes.data, addresses[len(views)]], stream)
 
-    dtype = "float32" if preprocess.layout == "NCHW" else "uint8"
-    return run_captured(enqueue, stored, [(preprocess.input_shape(len(views)), dtype)])[0]
+def on_device(pixels):
+    return DeviceImage.uploaded(HostImage(pixels), gpus()[0], BlockPool(DriverAllocator(gpus()[0]), 0))
 
 
-def largest_difference(stored, views, upright, form):
-    preprocess = Preprocess(size=(64, 96), stride=32, **FORMS[form])
-    found, expected = by_the_kernel(stored, views, preprocess), preprocessed(upright, preprocess)[0]
-    return round(np.abs(found.astype(float) - expected).max() * preprocess.divide_by, 3)
+def noise(sizes):
+    return [np.random.default_rng(size).integers(0, 256, (*size, 3), np.uint8) for size in sizes]
+
+
+def assert_as_on_the_cpu(pictures, preprocess):
+    expected = preprocessed(pictures, preprocess)[0]
+    for put in (HostImage, on_device):
+        np.testing.assert_allclose(by_the_kernel(list(map(put, pictures)), preprocess), expected, atol=1e-6)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS)
 def test_a_batch_of_different_sizes_equals_opencvs(form):
-    pictures = [np.random.default_rng(size).integers(0, 256, (*size, 3), np.uint8) for size in SIZES]
-    views = [upright_view(*size) for size in SIZES]
-    assert largest_difference(pictures, views, pictures, form) == 0
+    assert_as_on_the_cpu(noise(SIZES), Preprocess(size=(64, 96), stride=32, **FORMS[form]))
 
 
 @pytest.mark.gpu
@@ -79,26 +89,45 @@ def test_the_mean_and_deviation_are_applied_by_colour(channels, divide_by):
     padded = np.pad(picture, ((1, 1), (0, 0), (0, 0)), constant_values=114)
     planes = ((padded / divide_by - scaling["mean"]) / scaling["deviation"]).transpose(2, 0, 1)
     expected = np.float32(planes[None, :: 1 if channels == "RGB" else -1])
-    found = by_the_kernel([picture], [upright_view(2, 6)], preprocess)
+    found = by_the_kernel([HostImage(picture)], preprocess)
     for batch in (found, preprocessed([picture], preprocess)[0]):
         np.testing.assert_allclose(batch, expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.gpu
-def test_a_cropped_image_passes_through():
-    preprocess = Preprocess(size=(33, 45), stride=1, fit="crop", **FORMS["float32"])
-    found = by_the_kernel([place(PICTURE, preprocess).pixels], [upright_view(33, 45)], preprocess)
-    np.testing.assert_allclose(found, preprocessed([PICTURE], preprocess)[0], atol=1e-6)
+@pytest.mark.parametrize("interpolation", [*get_args(Interpolation), None])
+@pytest.mark.parametrize(("fit", "size"), [("crop", (24, 24)), ("stretch", (20, 28))])
+def test_crops_and_stretches_equal_pillows_or_opencvs(fit, size, interpolation):
+    scaling = (
+        {"interpolation": interpolation, "zoom": (1.15, 1.15)} if interpolation else {"antialias": False}
+    )
+    sizes = [(24, 24), (1, 1), (5, 9), (37, 41), (130, 77), (56, 112), (8, 700), (1100, 1200)]
+    assert_as_on_the_cpu(noise(sizes), Preprocess(size=size, stride=1, fit=fit, **scaling, **FORMS["uint8"]))
+
+
+@pytest.mark.gpu
+def test_the_manuals_new_fit_runs_on_the_cpu_and_in_the_kernel_and_maps_boxes_back(monkeypatch):
+    (code,) = examples("development.md", "Adding a fit")
+    monkeypatch.setattr(placement, "FITS", fits := dict(placement.FITS))
+    exec(code, {"FITS": fits, "Window": Window})
+    preprocess = Preprocess(size=(8, 8), stride=1, **FORMS["uint8"]).model_copy(update={"fit": "top_left"})
+    (batch,), (at,) = preprocessed([np.zeros((20, 40, 3), np.uint8)], preprocess)
+    assert batch[:, 0, 0].tolist() == [0] * 4 + [114] * 4
+    assert at.restore(np.float32([[2, 1, 8, 4]])).tolist() == [[10, 5, 40, 20]]
+    assert_as_on_the_cpu(noise([(20, 40), (33, 7)]), preprocess)
 
 
 @pytest.mark.gpu
 def test_every_exif_orientation():
-    stored = [np.ascontiguousarray(turn(PICTURE)) for turn in STORED.values()]
-    views = [
-        upright_view(*picture.shape[:2], orientation)
-        for orientation, picture in zip(STORED, stored, strict=True)
-    ]
-    assert largest_difference(stored, views, [PICTURE] * 8, "uint8") == 0
+    preprocess, images = Preprocess(size=(64, 96), stride=32, **FORMS["uint8"]), []
+    for orientation, turn in STORED.items():
+        stored = on_device(turn(PICTURE))
+        images.append(
+            DeviceImage(stored.gpu, stored.block, upright_view(stored.height, stored.width, orientation))
+        )
+    np.testing.assert_array_equal(
+        by_the_kernel(images, preprocess), preprocessed([PICTURE] * 8, preprocess)[0]
+    )
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
@@ -115,10 +144,8 @@ def decode():
     decoder = JpegDecoder(gpus()[0])
 
     def to_host(content):
-        if (picture := decoder.decode(content, MAX_PIXELS)) is None:
-            return None
-        with gpus()[0].current():
-            return picture.to_host()
+        image = decoder.decode(content, MAX_PIXELS)
+        return image and image.pixels()
 
     return to_host
 

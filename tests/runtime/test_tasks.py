@@ -1,4 +1,4 @@
-"""Each task's extra outputs, through the GPU's lanes and pre-processing."""
+"""Each task's extra outputs, through the GPU's slots and pre-processing."""
 
 import numpy as np
 import pytest

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import trtbuild
-from tests.runtime.test_whole_call import OnDevice, assert_equal, small
+from tests.runtime.test_calls import OnDevice, assert_equal, small
 from tests.support import shapes
-from trtbuild_plugins.preprocessing import TRANSFER
 
 pytestmark = pytest.mark.gpu
 PICTURE = shapes.scene(3, 200, 300)[0]
@@ -32,8 +31,8 @@ def test_the_image_is_uploaded_once_and_its_tiles_share_batches(simulated, built
         before = simulated.counts()
         model.predict(PICTURE, **TILES)
         work = simulated.counts() - before
-        plans = model._executor
-        staged = plans.for_images.on_a_lane(lambda lane: TRANSFER.unpack_from(plans.call_of(lane)._table)[2])
+        runner = model._session.runner
+        staged = runner.engine.on_a_slot(lambda slot: runner.call_of(slot).staging._used)
     assert (work["cuMemcpyAsync"], work["bytes host to device"], work["cuGraphLaunch"]) == (
         1,
         PICTURE.nbytes,

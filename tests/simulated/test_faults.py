@@ -10,8 +10,11 @@ import trtbuild
 from tests.simulated.faults import FAULTS, Edit
 from tests.support import shapes
 from tests.support.detections import rows
+from trtbuild.core.images.image import HostImage
+from trtbuild.core.images.placement import Placement
 from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.device.gpu import call, gpus
+from trtbuild.runtime.runner import ImageJob
 
 pytestmark = pytest.mark.gpu
 PICTURE, OTHER = (shapes.scene(seed)[0] for seed in range(2))
@@ -26,11 +29,10 @@ def with_gaps_between_rows(picture):
 
 
 def in_one_batch(model, *confs):
-    pipeline, preprocess = model._pipeline, model.manifest.letterbox
-    wanted = (Thresholds.of(model.manifest, conf=conf) for conf in confs)
-    return pipeline._run_batch(
-        preprocess, [pipeline.prepare_picture(PICTURE, preprocess, x)[1] for x in wanted]
-    )
+    preprocess = model.manifest.letterbox
+    at = Placement.of(*PICTURE.shape[:2], preprocess)
+    jobs = [ImageJob(HostImage(PICTURE), at, Thresholds.of(model.manifest, conf=conf)) for conf in confs]
+    return model._session.runner.predict(jobs, preprocess, len(jobs))
 
 
 def test_every_fault(bundle, simulated):
@@ -51,7 +53,7 @@ def test_every_fault(bundle, simulated):
 
     with trtbuild.load(bundle, "cuda") as model:
         right = {case: answer(case) for case in (None, *special)}
-        for name in FAULTS:
+        for name in FAULTS.keys() - {"preprocessing: antialiasing drops its last weight"}:  # only for crops
             case = name if name in special else None
             assert answer(case, name) != right[case], name
         assert {case: answer(case) for case in right} == right

@@ -6,14 +6,14 @@ import numpy as np
 
 import trtbuild
 from trtbuild.builder.compiler import compile_graph, open_network, resolve_toolchain, toolkit
+from trtbuild.builder.compiler.plan import load_graph_plan
 from trtbuild.builder.ops import load_graph
 from trtbuild.builder.passes.pipeline import for_tensorrt
 from trtbuild.builder.reference.executor import ReferenceExecutor
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
 from trtbuild.core.bundle.options import BuildOptions
-from trtbuild.runtime.pipeline import Pipeline
-from trtbuild.runtime.tensorrt.engine import EngineExecutor
+from trtbuild.runtime.runner import CpuRunner
 
 
 def run_read_back(graph, *input_sets):
@@ -25,7 +25,7 @@ def run_read_back(graph, *input_sets):
 
 def run_engine(graph, *input_sets):
     toolchain = resolve_toolchain(BuildOptions())
-    with closing(EngineExecutor.for_graph(graph, compile_graph(graph, toolchain), toolchain)) as engine:
+    with closing(load_graph_plan(graph, compile_graph(graph, toolchain), toolchain)) as engine:
         return list(map(engine.infer, input_sets))
 
 
@@ -50,10 +50,14 @@ def network_of(bundle):
         yield net
 
 
+def without_head_plan(manifest):
+    """For running the self-contained plan's network in the head plan's place."""
+    return manifest.model_copy(update={"head_plan": None, "head_outputs": None})
+
+
 @contextmanager
 def read_back_model(bundle):
-    """A `Model` whose executor is the bundle's TensorRT network, read back."""
+    """A `Model` that runs the bundle's TensorRT network, read back."""
     with network_of(bundle) as net:
-        executor = ReadBack(read_network(net.trt, net.definition))
-        executor.device = "read back"
-        yield trtbuild.Model(Pipeline(bundle.manifest, executor))
+        network = ReadBack(read_network(net.trt, net.definition))
+        yield trtbuild.Model(CpuRunner(without_head_plan(bundle.manifest), network.infer))

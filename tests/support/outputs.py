@@ -3,8 +3,9 @@
 import numpy as np
 
 import trtbuild
+from tests.support.networks import without_head_plan
 from trtbuild.core.bundle.preprocess import Preprocess
-from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.runner import CpuRunner
 
 SIZE = (64, 96)
 PICTURE = np.full((100, 300, 3), 40, np.uint8)
@@ -36,21 +37,6 @@ def outputs_for(task):
     return outputs
 
 
-class Fixed:
-    """An executor that gives every image the same outputs."""
-
-    device = "cpu"
-
-    def __init__(self, outputs):
-        self.outputs = outputs
-
-    def infer(self, inputs):
-        return {name: y.repeat(len(inputs["images"]), axis=0) for name, y in self.outputs.items()}
-
-    def close(self):
-        pass
-
-
 def manifest_for(task, bundle, size=SIZE):
     crops = task == "classify"
     preprocess = Preprocess(
@@ -63,8 +49,16 @@ def manifest_for(task, bundle, size=SIZE):
     )
     options = bundle.manifest.options.model_copy(update={"nms": "none"} if crops else {})
     changes = {"task": task, "letterbox": preprocess, "names": NAMES, "options": options}
-    return bundle.manifest.model_copy(update=changes)
+    return without_head_plan(bundle.manifest).model_copy(update=changes)
 
 
 def model_for(task, bundle, outputs=None, size=SIZE):
-    return trtbuild.Model(Pipeline(manifest_for(task, bundle, size), Fixed(outputs or outputs_for(task))))
+    """It gives every image the same outputs."""
+
+    def network(inputs):
+        return {
+            name: y.repeat(len(inputs["images"]), axis=0)
+            for name, y in (outputs or outputs_for(task)).items()
+        }
+
+    return trtbuild.Model(CpuRunner(manifest_for(task, bundle, size), network))

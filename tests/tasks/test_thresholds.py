@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_the_plans_candidates_grow_with_the_input():
 
 
 def test_a_result_says_when_the_kernel_had_too_many_candidates(bundle):
-    at, none = Placement.centred(160, 160, (160, 160)), np.empty((0, 6), np.float32)
+    at, none = Placement.unscaled((160, 160)), np.empty((0, 6), np.float32)
     notes = [result_of_rows(none, count, {}, at, bundle.manifest).notes for count in (30_000, 30_001)]
     assert notes[0] == ()
     assert "Over 30,000 candidates" in notes[1][0]
@@ -139,9 +140,8 @@ def test_the_check_at_load_covers_the_head_plan(simulated, bundle, head_only):
     files = bundle.manifest.files | {HEAD_PLAN: other.manifest.files[PLAN]}
     manifest = bundle.manifest.model_copy(update={"files": files})
     mixed = replace(bundle, manifest=manifest, _others=bundle._others | {HEAD_PLAN: other.plan})
-    with pytest.raises(trtbuild.DeviceError, match="in the head plan, at batch 1") as refusal:
+    with pytest.raises(trtbuild.DeviceError, match=r"(?s)The engine failed.*at batch 1, class_logits"):
         trtbuild.load(mixed, "cuda")
-    assert str(refusal.value).count("at batch") == str(refusal.value).count("in the head plan")
 
 
 def test_the_check_at_load_covers_the_selection_kernels(simulated, head_only, monkeypatch, tmp_path):
@@ -149,7 +149,7 @@ def test_the_check_at_load_covers_the_selection_kernels(simulated, head_only, mo
     monkeypatch.setattr(
         whole_call, "kernel_thresholds", lambda head, wanted: head.thresholds(wanted.conf, 1, 50)
     )
-    with pytest.raises(trtbuild.DeviceError, match="selection kernels, detections: share not suppressed"):
+    with pytest.raises(trtbuild.DeviceError, match="The selection kernel failed"):
         trtbuild.load(head_only, "cuda")
 
 
@@ -191,9 +191,9 @@ def test_predict_takes_multi_label(model):
 
 def test_requests_to_a_head_plan_are_never_joined():
     built = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, nms="kernel", max_batch=2, verify=False)
-    pipeline, manifest = trtbuild.load(built, "cpu")._pipeline, built.manifest
+    session, manifest = trtbuild.load(built, "cpu")._session, built.manifest
     tensors = {"images": np.zeros(manifest.letterbox.input_shape(1), manifest.inputs[0].dtype)}
-    (kind, payload, _), (other_kind, _, _) = (pipeline.prepare_tensors(tensors) for _ in range(2))
-    assert kind != other_kind
-    (outputs,) = pipeline._run_batch(kind, [payload])
-    np.testing.assert_array_equal(outputs["anchors"], pipeline.infer(tensors)["anchors"])
+    answers = Future(), Future()
+    session.queue.submit(*(session.tensor_job(tensors, answer) for answer in answers))
+    for answer in answers:
+        np.testing.assert_array_equal(answer.result(60)["anchors"], session.infer(tensors)["anchors"])

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -15,11 +16,12 @@ from tests.support import shapes
 from tests.support.outputs import NAMES, manifest_for, model_for
 from trtbuild import Result
 from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.core.images.decode import FIRST_FRAME
 from trtbuild.core.images.polygons import convex_overlap
 from trtbuild.core.images.tiles import Tiling
-from trtbuild.core.tasks import FIRST_FRAME, merging
+from trtbuild.core.tasks import merging
 from trtbuild.core.tasks.thresholds import Thresholds
-from trtbuild.runtime.pipeline import Pipeline
+from trtbuild.runtime.runner import CpuRunner
 from trtbuild_api.cli import app
 
 SIDE = 64
@@ -76,7 +78,7 @@ def painted(boxes=BOXES, height=192, width=256):
 
 
 def painter(task, bundle):
-    return trtbuild.Model(Pipeline(manifest_for(task, bundle, (SIDE, SIDE)), Painted(task)))
+    return trtbuild.Model(CpuRunner(manifest_for(task, bundle, (SIDE, SIDE)), Painted(task).infer))
 
 
 @pytest.mark.parametrize("overlap", [0, 0.2, 0.9])
@@ -151,8 +153,10 @@ def test_the_rules_of_merging(monkeypatch):
 def test_max_det_limits_the_whole_image_only_when_it_is_given(bundle):
     scenes = [shapes.scene(seed, 128, 128) for seed in range(9)]
     mosaic = np.vstack([np.hstack([x[0] for x in scenes[row : row + 3]]) for row in (0, 3, 6)])
-    with trtbuild.load(bundle, "cpu") as model:
-        model._pipeline.defaults = Thresholds(0.25, 0.7, 8)
+    options = bundle.manifest.options.model_copy(update={"max_det": 8})
+    with trtbuild.load(
+        replace(bundle, manifest=bundle.manifest.model_copy(update={"options": options})), "cpu"
+    ) as model:
         (result,) = model.predict(mosaic, tile=128)
         (few,) = model.predict(mosaic, tile=128, max_det=10)
         small, plain = (model.predict(scenes[0][0], **x)[0].to_dict() for x in ({"tile": 128}, {}))

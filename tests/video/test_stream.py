@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import sys
 import threading
 
@@ -29,7 +30,8 @@ def assert_same(streamed, predicted):
 
 
 def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("trtbuild-")]
+    """Those that read. A session's own stay, idle, until its model goes."""
+    return [x for x in threading.enumerate() if re.match("trtbuild-(?!run_|decode_)", x.name)]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"classes": "square", "conf": 0.3}, {"tile": 96, "overlap": 0.5}])
@@ -68,21 +70,22 @@ def test_an_iterable_may_refill_one_buffer(model):
 
 
 def test_sources_share_batches_and_keep_their_own_ids(model, monkeypatch):
-    pipeline, sizes, all_waiting = model._pipeline, [], threading.Semaphore(0)
-    run = pipeline._run_batch
+    runner, sizes, all_waiting = model._session.runner, [], threading.Semaphore(0)
+    run = runner.predict
 
     def source(shapes):
         for frame in videos.moving(4, shapes):
             yield frame
             all_waiting.release()
 
-    def recording(kind, jobs):
+    def recording(jobs, *rest):
         if not sizes:
             assert all(all_waiting.acquire(timeout=60) for _ in range(4))
         sizes.append(len(jobs))
-        return run(kind, jobs)
+        return run(jobs, *rest)
 
-    monkeypatch.setattr(pipeline, "_run_batch", recording)
+    monkeypatch.setattr(runner, "warm_up", lambda *_: None)
+    monkeypatch.setattr(runner, "predict", recording)
     scenes = {"a": (0,), "b": (1, 1), "c": (0, 1), "d": (1,), "e": (0, 0)}
     results = list(model.stream({key: source(shapes) for key, shapes in scenes.items()}, track=True))
     assert max(sizes) > 2  # more than one source may have waiting

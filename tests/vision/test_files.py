@@ -9,7 +9,7 @@ from PIL import Image
 import trtbuild
 from tests.support import shapes
 from tests.support.outputs import PICTURE, model_for
-from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.decode import open_image, read_image
 from trtbuild.core.images.listing import image_files
 
 
@@ -55,8 +55,8 @@ def test_heic_and_raw_are_refused_by_name():
 def test_a_result_says_that_its_file_has_more_frames(format, task, bundle):
     file = io.BytesIO()
     Image.fromarray(PICTURE).save(file, format, save_all=True, append_images=[Image.fromarray(~PICTURE)])
-    first = read_image(file.getvalue())
-    assert np.abs(first.astype(int) - PICTURE).max() <= 2
+    first = open_image(file.getvalue())
+    assert np.abs(first.pixels().astype(int) - PICTURE).max() <= 2
     several, decoded, one = model_for(task, bundle).predict(
         [file.getvalue(), first, shapes.encode(PICTURE, format)]
     )

@@ -7,7 +7,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trtbuild.core.errors import InputError, LimitError
@@ -115,3 +115,15 @@ def read_entry(archive: zipfile.ZipFile, name: str) -> bytes:
         )
     with archive.open(entry) as file:
         return file.read(entry.file_size)
+
+
+def read_cached(path: Path) -> bytes:
+    """Empty if it is not there. Losing a cache costs only time, so no fault is an error."""
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
+def write_cached(path: Path, content: bytes) -> None:
+    with suppress(OSError):
+        write_file(path, content)

@@ -14,11 +14,10 @@ from trtbuild.core.errors import InputError
 from trtbuild.core.tasks import task_for
 from trtbuild.core.tasks.pose import Pose
 from trtbuild.core.tasks.results import Result
-from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.evaluation.dataset import Example, ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import Report, score
-from trtbuild.runtime.tiled import tiling_for
+from trtbuild.runtime.request import Request
 
 _EVALUATION_CONF = 0.001
 
@@ -51,8 +50,7 @@ def evaluate(
         raise InputError(f"{', '.join(given)}: only for detectors, and this is a classifier.")
     if bundle.manifest.head_outputs:
         given.setdefault("conf", _lowest_conf(bundle.manifest))
-    Thresholds.of(bundle.manifest, **given)  # before the labels are read
-    if tiling_for(bundle.manifest, tile, overlap, None):
+    if Request.of(bundle.manifest, None, tile, overlap, **given).tiling:  # before the labels are read
         given |= {"tile": tile, "overlap": overlap}
     dataset = read_dataset(data, model_info, split=split, images=images, strict=strict)
     if model_info.detector and "conf" not in given and options.conf > _EVALUATION_CONF:

@@ -11,14 +11,14 @@ import numpy as np
 
 from trtbuild.core.average_precision import Objects, Overlap, Scores, average_precision
 from trtbuild.core.errors import InputError
-from trtbuild.core.images.decode import Pixels, read_image
-from trtbuild.core.tasks import FIRST_FRAME
+from trtbuild.core.images.decode import FIRST_FRAME, open_image
+from trtbuild.core.images.image import HostImage
 from trtbuild.core.tasks.detect import Detect
 from trtbuild.core.tasks.results import Result
 from trtbuild.evaluation.dataset import Dataset, Example, ModelInfo, some
 from trtbuild.evaluation.objects import NOTHING, missed_objects, true_objects
 
-Predict = Callable[[list[Pixels]], Sequence[Result]]
+Predict = Callable[[list[HostImage]], Sequence[Result]]
 
 
 @dataclass
@@ -121,10 +121,10 @@ def _comparison(task: Detect, dataset: Dataset, model_info: ModelInfo, report: R
 def _results(
     predict: Predict, examples: Iterable[Example], batch: int, report: Report
 ) -> Iterator[tuple[Example, Result]]:
-    def readable() -> Iterator[tuple[Example, Pixels]]:
+    def readable() -> Iterator[tuple[Example, HostImage]]:
         for example in examples:
             try:
-                yield example, read_image(example.image)
+                yield example, open_image(example.image)
             except InputError as error:
                 report.skipped.append(str(error))
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,6 @@ from trtbuild.core.errors import InputError, listed
 TensorLike: TypeAlias = Any
 """A numpy array, a torch tensor, or anything with `__cuda_array_interface__`. They have no type in common."""
 Outputs = dict[str, NDArray[Any]]
-
-
-class Executor(Protocol):
-    device: str
-
-    def infer(self, inputs: Mapping[str, TensorLike]) -> Outputs: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)

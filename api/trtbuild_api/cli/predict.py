@@ -71,7 +71,7 @@ def predict(
 
     A source that cannot be read is reported, and the others still run.
     """
-    from trtbuild.core.images.decode import read_image
+    from trtbuild.core.images.decode import open_image
     from trtbuild.core.images.listing import files_under
     from trtbuild_api.cli.saving import CocoFile, Jpegs, YoloLabels
     from trtbuild_api.cli.video import predict_videos
@@ -109,7 +109,7 @@ def predict(
         tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
         for path, _ in paths:
             try:
-                image = read_image(path)
+                image = open_image(path)
             except trtbuild.InputError as error:
                 tell(f"error: {one_line(error)}")
                 succeeded = False

@@ -37,7 +37,7 @@ def result(boxes, scores=(0.9,), **extras):
 
 def filling(box):
     """A segmenter's result whose mask is its whole box."""
-    at = Placement.centred(HEIGHT, WIDTH, (HEIGHT, WIDTH))
+    at = Placement.unscaled((HEIGHT, WIDTH))
     prototypes = np.ones((1, HEIGHT // 4, WIDTH // 4), np.float32)
     return result([box], _masks=Masks(np.ones((1, 1), np.float32), prototypes, np.float32([box]), at))
 

@@ -8,7 +8,9 @@ from trtbuild.builder.compiler.config import Profiles, configure
 from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.compiler.targets import Toolchain
 from trtbuild.builder.graph import Graph
+from trtbuild.core.bundle.manifest import TensorInfo
 from trtbuild.core.errors import BuildError
+from trtbuild.runtime.tensorrt.engine import Engine
 from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
 
 
@@ -51,6 +53,12 @@ def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
 def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
     with graph_network(graph, toolchain) as net:
         return compile_network(net, {name: x.profile for name, x in graph.inputs.items()}, toolchain)
+
+
+def load_graph_plan(graph: Graph, plan: bytes, toolchain: Toolchain) -> Engine:
+    assert toolchain.gpu is not None
+    inputs, outputs = ([TensorInfo.of(*x) for x in side.items()] for side in (graph.inputs, graph.outputs))
+    return Engine(plan, toolchain.kit, toolchain.gpu, inputs, outputs)
 
 
 def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> bytes:

@@ -1,6 +1,5 @@
 """Decide which TensorRT builds the plan, and for which GPUs."""
 
-import os
 from dataclasses import dataclass, replace
 
 from trtbuild.core.bundle.options import BuildOptions
@@ -25,12 +24,6 @@ class Toolchain:
     """Branches that run side by side cannot share memory, which is what patches are for."""
 
     @property
-    def runs_tf32(self) -> bool:
-        """From Ampere on, RTX rounds an FP32 convolution's operands to 10 bits, whatever the TF32 flag says."""
-        has_tf32 = self.gpu is not None and self.gpu.target != "sm75"
-        return self.kit.flavor == "rtx" and has_tf32 and not tf32_is_overridden()
-
-    @property
     def may_run_tf32(self) -> bool:
         """On any GPU that the plan is for."""
         return self.kit.flavor == "rtx" and self.targets != ("sm75",)
@@ -50,11 +43,6 @@ class Toolchain:
                 "lacks. Use nms=native, which has the same outputs."
             )
         return ("efficient" if available else "native") if options.nms == "auto" else options.nms
-
-
-def tf32_is_overridden() -> bool:
-    """NVIDIA's switch for the whole process. RTX obeys it, but it is not ours to set: it reaches torch too."""
-    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 def rtx_targets(kit: Toolkit) -> list[str]:

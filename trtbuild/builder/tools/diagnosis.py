@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtbuild.builder.compiler import compile_graph, installed_flavors, resolve_toolchain, toolkit
+from trtbuild.builder.compiler.plan import load_graph_plan
 from trtbuild.builder.compiler.targets import EFFICIENT_NMS
 from trtbuild.builder.graph import Graph
 from trtbuild.builder.ops import OPS
@@ -101,7 +102,6 @@ def _torch() -> Iterator[Finding]:
 def _tiny_build() -> Iterator[Finding]:
     # Here, so that a torch or an OpenCV that does not import is a finding.
     from trtbuild.builder.reference.executor import ReferenceExecutor
-    from trtbuild.runtime.tensorrt.engine import EngineExecutor
 
     random = np.random.default_rng(0)
     g = Graph(OPS)
@@ -116,7 +116,7 @@ def _tiny_build() -> Iterator[Finding]:
         yield Finding("absent", "run", f"No GPU here can run the plan. {advice}")
         return
     inputs = {"x": random.random(x.shape, np.float32)}
-    with closing(EngineExecutor.for_graph(g, plan, toolchain)) as engine:
+    with closing(load_graph_plan(g, plan, toolchain)) as engine:
         error = np.abs(engine.infer(inputs)["y"] - ReferenceExecutor(g).infer(inputs)["y"]).max()
     state = "ok" if error < 1e-2 else "FAILED"
     yield Finding(state, "run", f"on {toolchain.gpu.name}, within {error:.1g} of the reference")

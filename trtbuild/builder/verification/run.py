@@ -20,14 +20,13 @@ from trtbuild.core.errors import VerificationError, listed
 from trtbuild.runtime.selfcheck.compare import (
     Outputs,
     Run,
-    arithmetic_of,
     describe_failure,
     failures,
     worst_of,
 )
 from trtbuild.runtime.selfcheck.heads import with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, dump_probes
-from trtbuild.runtime.tensorrt.engine import EngineExecutor
+from trtbuild.runtime.tensorrt.engine import Engine
 
 _NOT_RUN = "The engine itself was not run: no GPU here can load it."
 _TF32_NOTE = "TensorRT-RTX runs FP32 convolutions as TF32, so its limits apply. flavor=tensorrt does not."
@@ -88,7 +87,7 @@ def verify(
     `network` and `head_network` are what TensorRT compiled, if no GPU here can run the plans.
     """
     options, gpu, verifier = bundle.manifest.options, toolchain.gpu, under_test.verifier
-    arithmetic = arithmetic_of(options, toolchain)
+    arithmetic = toolchain.kit.arithmetic(options.precision, gpu)
     wanted = sorted({1, options.opt_batch or 1, options.max_batch})
     most = options.max_batch if gpu else _affordable_batch(under_test.sizes, options.max_batch)
     batches = sorted({min(rows, most) for rows in wanted})
@@ -193,7 +192,7 @@ def _engines(
 
     def opened(plan: bytes, outputs: Sequence[TensorInfo]) -> Run:
         assert toolchain.gpu
-        engine = EngineExecutor(plan, toolchain.kit, toolchain.gpu, manifest.inputs, outputs)
+        engine = Engine(plan, toolchain.kit, toolchain.gpu, manifest.inputs, outputs)
         return stack.enter_context(closing(engine)).infer
 
     if not (under_test.graph and under_test.graph.taps):

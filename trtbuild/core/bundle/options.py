@@ -30,6 +30,7 @@ from trtbuild.core.bundle.notation import (
     parse_shapes,
     parse_size,
 )
+from trtbuild.core.bundle.preprocess import Fit
 from trtbuild.core.bundle.tensors import MAX_TOP_K
 from trtbuild.core.errors import InputError, listed
 from trtbuild.core.heads import HEAD_FORMATS
@@ -185,7 +186,7 @@ class BuildOptions(BaseModel):
     patch_layers: Annotated[int | None, Needs.GRAPH] = Field(
         None, ge=1, description="How many layers run in patches. Default: by their memory use."
     )
-    fit: Annotated[Literal["pad", "crop", "stretch"] | None, _PREPARATION] = Field(
+    fit: Annotated[Fit | None, _PREPARATION] = Field(
         None,
         description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head.",
     )

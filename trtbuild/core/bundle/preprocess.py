@@ -1,27 +1,30 @@
 """How an image is prepared for a model, as a bundle's manifest records it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from trtbuild.core.errors import InputError
+from trtbuild.core.images.fits import FITS
 
 MAX_ZOOM = 4
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+if TYPE_CHECKING:
+    Fit = str
+else:
+    Fit = Literal[tuple(FITS)]
 _Zoom = Annotated[float, Field(ge=1, le=MAX_ZOOM)]
 _Spread = Annotated[float, Field(gt=0)]
 
 
 class Preprocess(BaseModel):
-    """How an image becomes the input: scale it, centre it, and fill or cut off the rest."""
+    """How an image becomes the input: fit it, fill the rest, and normalise the values."""
 
     model_config = ConfigDict(frozen=True)
 
     size: tuple[int, int]
     stride: int
-    fit: Literal["pad", "crop", "stretch"] = "pad"
-    """`pad` shows the whole image. `stretch` gives it the input's proportions. `crop` keeps its own and cuts
-    the longer side if the input is square, and otherwise stretches."""
+    fit: Fit = "pad"
     fill: int = Field(default=114, ge=0, le=255)
     interpolation: Interpolation = "bilinear"
     layout: Literal["NCHW", "NHWC"]
@@ -37,6 +40,11 @@ class Preprocess(BaseModel):
         default=(1, 1, 1), exclude_if=lambda x: x == (1, 1, 1)
     )
     """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""
+
+    @property
+    def filter(self) -> str:
+        """One of Pillow's, which antialias, or `linear` for OpenCV's."""
+        return self.interpolation if self.antialias and self.fit != "pad" else "linear"
 
     def by_plane(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation, in the input's order of channels."""

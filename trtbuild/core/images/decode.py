@@ -12,9 +12,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trtbuild.core.errors import InputError, LimitError
 from trtbuild.core.files import read_bytes
+from trtbuild.core.images.image import HostImage
+from trtbuild.core.images.image import Pixels as Pixels
 
-Pixels = NDArray[np.uint8]
-ImageInput = str | os.PathLike[str] | bytes | NDArray[Any]
+FIRST_FRAME = "The file has several frames or pages, and only the first was used."
+ImageInput = str | os.PathLike[str] | bytes | NDArray[Any] | HostImage
 MAX_PIXELS = 80_000_000
 # Listed so that an upload cannot reach Pillow's rarer decoders, one of which runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
@@ -27,32 +29,34 @@ _BYTE = np.dtype(np.uint8)
 _TIFF_KIND, _TIFF_SUBIMAGES = 254, 330
 
 
-class FirstFrame(np.ndarray[Any, np.dtype[np.uint8]]):
-    """The pixels of a file that holds more frames or pages, so that the result can say so."""
-
-
 def starts_like_image(head: bytes) -> bool:
     return bool(_SIGNATURE.match(head) or _HEIC.match(head))
 
 
 def read_image(image: ImageInput, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Pixels:
+    return open_image(image, label, max_pixels).pixels()
+
+
+def open_image(image: ImageInput, label: str = "The image", max_pixels: int = MAX_PIXELS) -> HostImage:
     if type(image) is np.ndarray and image.shape[2:] == (3,) and image.dtype == _BYTE and image.size:
-        return np.ascontiguousarray(image)  # the usual frame, quickly
+        return HostImage(np.ascontiguousarray(image))  # the usual frame, quickly
+    if isinstance(image, HostImage):
+        return image
     if isinstance(image, str | os.PathLike):
-        return decode_image(read_bytes(Path(image)), str(image), max_pixels)
+        return _decoded(read_bytes(Path(image)), str(image), max_pixels)
     if isinstance(image, bytes | bytearray | memoryview):
-        return decode_image(bytes(image), label, max_pixels)
+        return _decoded(bytes(image), label, max_pixels)
     if isinstance(image, Image.Image):
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return HostImage(_to_rgb(ImageOps.exif_transpose(image)))
     if hasattr(image, "__cuda_array_interface__"):
         raise InputError(f"{label} is on a GPU, and this runs on the CPU. Copy it, or load with device=cuda.")
     if not isinstance(image, np.ndarray):
         raise InputError(f"{label} is a {type(image).__name__}. Give a path, a file's bytes or an RGB array.")
     check_array(image.dtype, image.shape, label)
-    if isinstance(image, FirstFrame):
-        return read_image(np.asarray(image)).view(FirstFrame)
-    channels = np.atleast_3d(image)
-    return np.ascontiguousarray(channels.repeat(3, axis=2) if channels.shape[2] == 1 else channels[..., :3])
+    planes = np.atleast_3d(image)
+    return HostImage(
+        np.ascontiguousarray(planes.repeat(3, axis=2) if planes.shape[2] == 1 else planes[..., :3])
+    )
 
 
 def check_array(dtype: np.dtype[Any], shape: tuple[int, ...], label: str) -> None:
@@ -62,7 +66,7 @@ def check_array(dtype: np.dtype[Any], shape: tuple[int, ...], label: str) -> Non
         )
 
 
-def decode_image(content: bytes, label: str = "The image", max_pixels: int = MAX_PIXELS) -> Pixels:
+def _decoded(content: bytes, label: str, max_pixels: int) -> HostImage:
     if not content:
         raise InputError(f"{label} is empty.")
     # Checked here because Ultralytics, if it is imported, makes Pillow install packages for an unknown file.
@@ -78,8 +82,7 @@ def decode_image(content: bytes, label: str = "The image", max_pixels: int = MAX
             if _is_thumbnail(image):
                 raise InputError(f"{label} is camera RAW, which is not supported. Convert it to JPEG or PNG.")
             ImageOps.exif_transpose(image, in_place=True)
-            pixels = _to_rgb(image)
-            return pixels.view(FirstFrame) if _has_more_frames(image) else pixels
+            return HostImage(_to_rgb(image), (FIRST_FRAME,) * _has_more_frames(image))
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

@@ -51,13 +51,13 @@ class Masks(Runs):
 
     def _logits(self, coefficients: NDArray[Any]) -> NDArray[np.float32]:
         """Over the image alone. The grid is refined until the padding is whole cells, as Ultralytics does."""
-        at, (_, rows, _) = self.at, self.prototypes.shape
-        stride = at.size[0] // rows
-        cell = math.gcd(stride, at.top, at.left, at.scaled_height, at.scaled_width)
+        to, (_, rows, _) = self.at.destination, self.prototypes.shape
+        stride = self.at.size[0] // rows
+        cell = math.gcd(stride, to.top, to.left, to.height, to.width)
         coarse = np.nan_to_num(np.einsum("m,myx->yx", coefficients, self.prototypes, dtype=np.float32))
         fine: Any = cv2.resize(coarse, None, fx=stride // cell, fy=stride // cell)
-        top, left = at.top // cell, at.left // cell
-        return np.asarray(fine[top : top + at.scaled_height // cell, left : left + at.scaled_width // cell])
+        top, left = to.top // cell, to.left // cell
+        return np.asarray(fine[top : top + to.height // cell, left : left + to.width // cell])
 
 
 def _crossings(grid: NDArray[np.float32], xs: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -8,48 +8,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.fits import FITS
+from trtbuild.core.images.image import Window
 
 _ZERO = np.zeros((), np.float32)
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where an image of `height` x `width` lies in an input of `size`. A cropped one starts outside it."""
+    """The rectangle `source` of a `height` x `width` image is scaled to `destination`, in an input of `size`."""
 
     height: int
     width: int
-    top: int
-    left: int
-    scaled_height: int
-    scaled_width: int
     size: tuple[int, int]
-    first_frame: bool = False
-    """Its file holds more."""
+    source: Window
+    destination: Window
+    filter: str = "linear"
 
     @classmethod
     @functools.lru_cache(256)
-    def centred(cls, height: int, width: int, size: tuple[int, int]) -> Self:
-        scale = min(size[0] / height, size[1] / width)
-        rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
-        return cls(height, width, (size[0] - rows) // 2, (size[1] - columns) // 2, rows, columns, size)
+    def of(cls, height: int, width: int, preprocess: Preprocess) -> Self:
+        rectangles = FITS[preprocess.fit](height, width, preprocess)
+        return cls(height, width, preprocess.size, *rectangles, preprocess.filter)
 
     @classmethod
-    def covering(cls, height: int, width: int, preprocess: Preprocess) -> Self:
-        """As torchvision's Resize and CenterCrop, with their rounding."""
-        size = preprocess.size
-        rows, columns = (round(side * zoom) for side, zoom in zip(size, preprocess.zoom, strict=True))
-        if preprocess.fit == "crop" and size[0] == size[1]:
-            rows, columns = (rows * side // min(height, width) for side in (height, width))
-        top, left = round((size[0] - rows) / 2), round((size[1] - columns) / 2)
-        return cls(height, width, top, left, rows, columns, size)
+    def unscaled(cls, size: tuple[int, int]) -> Self:
+        """Of an image that is the input as it stands."""
+        whole = Window(0, 0, size[1], size[0])
+        return cls(*size, size, whole, whole)
+
+    @functools.cached_property
+    def shown(self) -> Window:
+        """The part of `destination` that is inside the input."""
+        left, top, right, bottom = self.destination
+        return Window(max(left, 0), max(top, 0), min(right, self.size[1]), min(bottom, self.size[0]))
 
     def restore(self, points: NDArray[np.float32], *, clip: bool = True) -> NDArray[np.float32]:
         """From input pixels to the image's own. The last axis holds pairs of x, y."""
         pairs = points.shape[-1] // 2
         if (known := self._ways_back.get(pairs)) is None:
-            sides = (self.left, self.top), (self.scaled_width, self.scaled_height), (self.width, self.height)
-            origin, scaled, extent = np.array([pair * pairs for pair in sides], np.float32)
-            known = self._ways_back[pairs] = origin, extent / scaled, extent
+            rectangles = [(x.left, x.top, x.width, x.height) for x in (self.source, self.destination)]
+            (start, taken), (origin, scaled) = np.tile(
+                np.array(rectangles, np.float32).reshape(2, 2, 2), pairs
+            )
+            extent = np.array((self.width, self.height) * pairs, np.float32)
+            scale = taken / scaled
+            known = self._ways_back[pairs] = origin - start / scale, scale, extent
         origin, scale, extent = known
         restored: NDArray[np.float32] = points - origin
         restored *= scale

@@ -1,9 +1,7 @@
-"""Fit images into an engine's input."""
+"""Preprocessing on the CPU. The kernel gives the same pixels."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
@@ -11,41 +9,40 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from trtbuild.core.bundle.preprocess import Preprocess
-from trtbuild.core.images.decode import FirstFrame, Pixels
+from trtbuild.core.images.image import Pixels
 from trtbuild.core.images.placement import Placement
-
-_WIDEST_RADIUS = 3  # Lanczos
-_MOST_SCALED_PIXELS = 16_000_000
+from trtbuild.core.images.resampling import is_vertical_first, spans
 
 
-class Placed(NamedTuple):
-    pixels: Any
-    """An image to pad, on the host or a GPU; or one already cropped to the input's size."""
-    at: Placement
+def scaled(pixels: Pixels, at: Placement) -> NDArray[Any]:
+    """What an image puts in the rectangle `at.shown` of the input."""
+    left, top, right, bottom = at.source
+    source, to, shown = pixels[top:bottom, left:right], at.destination, at.shown
+    if at.filter == "linear":
+        whole = cv2.resize(source, (to.width, to.height), interpolation=cv2.INTER_LINEAR)
+        return whole[shown.top - to.top :, shown.left - to.left :][: shown.height, : shown.width]
+    rows, columns = spans(at)
+    part = Image.fromarray(source[rows.first : rows.last, columns.first : columns.last])
+    method = Image.Resampling[at.filter.upper()]
+    # One pass at a time, so that the order is the kernel's with any release of Pillow.
+    for vertical in (True, False) if is_vertical_first(rows, columns) else (False, True):
+        if vertical:
+            part = part.resize((part.width, rows.scaled), method, (0, rows.start, part.width, rows.end))
+        else:
+            part = part.resize(
+                (columns.scaled, part.height), method, (columns.start, 0, columns.end, part.height)
+            )
+    whole = np.asarray(part)
+    return whole[rows.skipped :, columns.skipped :][: rows.shown, : columns.shown]
 
 
-def place(image: Any, preprocess: Preprocess) -> Placed:
-    """The part of pre-processing that needs no batch, so that any thread can do it."""
-    height, width = image.shape[:2]
-    if preprocess.fit == "pad":
-        pixels, at = image, Placement.centred(height, width, preprocess.size)
-    else:
-        at = Placement.covering(height, width, preprocess)
-        pixels = (
-            _cropped(image, at, preprocess) if preprocess.antialias else _cut_then_scaled(image, preprocess)
-        )
-    return Placed(pixels, replace(at, first_frame=True) if isinstance(image, FirstFrame) else at)
-
-
-def input_batch(placed: Sequence[Placed], preprocess: Preprocess) -> NDArray[Any]:
+def input_batch(placed: Sequence[tuple[Pixels, Placement]], preprocess: Preprocess) -> NDArray[Any]:
     canvases = np.full((len(placed), *preprocess.size, 3), preprocess.fill, np.uint8)
-    for (image, at), canvas in zip(placed, canvases, strict=True):
-        area = canvas
-        if preprocess.fit == "pad":
-            area = canvas[at.top : at.top + at.scaled_height, at.left : at.left + at.scaled_width]
-        cv2.resize(image, (area.shape[1], area.shape[0]), area, interpolation=cv2.INTER_LINEAR)
+    for (pixels, at), canvas in zip(placed, canvases, strict=True):
+        left, top, right, bottom = at.shown
+        canvas[top:bottom, left:right] = scaled(pixels, at)
         if preprocess.channels == "BGR":
-            cv2.cvtColor(area, cv2.COLOR_RGB2BGR, area)
+            cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR, canvas)
     if preprocess.layout == "NHWC":
         return canvases
     planes = np.empty((len(placed), 3, *preprocess.size), np.uint8)
@@ -57,36 +54,6 @@ def input_batch(placed: Sequence[Placed], preprocess: Preprocess) -> NDArray[Any
 
 
 def preprocessed(images: Sequence[Pixels], preprocess: Preprocess) -> tuple[NDArray[Any], list[Placement]]:
-    """The images as one input batch, in the recipe's form."""
-    placed = [place(image, preprocess) for image in images]
-    return input_batch(placed, preprocess), [at for _, at in placed]
-
-
-def _cut_then_scaled(image: Pixels, preprocess: Preprocess) -> NDArray[Any]:
-    if preprocess.fit == "crop" and preprocess.size[0] == preprocess.size[1]:
-        side = min(image.shape[:2])
-        top, left = ((length - side) // 2 for length in image.shape[:2])
-        image = image[top : top + side, left : left + side]
-    return cv2.resize(image, preprocess.size[::-1], interpolation=cv2.INTER_LINEAR)
-
-
-def _cropped(image: Pixels, at: Placement, preprocess: Preprocess) -> Pixels:
-    """Scales only what the input shows: all of a thin image, scaled, could take gigabytes."""
-    method = Image.Resampling[preprocess.interpolation.upper()]
-    is_bilinear = preprocess.interpolation == "bilinear"
-    # Sharper filters give other pixels on a part than on the whole.
-    if not is_bilinear and at.scaled_height * at.scaled_width <= _MOST_SCALED_PIXELS:
-        whole = Image.fromarray(image).resize((at.scaled_width, at.scaled_height), method)
-        return np.asarray(whole.crop((-at.left, -at.top, at.size[1] - at.left, at.size[0] - at.top)))
-    radius = 1 if is_bilinear else _WIDEST_RADIUS
-    rows, top, bottom = _shown(at.height / at.scaled_height, -at.top, at.size[0], at.height, radius)
-    columns, left, right = _shown(at.width / at.scaled_width, -at.left, at.size[1], at.width, radius)
-    part = Image.fromarray(image[rows, columns])
-    return np.asarray(part.resize(at.size[::-1], method, (left, top, right, bottom)))
-
-
-def _shown(step: float, skipped: int, count: int, length: int, radius: int) -> tuple[slice, float, float]:
-    """Along one axis: the pixels that the filter reads, and where the input starts and ends among them."""
-    start, end, reach = skipped * step, min((skipped + count) * step, length), radius * math.ceil(step) + 1
-    first = max(int(start) - reach, 0)
-    return slice(first, math.ceil(end) + reach), start - first, end - first
+    """The images as one input batch, and where each lies in it."""
+    placements = [Placement.of(len(pixels), pixels.shape[1], preprocess) for pixels in images]
+    return input_batch(list(zip(images, placements, strict=True)), preprocess), placements

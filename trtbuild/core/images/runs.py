@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from .tiles import Window
+    from .image import Window
 
 Switches = NDArray[np.int64]
 """Ascending indices into the pixels, column by column as COCO counts them. Each pair is a run's start and end."""

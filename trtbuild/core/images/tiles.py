@@ -2,32 +2,16 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from trtbuild.core.bundle.notation import parse_size
 from trtbuild.core.errors import InputError, LimitError
+from trtbuild.core.images.image import Window
 
 USUAL_OVERLAP = 0.2
 MOST_OVERLAP = 0.9
 SMALLEST_TILE = 16
 MOST_TILES = 10_000
-
-
-class Window(NamedTuple):
-    """A part of an image, in its pixels."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
-
-    @property
-    def height(self) -> int:
-        return self.bottom - self.top
-
-    @property
-    def width(self) -> int:
-        return self.right - self.left
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from ..bundle.manifest import Manifest
     from ..images.placement import Placement
 
-FIRST_FRAME = "The file has several frames or pages, and only the first was used."
-
 
 def task_of(outputs: Container[str]) -> Task:
     """Of a model that takes images, by its outputs' names: the last in the table that has all that it needs."""
@@ -37,6 +35,7 @@ def result_of(
     manifest: Manifest,
     device: str = "cpu",
     notes: Iterable[str] | None = None,
+    image_notes: Iterable[str] = (),
 ) -> Result:
     """One item of an engine's batch as a result. `notes` say what selection left out, if that ran outside the plan."""
     task = task_for(manifest)
@@ -46,6 +45,6 @@ def result_of(
         width=at.width,
         height=at.height,
         device=device,
-        notes=(*[FIRST_FRAME] * at.first_frame, *notes),
+        notes=(*image_notes, *notes),
         **NO_ROWS | task.read(outputs, index, at),
     )

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trtbuild.core.images.boxes import boxes_around, pairwise_iou
+from trtbuild.core.images.image import Window
 from trtbuild.core.images.polygons import clipped, convex_overlap
-from trtbuild.core.images.tiles import Window
 from trtbuild.core.tasks.fields import Array
 from trtbuild.core.tasks.results import Result
 

@@ -8,9 +8,10 @@ import cv2
 import numpy as np
 
 from trtbuild.core.images.boxes import boxes_around, gaussian_iou, pairwise_overlap
+from trtbuild.core.images.image import Window
 from trtbuild.core.images.polygons import convex_overlap
 from trtbuild.core.images.runs import Runs
-from trtbuild.core.images.tiles import Tiling, Window
+from trtbuild.core.images.tiles import Tiling
 from trtbuild.core.tasks.fields import Array, Column
 from trtbuild.core.tasks.matching import Pieces
 from trtbuild.core.tasks.results import Result

@@ -15,6 +15,12 @@ from numpy.typing import NDArray
 from trtbuild.core.errors import DeviceError, InputError
 from trtbuild.runtime.device.gpu import Gpu, call, driver
 
+_ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
 
 @dataclass(frozen=True)
 class DeviceBlock:

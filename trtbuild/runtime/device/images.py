@@ -1,14 +1,14 @@
 """Images in GPU memory."""
 
 import math
-from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from trtbuild.core.errors import InputError
-from trtbuild.core.images.decode import Pixels, check_array
+from trtbuild.core.images.decode import check_array
+from trtbuild.core.images.image import Image, Pixels, Window
 from trtbuild.runtime.device.buffers import BlockPool, DeviceBlock
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.device.stream import Event, copy_and_wait, when_written
@@ -26,6 +26,13 @@ class View(NamedTuple):
     channel_step: int
     height: int
     width: int
+
+    def window(self, part: Window) -> "View":
+        """A kernel would read whatever lies outside the image, so that is refused."""
+        if not (0 <= part.top < part.bottom <= self.height and 0 <= part.left < part.right <= self.width):
+            raise InputError(f"The window {tuple(part)} is not inside a {self.width}x{self.height} image.")
+        origin = self.origin + part.top * self.row_step + part.left * self.column_step
+        return View(origin, self.row_step, self.column_step, self.channel_step, part.height, part.width)
 
     def span(self) -> tuple[int, int]:
         """Where the lowest byte lies, and how many there are from it to the highest."""
@@ -49,18 +56,20 @@ def upright_view(height: int, width: int, orientation: int = 1) -> View:
     return View(origin, down, across, 1, height, width)
 
 
-@dataclass(frozen=True)
-class DeviceImage:
-    """Call its methods with the GPU's context current."""
+class DeviceImage(Image):
+    __slots__ = ("block", "gpu", "height", "notes", "view", "width", "written")
 
-    block: DeviceBlock
-    view: View
-    written: Event | None = None
-    """To wait for, if the pixels may still be on their way."""
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.view.height, self.view.width, 3
+    def __init__(
+        self,
+        gpu: Gpu,
+        block: DeviceBlock,
+        view: View,
+        written: Event | None = None,
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        """`written` is to wait for, if the pixels may still be on their way."""
+        self.gpu, self.block, self.view, self.written, self.notes = gpu, block, view, written, notes
+        self.height, self.width = view.height, view.width
 
     @classmethod
     def of(cls, array: TensorLike, label: str, gpu: Gpu, copies: BlockPool | None = None) -> Self:
@@ -72,36 +81,33 @@ class DeviceImage:
         view = View(0, steps[0], steps[1], steps[2] if math.prod(shape[2:]) > 1 else 0, *shape[:2])
         if max(map(abs, view)) >= 2**31:
             raise InputError(f"{label} has a stride of 2 GiB or more. Make a contiguous copy first.")
-        written = when_written(array, label, gpu)
-        if copies is None:
-            return cls(DeviceBlock(address, array), view, written)
-        lowest, size = view.span()
-        block = copies.device(size)
-        copy_and_wait(block.address, address + lowest, size, written)
-        return cls(block, view._replace(origin=-lowest))
+        with gpu.current():
+            written = when_written(array, label, gpu)
+            if copies is None:
+                return cls(gpu, DeviceBlock(address, array), view, written)
+            lowest, size = view.span()
+            block = copies.device(size)
+            copy_and_wait(block.address, address + lowest, size, written)
+        return cls(gpu, block, view._replace(origin=-lowest))
 
     @classmethod
-    def uploaded(cls, image: Pixels, blocks: BlockPool) -> Self:
-        block, packed = blocks.device(image.nbytes), np.ascontiguousarray(image)
-        copy_and_wait(block.address, packed.ctypes.data, packed.nbytes)
-        return cls(block, upright_view(image.shape[0], image.shape[1]))
+    def uploaded(cls, image: Image, gpu: Gpu, blocks: BlockPool) -> Self:
+        packed = np.ascontiguousarray(image.pixels())
+        with gpu.current():
+            block = blocks.device(packed.nbytes)
+            copy_and_wait(block.address, packed.ctypes.data, packed.nbytes)
+        return cls(gpu, block, upright_view(image.height, image.width), notes=image.notes)
 
-    def window(self, top: int, left: int, height: int, width: int) -> Self:
-        """A part of it, as an image of its own. Nothing is copied."""
-        view = self.view
-        if not (0 <= top < top + height <= view.height and 0 <= left < left + width <= view.width):
-            raise InputError(
-                f"A window of {width}x{height} at {left}, {top} is not inside a {view.width}x{view.height} image."
-            )
-        origin = view.origin + top * view.row_step + left * view.column_step
-        return replace(self, view=view._replace(origin=origin, height=height, width=width))
+    def window(self, part: Window) -> Self:
+        return type(self)(self.gpu, self.block, self.view.window(part), self.written, self.notes)
 
-    def to_host(self) -> Pixels:
+    def pixels(self) -> Pixels:
         view, (lowest, size) = self.view, self.view.span()
         flat = np.empty(size, np.uint8)
-        copy_and_wait(flat.ctypes.data, self.block.address + lowest, size, self.written)
-        steps = view.row_step, view.column_step, view.channel_step
-        return np.ascontiguousarray(np.ndarray(self.shape, np.uint8, flat, view.origin - lowest, steps))
+        with self.gpu.current():
+            copy_and_wait(flat.ctypes.data, self.block.address + lowest, size, self.written)
+        shape, steps = (self.height, self.width, 3), (view.row_step, view.column_step, view.channel_step)
+        return np.ascontiguousarray(np.ndarray(shape, np.uint8, flat, view.origin - lowest, steps))
 
 
 def _packed_steps(shape: tuple[int, ...]) -> list[int]:

@@ -81,7 +81,7 @@ class JpegDecoder:
             )
             stream.synchronize()
             self._idle.append((state, stream))
-        return None if failed else DeviceImage(block, upright_view(height, width, orientation))
+        return None if failed else DeviceImage(self._gpu, block, upright_view(height, width, orientation))
 
     def _size_agrees(self, content: bytes, height: int, width: int) -> bool:
         components, subsampling, widths, heights = ((ctypes.c_int * 4)() for _ in range(4))

@@ -70,7 +70,13 @@ def as_outputs(images: Sequence[Array], manifest: Manifest) -> dict[str, Array]:
 
 
 def result_of_rows(
-    rows: Array, candidates: int, others: Outputs, at: Placement, manifest: Manifest, device: str = "cpu"
+    rows: Array,
+    candidates: int,
+    others: Outputs,
+    at: Placement,
+    manifest: Manifest,
+    device: str = "cpu",
+    image_notes: Sequence[str] = (),
 ) -> Result:
     """The result keeps `others`, which have no batch axis, so they must not be a reused buffer."""
     outputs: dict[str, Any] = {name: y[None] for name, y in {**others, **columns_of(rows, manifest)}.items()}
@@ -81,4 +87,4 @@ def result_of_rows(
             f"Over {MOST_CANDIDATES:,} candidates scored above conf, and NMS saw only that many of the best. "
             "Raise conf, or choose classes."
         )
-    return result_of(outputs, 0, at, manifest, device, notes)
+    return result_of(outputs, 0, at, manifest, device, notes, image_notes)

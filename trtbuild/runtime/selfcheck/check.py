@@ -4,21 +4,20 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from trtbuild.builder.compiler import Toolchain, toolkit
 from trtbuild.core.bundle.files import PLAN, SELF_CHECK, Bundle
 from trtbuild.core.errors import DeviceError, InputError, listed
-from trtbuild.core.files import cache_dir, write_file
+from trtbuild.core.files import cache_dir, read_cached, write_cached
 from trtbuild.core.tasks import gives_results
 from trtbuild.runtime.device.gpu import Gpu, call
-from trtbuild.runtime.gpu_pipeline import GpuPipeline, served_batches
-from trtbuild.runtime.selfcheck.compare import Run, arithmetic_of, describe_failure, failures
+from trtbuild.runtime.selfcheck.compare import Run, describe_failure, failures
 from trtbuild.runtime.selfcheck.heads import with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, load_probes
 from trtbuild.runtime.selfcheck.stages import StageError, check_stages
-from trtbuild.runtime.tensorrt.plans import Plans
+from trtbuild.runtime.tensorrt.flavors import toolkit
+from trtbuild.runtime.tensorrt.runner import TensorRtRunner, served_batches
 from trtbuild.version import __version__
 
 SETTING = "TRTBUILD_SELF_CHECK"
@@ -28,45 +27,45 @@ _REPORT = "The fault is not the model's. Try another driver, and send us the out
 _log = logging.getLogger("trtbuild.selfcheck")
 
 
-def checked_pipeline(bundle: Bundle, open_pipeline: Callable[[bool], GpuPipeline]) -> GpuPipeline:
-    """One that has passed, or else `DeviceError`. `open_pipeline` is told whether to use CUDA graphs."""
+def checked_runner(bundle: Bundle, open_runner: Callable[[bool], TensorRtRunner]) -> TensorRtRunner:
+    """One that has passed, or else `DeviceError`. `open_runner` is told whether to use CUDA graphs."""
     if (mode := os.environ.get(SETTING) or "on") not in ("on", "warn", "off"):
         raise InputError(f"{SETTING} is {mode!r}. Use on, warn or off.")
     failed = []
     for graphs in (True, False):
         with ExitStack() as unless_passed:
-            pipeline = unless_passed.enter_context(closing(open_pipeline(graphs)))
-            gpu = pipeline.executor.gpu
-            if mode == "off" and not pipeline.executor.for_images.is_for_another_model:
+            runner = unless_passed.enter_context(closing(open_runner(graphs)))
+            gpu = runner.gpu
+            if mode == "off" and not runner.engine.is_for_another_model:
                 _log.info("Nothing is checked on the %s: %s is off.", gpu.name, SETTING)
-            elif failure := _failure(bundle, pipeline, graphs):
+            elif failure := _failure(bundle, runner, graphs):
                 failed.append(failure)
                 continue
             elif failed:
                 _log.warning("CUDA graphs give wrong answers, so it is served without them. %s", failed[0])
             unless_passed.pop_all()
-            return pipeline
+            return runner
     if mode != "warn":
         raise DeviceError(f"{failed[-1]} To serve it anyway, set {SETTING}=warn.")
     _log.warning("%s\nIt is served anyway, because %s is warn.", failed[-1], SETTING)
-    return open_pipeline(True)
+    return open_runner(True)
 
 
-def _failure(bundle: Bundle, pipeline: GpuPipeline, graphs: bool) -> str:
+def _failure(bundle: Bundle, runner: TensorRtRunner, graphs: bool) -> str:
     """What is wrong and what to do about it, if anything is."""
-    manifest, plans, gpu = bundle.manifest, pipeline.executor, pipeline.executor.gpu
-    arithmetic = arithmetic_of(manifest.options, Toolchain(toolkit(manifest.flavor), manifest.targets, gpu))
+    manifest, gpu = bundle.manifest, runner.gpu
+    arithmetic = toolkit(manifest.flavor).arithmetic(manifest.options.precision, gpu)
     probes = load_probes(stored) if (stored := bundle._others.get(SELF_CHECK)) else []
     try:
         if probes:
-            _check_engine(bundle, plans, probes, arithmetic, _memory(bundle, gpu, arithmetic, graphs))
-        elif plans.for_images.is_for_another_model:
+            _check_engine(bundle, runner, probes, arithmetic, _memory(bundle, gpu, arithmetic, graphs))
+        elif runner.engine.is_for_another_model:
             why = "it was built for another model of GPU, and keeps no answers to show that it is right on this one"
             raise StageError("engine", [why])
         else:
             _log.info("The engine is not checked: its bundle keeps no answers. A verified rebuild adds them.")
         if gives_results(manifest):
-            check_stages(pipeline, probes[:1], arithmetic, graphs)
+            check_stages(runner, probes[:1], arithmetic, graphs)
     except StageError as error:
         faults = listed(f"The {error.stage} failed its self-check on the {gpu.name}", error.faults)
         return f"{faults}\n{error.advice or (_REBUILD if error.stage == 'engine' else _REPORT)}"
@@ -74,23 +73,21 @@ def _failure(bundle: Bundle, pipeline: GpuPipeline, graphs: bool) -> str:
     return ""
 
 
-def _check_engine(bundle: Bundle, plans: Plans, probes: list[Probe], arithmetic: str, memory: Path) -> None:
+def _check_engine(
+    bundle: Bundle, runner: TensorRtRunner, probes: list[Probe], arithmetic: str, memory: Path
+) -> None:
     """At every batch size that is served. That takes a context for each, so the outcome is remembered."""
-    outcome = ""
-    with suppress(OSError):
-        outcome = memory.read_text("utf-8", "replace")
-    if not outcome:
-        manifest, engine = bundle.manifest, plans.for_images.infer
+    if not (outcome := read_cached(memory).decode(errors="replace")):
+        manifest, engine = bundle.manifest, runner.engine.infer
         batches = [*served_batches(manifest.options.max_batch), manifest.options.opt_batch or 1]
-        run = with_selection(engine, manifest) if plans.selects else engine
+        run = with_selection(engine, manifest) if manifest.head_outputs else engine
         faults = _faults(bundle, probes, run, arithmetic, batches)
-        if plans.open_second:
-            with closing(plans.open_second()) as second:
+        if runner.open_second:
+            with closing(runner.open_second()) as second:
                 own = _faults(bundle, probes, second.infer, arithmetic, batches)
             faults += [f"in the plan for infer, {fault}" for fault in own]
         outcome = "\n".join(faults[:_MOST_FAULTS]) or _PASSED
-        with suppress(OSError):  # then it is checked again next time
-            write_file(memory, outcome.encode())
+        write_cached(memory, outcome.encode())
     if outcome != _PASSED:
         again = f"To check again, delete {memory.parent.name}/{memory.name} in the cache folder."
         raise StageError("engine", outcome.splitlines(), f"{_REBUILD} {again}")

@@ -6,7 +6,6 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.builder.compiler import Toolchain
 from trtbuild.core.bundle.manifest import Check
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.tasks import task_of
@@ -17,10 +16,6 @@ Outputs = Mapping[str, NDArray[Any]]
 Run = Callable[[Outputs], Outputs]
 _SCORE_SPREAD = 0.1
 _NOT_FINITE = 1e30  # JSON has no infinity
-
-
-def arithmetic_of(options: BuildOptions, toolchain: Toolchain) -> str:
-    return "tf32" if options.precision == "fp32" and toolchain.runs_tf32 else options.precision
 
 
 def row_of(outputs: Outputs, row: int) -> Outputs:

@@ -13,7 +13,7 @@ from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.placement import Placement
-from trtbuild.core.images.preprocessing import Placed, input_batch
+from trtbuild.core.images.preprocessing import input_batch
 from trtbuild.core.tasks import task_of
 from trtbuild.runtime.selfcheck.compare import (
     Comparison,
@@ -123,7 +123,7 @@ def probe_canvas(image: Pixels, preprocess: Preprocess) -> Pixels:
 
 def image_input(image: Pixels, preprocess: Preprocess) -> Array:
     return input_batch(
-        [Placed(probe_canvas(image, preprocess), Placement.centred(*preprocess.size, preprocess.size))],
+        [(probe_canvas(image, preprocess), Placement.unscaled(preprocess.size))],
         preprocess,
     )
 

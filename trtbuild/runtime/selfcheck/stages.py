@@ -11,24 +11,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
+import PIL.Image
 
 from trtbuild.core.bundle.head import HEAD_TENSORS
 from trtbuild.core.errors import DeviceError
-from trtbuild.core.images.decode import MAX_PIXELS, Pixels, decode_image
+from trtbuild.core.images.decode import open_image
+from trtbuild.core.images.image import HostImage, Image, Window
 from trtbuild.core.images.placement import Placement
-from trtbuild.core.images.preprocessing import Placed, input_batch, preprocessed
+from trtbuild.core.images.preprocessing import input_batch, preprocessed
 from trtbuild.core.tasks.thresholds import Thresholds
-from trtbuild.runtime.device.buffers import BlockPool, DriverAllocator
-from trtbuild.runtime.device.images import DeviceImage
-from trtbuild.runtime.gpu_pipeline import GpuPipeline
-from trtbuild.runtime.pipeline import ImageJob
+from trtbuild.runtime.runner import ImageJob
 from trtbuild.runtime.selection.cpu import select
 from trtbuild.runtime.selection.rows import kernel_head
 from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, describe_failure, failures
 from trtbuild.runtime.selfcheck.heads import with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, probe_canvas
-from trtbuild.runtime.tensorrt.slot import Binding, Lane
+from trtbuild.runtime.tensorrt.runner import TensorRtRunner
+from trtbuild.runtime.tensorrt.slot import Binding, ExecutionSlot
 
 # In grey levels. Builds of OpenCV round differently by one, and right JPEG decoders by a few.
 _PREPROCESSING_ERROR, _DECODER_ERROR, _MEAN_DECODER_ERROR = 1.5, 8, 1
@@ -52,117 +51,110 @@ class StageError(Exception):
 @dataclass(frozen=True)
 class _Case:
     what: str
-    job: ImageJob
+    image: Image
+    at: Placement
     expected: Any
     """Its row of the engine's input."""
     probe: Probe | None = None
 
 
-def check_stages(pipeline: GpuPipeline, probes: Sequence[Probe], arithmetic: str, graphs: bool) -> None:
+def check_stages(runner: TensorRtRunner, probes: Sequence[Probe], arithmetic: str, graphs: bool) -> None:
     """Raises `StageError` for the first that is wrong. A wrong JPEG decoder is only turned off."""
-    check = _StageCheck(pipeline, arithmetic)
+    check = _StageCheck(runner, arithmetic)
     cases = [*map(check.probe_case, probes), *check.cases()]
-    pipeline.executor.for_images.on_a_lane(check.run, cases, graphs)
+    runner.engine.on_a_slot(check.run, cases, graphs)
 
 
 class _StageCheck:
-    def __init__(self, pipeline: GpuPipeline, arithmetic: str) -> None:
-        self._pipeline, self._plans, self._manifest = pipeline, pipeline.executor, pipeline.manifest
-        self._preprocess, self._arithmetic = pipeline.preprocess(None), arithmetic
+    def __init__(self, runner: TensorRtRunner, arithmetic: str) -> None:
+        assert runner.manifest.letterbox
+        self._runner, self._manifest, self._preprocess = runner, runner.manifest, runner.manifest.letterbox
+        self._arithmetic, self._selects = arithmetic, runner.manifest.head_outputs is not None
         self._random = np.random.default_rng(0)
 
     def probe_case(self, probe: Probe) -> _Case:
-        preprocess = self._preprocess
-        placed = Placed(
-            probe_canvas(probe.inputs["images"], preprocess),
-            Placement.centred(*preprocess.size, preprocess.size),
-        )
-        job = ImageJob(*placed, self._pipeline.defaults)
-        return _Case("the bundle's test image", job, input_batch([placed], preprocess)[0], probe)
+        canvas = HostImage(probe_canvas(probe.inputs["images"], self._preprocess))
+        return self._case("the bundle's test image", canvas, Placement.unscaled(self._preprocess.size), probe)
 
     def cases(self) -> Iterator[_Case]:
         height, width = self._preprocess.size
-        tall, wide = self._noise(5 * height // 2, width // 2), self._noise(height // 3, 5 * width // 3)
-        yield self._case("a tall image, scaled down", tall, tall)
-        yield self._case("a wide image, scaled down", wide, wide)
-        yield self._case("a JPEG, scaled up", *self._decoded_jpeg())
-        whole, gpu = self._noise(40, 70), self._plans.gpu
-        with gpu.current():
-            on_device = DeviceImage.uploaded(whole, BlockPool(DriverAllocator(gpu), 0))
-            if not np.array_equal(on_device.to_host(), whole):
-                raise StageError("upload", ["an image changed on its way to the GPU and back"])
-        yield self._case("part of an image on the device", on_device.window(3, 5, 33, 59), whole[3:36, 5:64])
+        yield self._case("a tall image", self._noise(5 * height // 2, width // 2))
+        yield self._case("a wide image", self._noise(height // 3, 5 * width // 3))
+        yield self._case("a JPEG", self._decoded_jpeg())
+        on_device = self._runner.share(whole := self._noise(40, 70))
+        if not np.array_equal(on_device.pixels(), whole.pixels()):
+            raise StageError("upload", ["an image changed on its way to the GPU and back"])
+        yield self._case("part of an image on the device", on_device.window(Window(5, 3, 64, 36)))
 
-    def run(self, lane: Lane, cases: list[_Case], graphs: bool) -> None:
+    def run(self, slot: ExecutionSlot, cases: list[_Case], graphs: bool) -> None:
         """Full batches until each case has run, then a part-filled one, and then one image alone."""
         most, endless = self._manifest.inputs[0].max_shape[0], itertools.cycle(cases)
         calls = [(most, most)] * -(-len(cases) // most) + [(most // 2, most), (1, 1)] * (most > 1)
         for turn, (rows, batch) in enumerate(calls):
-            binding, outputs = self._call(lane, list(itertools.islice(endless, rows)), batch, turn)
+            binding, outputs = self._call(slot, list(itertools.islice(endless, rows)), batch, turn)
         if graphs:
-            self._check_graph(lane, binding, outputs)
+            self._check_graph(slot, binding, outputs)
         if self._manifest.infer_selects:
-            binding, outputs = self._check_infer(lane, cases[0].expected[None])
+            binding, outputs = self._check_infer(slot, cases[0].expected[None])
             if graphs:
-                self._check_graph(lane, binding, outputs)
+                self._check_graph(slot, binding, outputs)
 
-    def _noise(self, height: int, width: int) -> Pixels:
+    def _noise(self, height: int, width: int) -> HostImage:
         """Every pixel differs from its neighbours, so reading a wrong one shows."""
-        return self._random.integers(0, 256, (height + 1, width + 1, 3), np.uint8)
+        return HostImage(self._random.integers(0, 256, (height + 1, width + 1, 3), np.uint8))
 
-    def _case(self, what: str, image: Any, on_host: Pixels) -> _Case:
-        job = self._pipeline.prepare_picture(image, self._preprocess)[1]
-        return _Case(what, job, preprocessed([on_host], self._preprocess)[0][0])
+    def _case(
+        self, what: str, image: Image, at: Placement | None = None, probe: Probe | None = None
+    ) -> _Case:
+        at = at or Placement.of(image.height, image.width, self._preprocess)
+        return _Case(what, image, at, input_batch([(image.pixels(), at)], self._preprocess)[0], probe)
 
-    def _decoded_jpeg(self) -> tuple[Any, Pixels]:
-        """As the pipeline decodes it, and a copy on the host. Each kind of JPEG is tried."""
-        patches = Image.fromarray(self._noise(6, 9)).resize((75, 53), Image.Resampling.BICUBIC)
+    def _decoded_jpeg(self) -> Image:
+        """As the runner decodes it. Each kind of JPEG is tried."""
+        patches = PIL.Image.fromarray(self._noise(6, 9).pixels()).resize((75, 53))
         for kind, (mode, options) in _JPEGS.items():
             patches.convert(mode).save(file := io.BytesIO(), "JPEG", quality=90, **options)
-            expected = decode_image(file.getvalue())
+            expected = open_image(file.getvalue())
             try:
-                found = image = self._pipeline.decode(
-                    file.getvalue(), "The JPEG", self._preprocess, MAX_PIXELS
-                )
-                if isinstance(image, DeviceImage):
-                    with self._plans.gpu.current():
-                        found = image.to_host()
-                error = np.abs(found.astype(np.int16) - expected)
+                image = self._runner.decode(file.getvalue(), "The JPEG")
+                error = np.abs(image.pixels().astype(np.int16) - expected.pixels())
                 if error.max() > _DECODER_ERROR or error.mean() > _MEAN_DECODER_ERROR:
                     raise DeviceError(f"It is off by up to {error.max()} grey levels.")
             except DeviceError as fault:
                 message = "JPEG will be decoded on the CPU. The GPU's decoder failed its self-check on a %s file. %s"
                 _log.warning(message, kind, fault)
-                self._pipeline.decode_on_cpu()
-                return expected, expected
-        return image, found
+                self._runner.decode_on_cpu()
+                return expected
+        return image
 
     def _thresholds(self, turn: int) -> Thresholds:
         """At `conf=0` any image has candidates to suppress, and with `multi_label` more than the kernel can list."""
         labels = tuple(range(0, len(self._manifest.names), 2))
         return (
-            self._pipeline.defaults,
+            self._runner.built_thresholds,
             Thresholds(0, 0.413, 24, agnostic=True),
             Thresholds(0, 0.617, 40, labels, multi_label=True),
         )[turn % 3]
 
-    def _call(self, lane: Lane, cases: list[_Case], batch: int, turn: int) -> tuple[Binding, Outputs]:
+    def _call(
+        self, slot: ExecutionSlot, cases: list[_Case], batch: int, turn: int
+    ) -> tuple[Binding, Outputs]:
         """Each row has other thresholds than its neighbours, and than it had in the call before."""
-        call, preprocess = self._plans.call_of(lane), self._preprocess
-        jobs = [case.job._replace(thresholds=self._thresholds(turn + row)) for row, case in enumerate(cases)]
-        answer = (call.select if self._plans.selects else call.outputs)(jobs, preprocess, batch)
+        call, preprocess = self._runner.call_of(slot), self._preprocess
+        jobs = [ImageJob(case.image, case.at, self._thresholds(turn + row)) for row, case in enumerate(cases)]
+        answer = (call.select if self._selects else call.outputs)(jobs, preprocess, batch)
         binding, _ = call.prepare(preprocess, batch)
-        (inputs,), outputs = lane.read(binding.inputs).values(), lane.read(binding.outputs)
-        if not call.upload_is_intact():
+        (inputs,), outputs = slot.read(binding.inputs).values(), slot.read(binding.outputs)
+        if not call.staging.has_arrived():
             raise StageError("upload", [f"at batch {batch}, the GPU did not get the bytes that were sent"])
         self._check_preprocessing(cases, inputs)
         for row, (case, job) in enumerate(zip(cases, jobs, strict=True)):
             own = {name: y if name == HEAD_TENSORS[2] else y[row : row + 1] for name, y in outputs.items()}
             if case.probe:
                 self._check_engine(case.probe, own, batch)
-            if self._plans.selects:
+            if self._selects:
                 self._check_selection(answer[row].rows, own, job.thresholds)
-            returned = answer[row].others if self._plans.selects else {x: y[row] for x, y in answer.items()}
+            returned = answer[row].others if self._selects else {x: y[row] for x, y in answer.items()}
             if wrong := [name for name, y in returned.items() if y.tobytes() != own[name].tobytes()]:
                 raise StageError("download", [f"at batch {batch}, {wrong[0]} is not what the GPU holds"])
         return binding, outputs
@@ -180,7 +172,7 @@ class _StageCheck:
 
     def _check_engine(self, probe: Probe, outputs: Outputs, batch: int) -> None:
         manifest = self._manifest
-        run = with_selection(lambda _: outputs, manifest) if self._plans.selects else lambda _: outputs
+        run = with_selection(lambda _: outputs, manifest) if self._selects else lambda _: outputs
         checks = compare_probes([probe], run, manifest, self._arithmetic, manifest.verification.checks)
         if failed := failures(checks):
             raise StageError("engine", [f"at batch {batch}, {describe_failure(check)}" for check in failed])
@@ -194,26 +186,26 @@ class _StageCheck:
         fault = f"at conf={wanted.conf} and iou={wanted.iou}, its {len(rows)} detections are not the CPU's"
         raise StageError("selection kernel", [fault])
 
-    def _check_graph(self, lane: Lane, binding: Binding, captured: Outputs) -> None:
+    def _check_graph(self, slot: ExecutionSlot, binding: Binding, captured: Outputs) -> None:
         """The engine must give the same outside a graph. EfficientNMS may order boxes of equal scores otherwise."""
-        lane.enqueue(binding)
-        comparison, direct = Comparison(self._manifest.options, self._arithmetic), lane.read(binding.outputs)
-        reorders = not self._plans.selects and self._manifest.options.nms == "efficient"
+        slot.enqueue(binding)
+        comparison, direct = Comparison(self._manifest.options, self._arithmetic), slot.read(binding.outputs)
+        reorders = not self._selects and self._manifest.options.nms == "efficient"
         for name in ["scores"] if reorders else direct:
             if captured[name].tobytes() != direct[name].tobytes():
                 comparison.add_tensor(name, captured[name], direct[name])
         if failed := failures(comparison.checks()):
             raise StageError("CUDA graph", list(map(describe_failure, failed)))
 
-    def _check_infer(self, lane: Lane, inputs: Any) -> tuple[Binding, Outputs]:
+    def _check_infer(self, slot: ExecutionSlot, inputs: Any) -> tuple[Binding, Outputs]:
         """`infer` has a graph of its own."""
-        found = self._plans.call_of(lane).infer(
+        found = self._runner.call_of(slot).infer(
             (inputs.shape,), {self._manifest.inputs[0].name: inputs}, False
         )
-        binding = lane.binding((inputs.shape,))
-        count, head = found["num_dets"].item(), lane.read(binding.outputs)
+        binding = slot.binding((inputs.shape,))
+        count, head = found["num_dets"].item(), slot.read(binding.outputs)
         rows = np.column_stack([found[name][0, :count] for name in ("bboxes", "scores", "labels")])
-        self._check_selection(rows, head, self._pipeline.defaults)
+        self._check_selection(rows, head, self._runner.built_thresholds)
         return binding, head
 
 

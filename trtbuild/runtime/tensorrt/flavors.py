@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any
 import trtbuild_plugins
 from trtbuild.core.bundle.options import Flavor
 from trtbuild.core.errors import BuildError
+from trtbuild.runtime.device.gpu import Gpu
 
 _MODULES: dict[Flavor, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 INSTALL_HINTS = {
@@ -59,6 +61,11 @@ class Toolkit:
                 f"Run: {INSTALL_HINTS[self.flavor]}.{jetson}"
             )
 
+    def arithmetic(self, precision: str, gpu: Gpu | None) -> str:
+        """From Ampere on, RTX rounds an FP32 convolution's operands to 10 bits, whatever the TF32 flag says."""
+        has_tf32 = self.flavor == "rtx" and gpu is not None and gpu.target != "sm75"
+        return "tf32" if precision == "fp32" and has_tf32 and not tf32_is_overridden() else precision
+
     def plugin_creator(self, name: str) -> Any:
         """`None` if the plugin is not registered. RTX has no plugins."""
         return (
@@ -92,6 +99,11 @@ class Toolkit:
         return type(
             "Logger", (self.trt.ILogger,), {"log": lambda _, severity, message: record(severity, message)}
         )()
+
+
+def tf32_is_overridden() -> bool:
+    """NVIDIA's switch for the whole process. RTX obeys it, but it is not ours to set: it reaches torch too."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""One set of buffers with its own stream, and a CUDA graph for each input shape. One thread uses it at a time."""
+"""An execution slot: buffers, a stream, and a context and graphs for each input shape. It runs one batch at a time."""
 
 import functools
 import logging
@@ -12,23 +12,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtbuild.builder.compiler.caches import ContextFactory
 from trtbuild.core.bundle.manifest import TensorInfo
 from trtbuild.core.bundle.tensors import Shape
 from trtbuild.core.errors import DeviceError, InputError
-from trtbuild.runtime.device.buffers import Allocator, MemoryMeter
+from trtbuild.runtime.device.buffers import Allocator, MemoryMeter, aligned
 from trtbuild.runtime.device.gpu import Gpu, driver
 from trtbuild.runtime.device.stream import Stream
+from trtbuild.runtime.tensorrt.contexts import ContextFactory
 from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
 from trtbuild.runtime.tensors import DeviceArray, Outputs, cuda_interface, to_host
 
 MAX_CUDA_GRAPHS = 32
-_ALIGNMENT = 256
 _log = logging.getLogger("trtbuild.runtime")
-
-
-def aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 def _bytes(shape: Shape, dtype: str) -> int:
@@ -40,7 +35,7 @@ def buffer_size(tensors: Sequence[TensorInfo]) -> int:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Buffer:
     """A tensor's place on the device, and its pinned twin."""
 
     address: int
@@ -53,8 +48,8 @@ class Binding:
     """A captured graph is valid only while its context keeps its shapes, so each shape has its own."""
 
     context: Any
-    inputs: dict[str, Slot]
-    outputs: dict[str, Slot]
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
     memory: MemoryMeter
     """What the context and its graphs take."""
     runs: dict[str, Callable[[], None]] = field(default_factory=dict)
@@ -67,11 +62,11 @@ class Binding:
             driver().cuGraphExecDestroy(self.graphs.pop(name))
 
 
-def _span(slots: Sequence[Slot]) -> int:
-    return slots[-1].address + slots[-1].staged.nbytes - slots[0].address
+def _span(buffers: Sequence[Buffer]) -> int:
+    return buffers[-1].address + buffers[-1].staged.nbytes - buffers[0].address
 
 
-class Lane:
+class ExecutionSlot:
     """Call it with the GPU's context current."""
 
     def __init__(
@@ -120,7 +115,7 @@ class Lane:
                 # Twice, because another thread's wait for the whole device spoils a capture.
                 graph = self.stream.capture(enqueue) or self.stream.capture(enqueue)
         if graph is None:
-            shapes = [slot.staged.shape for slot in binding.inputs.values()]
+            shapes = [buffer.staged.shape for buffer in binding.inputs.values()]
             _log.warning("The engine cannot be captured in a CUDA graph at %s, and runs without one", shapes)
         else:
             binding.graphs[name], binding.runs[name] = graph, functools.partial(self.stream.launch, graph)
@@ -133,26 +128,26 @@ class Lane:
     def run(self, binding: Binding, launch: Callable[[], None], inputs: Mapping[str, Any]) -> None:
         """Upload the inputs, launch and wait."""
         try:
-            for name, slot in binding.inputs.items():
+            for name, buffer in binding.inputs.items():
                 if cuda_interface(tensor := inputs[name]):
-                    self.stream.copy_device_array(slot.address, tensor, f"The input {name}", self._gpu)
+                    self.stream.copy_device_array(buffer.address, tensor, f"The input {name}", self._gpu)
                 else:
-                    np.copyto(slot.staged, to_host(tensor))
-                    self.stream.copy(slot.address, slot.pinned_address, slot.staged.nbytes)
+                    np.copyto(buffer.staged, to_host(tensor))
+                    self.stream.copy(buffer.address, buffer.pinned_address, buffer.staged.nbytes)
             launch()
         finally:
             self.stream.synchronize()
 
-    def download(self, slots: Sequence[Slot]) -> None:
-        """The slots are neighbours, so one copy fetches all."""
-        if slots:
-            self.stream.copy(slots[0].pinned_address, slots[0].address, _span(slots))
+    def download(self, buffers: Sequence[Buffer]) -> None:
+        """The buffers are neighbours, so one copy fetches all."""
+        if buffers:
+            self.stream.copy(buffers[0].pinned_address, buffers[0].address, _span(buffers))
 
-    def read(self, slots: Mapping[str, Slot]) -> Outputs:
-        """What the slots hold on the device now."""
-        self.download(list(slots.values()))
+    def read(self, buffers: Mapping[str, Buffer]) -> Outputs:
+        """What the buffers hold on the device now."""
+        self.download(list(buffers.values()))
         self.stream.synchronize()
-        return {name: slot.staged.copy() for name, slot in slots.items()}
+        return {name: buffer.staged.copy() for name, buffer in buffers.items()}
 
     def infer(self, shapes: tuple[Shape, ...], inputs: Mapping[str, Any], on_device: bool) -> dict[str, Any]:
         binding = self.binding(shapes)
@@ -166,12 +161,12 @@ class Lane:
             self.download(list(binding.outputs.values()))
 
         self.run(binding, launch, inputs)
-        return {name: slot.staged.copy() for name, slot in binding.outputs.items()}
+        return {name: buffer.staged.copy() for name, buffer in binding.outputs.items()}
 
-    def device_arrays(self, outputs: Mapping[str, Slot | NDArray[Any]]) -> dict[str, Any]:
-        """Copies that the caller keeps, of slots or of C-contiguous arrays."""
+    def device_arrays(self, outputs: Mapping[str, Buffer | NDArray[Any]]) -> dict[str, Any]:
+        """Copies that the caller keeps, of buffers or of C-contiguous arrays."""
         sources = {
-            name: (y.staged, y.address) if isinstance(y, Slot) else (y, y.ctypes.data)
+            name: (y.staged, y.address) if isinstance(y, Buffer) else (y, y.ctypes.data)
             for name, y in outputs.items()
         }
         # Not from a pool: freeing waits for whatever still reads the block, on any of the caller's streams.
@@ -217,15 +212,18 @@ class Lane:
                     f"{y.name} would have the shape {list(shape)}, and the engine has room for "
                     f"{list(y.max_shape)}. Build it with size or shapes set to these inputs."
                 )
-        slots, offset = [], 0
+        buffers, offset = [], 0
         for info, shape in zip([*self._inputs, *self._outputs], [*shapes, *sizes], strict=True):
             staged = self._pinned[offset : offset + _bytes(shape, info.dtype)].view(info.dtype).reshape(shape)
-            slots.append(
-                (info.name, Slot(self._on_device.address + offset, self._pinned.ctypes.data + offset, staged))
+            buffers.append(
+                (
+                    info.name,
+                    Buffer(self._on_device.address + offset, self._pinned.ctypes.data + offset, staged),
+                )
             )
             context.set_tensor_address(info.name, self._on_device.address + offset)
             offset += aligned(staged.nbytes)
-        return Binding(context, dict(slots[: len(shapes)]), dict(slots[len(shapes) :]), memory)
+        return Binding(context, dict(buffers[: len(shapes)]), dict(buffers[len(shapes) :]), memory)
 
     def _evict(self) -> None:
         _, binding = self.bindings.popitem(last=False)

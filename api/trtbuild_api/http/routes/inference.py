@@ -85,7 +85,7 @@ async def infer(request: Request) -> Response:
     else:
         context.admission.hold(4 * json_bytes)  # two characters can become eight bytes
         parse = functools.partial(parse_request, body, json_bytes, engine.manifest)
-        parsed, tensors = await service.workshop.run(parse, is_long=json_bytes > MIB)
+        parsed, tensors = await service.threads.run(parse, is_long=json_bytes > MIB)
     observe.DECODE.observe(time.perf_counter() - started)
 
     with WhileConnected(request):
@@ -101,7 +101,7 @@ async def infer(request: Request) -> Response:
     else:
         context.admission.hold(size)
         encode = functools.partial(encode_response, about, parsed.id, wanted, outputs)
-        content, length = await service.workshop.run(encode, is_long=size > 4 * MIB)
+        content, length = await service.threads.run(encode, is_long=size > 4 * MIB)
     observe.ENCODE.observe(time.perf_counter() - started)
     if length is None:
         return Response(content, media_type="application/json")

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, Self
 from urllib.parse import parse_qsl
 
@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from trtbuild import InputError, Result
-from trtbuild.facade import Manifest, Thresholds, decode_image, encode_jpeg, task_for, tiling_for
+from trtbuild.facade import Client, Manifest, encode_jpeg, read_image, task_for
+from trtbuild.facade import Request as ImageRequest
 from trtbuild_api.http.context import BODY_LIMIT
 from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import FILE, REF, query_parameters, returns
@@ -26,8 +27,6 @@ from trtbuild_api.service.inference.images import (
     is_bare,
     naming_the_limit,
 )
-from trtbuild_api.service.inference.tiles import TileAllowance
-from trtbuild_api.service.inference.turns import Asker
 from trtbuild_api.service.schemas import Prediction
 
 router = APIRouter(prefix="/v1", tags=["predict"])
@@ -59,14 +58,18 @@ class PredictQuery(BaseModel, frozen=True):
     classes: tuple[str, ...] | None = Field(None, description="Names or labels to keep, split by commas.")
     agnostic: bool | None = Field(None, description="Let boxes of different classes suppress each other.")
     size: str | None = Field(None, description="Another input size, for a dynamic engine.")
+    tile: str | None = Field(
+        None, description="For a large image: also run on tiles of this size, such as 640."
+    )
+    overlap: float | None = Field(
+        None, description="The share of a tile that the next one repeats. Default: 0.2."
+    )
     render: bool = Field(False, description="Return the drawn image as a JPEG.")
 
     @classmethod
     @functools.lru_cache(256)
     def read(cls, query: bytes) -> Self:
         pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
-        if "tile" not in cls.model_fields and any(name == "tile" for name, _ in pairs):
-            raise InputError("This route runs no tiles. Send each frame to /predict, or use Model.stream.")
         classes = [value for name, value in pairs if name == "classes"]
         try:
             return cls.model_validate({**dict(pairs), "classes": classes or None})
@@ -75,15 +78,18 @@ class PredictQuery(BaseModel, frozen=True):
                 [f | {"loc": ("query", *f["loc"])} for f in error.errors()]
             ) from None
 
-    def thresholds(self, manifest: Manifest) -> Thresholds:
+    def request(self, manifest: Manifest) -> ImageRequest:
         """Each of `classes` is a name, a number, or several of those split by commas."""
         classes = self.classes and dict.fromkeys(
             word
             for x in self.classes
             for word in ([x] if x in manifest.names else map(str.strip, x.split(",")))
         )
-        return Thresholds.of(
+        return ImageRequest.of(
             manifest,
+            self.size,
+            self.tile,
+            self.overlap,
             conf=self.conf,
             iou=self.iou,
             max_det=self.max_det,
@@ -92,35 +98,25 @@ class PredictQuery(BaseModel, frozen=True):
         )
 
 
-class ImageQuery(PredictQuery, frozen=True):
-    tile: str | None = Field(
-        None, description="For a large image: also run on tiles of this size, such as 640."
-    )
-    overlap: float | None = Field(
-        None, description="The share of a tile that the next one repeats. Default: 0.2."
-    )
-
-
 @router.post(
     "/engines/{ref}/predict",
     response_model=Prediction,
     responses=returns("image/jpeg"),
     openapi_extra={
         BODY_LIMIT: "max_image_mb",
-        "parameters": [REF, *query_parameters(ImageQuery)],
+        "parameters": [REF, *query_parameters(PredictQuery)],
         "requestBody": _BODY,
     },
 )
 async def predict(request: Request) -> Response:
     """Run the engine on multipart `image` files, on an image sent as the body, or on base64 in JSON."""
-    front, query = front_of(request), ImageQuery.read(request.scope["query_string"])
-    engine, asker = await engine_for(request), Asker()
+    front, query = front_of(request), PredictQuery.read(request.scope["query_string"])
+    engine, client = await engine_for(request), Client()
     task = task_for(engine.manifest)
     if not task.gives_results(engine.manifest):
         ref = request.path_params["ref"]
         raise InputError(f"This engine returns raw tensors, not detections. Use /v2/models/{ref}/infer.")
-    thresholds = query.thresholds(engine.manifest)
-    tiling = tiling_for(engine.manifest, query.tile, query.overlap, query.max_det)
+    wanted, tiles = query.request(engine.manifest), list[int]()
     images = await _read_images(request)
     if query.render and len(images) > 1:
         raise InputError(f"render=true returns one image, and the request has {len(images)}.")
@@ -128,11 +124,7 @@ async def predict(request: Request) -> Response:
     with WhileConnected(request):
         served = await front.engines.acquire(engine.id)
         try:
-            preprocess = served.preprocess(query.size)
-            run: Callable[..., Coroutine[Any, Any, Result]] = served.predict
-            if tiling:
-                run = functools.partial(served.predict_tiled, tiles=TileAllowance(tiling, front.settings))
-            results = await _all([run(image, preprocess, thresholds, asker) for image in images])
+            results = await _all([served.predict(image, wanted, client, tiles) for image in images])
         finally:
             front.engines.release(served)
 
@@ -144,7 +136,7 @@ async def predict(request: Request) -> Response:
         return await _as_jpeg(request, images[0], results[0], headers)
     encode = functools.partial(_encode, engine.id, device, results)
     is_quick = sum(map(len, results)) <= task.quick_rows
-    content = encode() if is_quick else await front.workshop.run(encode, is_long=len(results) > 1)
+    content = encode() if is_quick else await front.threads.run(encode, is_long=len(results) > 1)
     exchange_of(request).hold(len(content), or_refuse=False)
     return Response(content, media_type="application/json")
 
@@ -170,7 +162,7 @@ async def _read_images(request: Request) -> list[ImageFile]:
         return images_in(body, content_type, front.settings)
     exchange.hold(2 * len(body))
     read = functools.partial(images_in, body, content_type, front.settings)
-    return await front.workshop.run(read, is_long=len(body) > 16 * _SMALL_BYTES)
+    return await front.threads.run(read, is_long=len(body) > 16 * _SMALL_BYTES)
 
 
 def _encode(engine_id: str, device: str, results: list[Result]) -> bytes:
@@ -187,12 +179,12 @@ async def _as_jpeg(
 
     def encode() -> bytes:
         with observe.ENCODE.time(), naming_the_limit():
-            pixels = decode_image(*image, front.settings.max_pixels)
+            pixels = read_image(*image, front.settings.max_pixels)
             return encode_jpeg(pixels if drawn is None else drawn.draw(pixels))
 
     with WhileConnected(request):
-        async with front.workshop.room_for_file(image, Asker()):
-            content = await front.workshop.run(encode)
+        async with front.threads.room_for_file(image, Client()):
+            content = await front.threads.run(encode)
     exchange_of(request).hold(len(content), or_refuse=False)
     return Response(content, media_type="image/jpeg", headers=headers)
 

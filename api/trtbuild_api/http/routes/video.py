@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from trtbuild import InputError, Result
-from trtbuild.facade import MIB, LimitError, Tracker, task_for
+from trtbuild.facade import MIB, Client, HostImage, LimitError, Tracker, task_for
 from trtbuild_api.http import sockets
 from trtbuild_api.http.context import BODY_LIMIT, check_query, context_of
 from trtbuild_api.http.disconnects import WhileConnected
@@ -28,14 +28,13 @@ from trtbuild_api.http.state import engine_for, front_of
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.served import Served
 from trtbuild_api.service.inference.service import InferenceService
-from trtbuild_api.service.inference.turns import Asker
 from trtbuild_api.service.inference.videos import frame_results, uploaded_video
 from trtbuild_api.service.problems import OverloadError
 from trtbuild_api.service.schemas import Engine
 
 router = APIRouter(prefix="/v1", tags=["predict"])
 _JSON_LINES = "application/x-ndjson"
-_QUERIES = ("track", "conf", "iou", "max_det", "classes", "agnostic", "size")
+_QUERIES = ("track", "conf", "iou", "max_det", "classes", "agnostic", "size", "tile", "overlap")
 _FORM = {"type": "object", "required": ["video"], "properties": {"video": FILE}}
 _BODY = {
     "required": True,
@@ -55,19 +54,16 @@ class _Stream:
     def __init__(
         self, front: InferenceService, engine: Engine, served: Served, query: VideoQuery, track: bool
     ) -> None:
-        self._front, self._served, self._asker = front, served, Asker()
-        self._preprocess, self._thresholds = served.preprocess(query.size), query.thresholds(engine.manifest)
+        self._front, self._served, self._client = front, served, Client()
+        self._wanted = query.request(engine.manifest)
         self._tracker = Tracker(engine.manifest) if track else None
         self._quick_rows = task_for(engine.manifest).quick_rows
 
     async def predict_file(self, content: bytes, number: int) -> Result:
-        image = ImageFile(content, f"Frame {number}")
-        return await self._served.predict(image, self._preprocess, self._thresholds, self._asker)
+        return await self._served.predict(ImageFile(content, f"Frame {number}"), self._wanted, self._client)
 
     async def predict_pixels(self, pixels: Any) -> Result:
-        return await self._served.run(
-            lambda replica: replica.pipeline.prepare_picture(pixels, self._preprocess, self._thresholds)
-        )
+        return await self._served.predict(HostImage(pixels), self._wanted, self._client)
 
     async def encoded(self, result: Result, number: int, seconds: float | None) -> bytes:
         def encode() -> bytes:
@@ -75,7 +71,7 @@ class _Stream:
             return to_json((self._tracker.update(timed) if self._tracker else timed).to_dict())
 
         is_quick = len(result) <= self._quick_rows
-        return encode() if is_quick else await self._front.workshop.run(encode, is_long=False)
+        return encode() if is_quick else await self._front.threads.run(encode, is_long=False)
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from trtbuild_api.service import observe
 from trtbuild_api.service.inference.catalog import Catalog
 from trtbuild_api.service.inference.resolver import Resolver
 from trtbuild_api.service.inference.served import Served
-from trtbuild_api.service.inference.workshop import Workshop
+from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.settings import Settings
 
 _CPU_BUDGET_BYTES = 4096 * MIB
@@ -22,8 +22,10 @@ _log = logging.getLogger("trtbuild_api.serving")
 class EnginePool:
     """Use it from the event loop only."""
 
-    def __init__(self, catalog: Catalog, settings: Settings, gpus: Sequence[Gpu], workshop: Workshop) -> None:
-        self._catalog, self._settings, self._workshop = catalog, settings, workshop
+    def __init__(
+        self, catalog: Catalog, settings: Settings, gpus: Sequence[Gpu], threads: ThreadPools
+    ) -> None:
+        self._catalog, self._settings, self._threads = catalog, settings, threads
         default_budget = min((gpu.memory_bytes // 2 for gpu in gpus), default=_CPU_BUDGET_BYTES)
         self._budget = settings.share((settings.memory_budget_mb or 0) * MIB or default_budget)
         self._loaded: OrderedDict[str, Served] = OrderedDict()
@@ -72,16 +74,16 @@ class EnginePool:
         for engine_id in list(self._loaded):
             self._unload(engine_id)
         await asyncio.gather(*self._closing, return_exceptions=True)
-        self._workshop.close()
+        self._threads.close()
 
     async def _load(self, engine_id: str) -> None:
         try:
             bundle = await self._catalog.bundle(engine_id)
             self._evict(room_for=max(file.bytes for file in bundle.manifest.files.values()))
             await asyncio.gather(*self._closing, return_exceptions=True)
-            replicas = await asyncio.wrap_future(self._loaders.submit(self._devices.load, bundle))
-            self._loaded[engine_id] = Served(replicas, self._workshop, self._settings.max_pixels)
-            _log.info("Loaded %s on %s", engine_id, ", ".join(x.pipeline.device for x in replicas))
+            sessions = await asyncio.wrap_future(self._loaders.submit(self._devices.load, bundle))
+            self._loaded[engine_id] = Served(sessions, self._threads, self._settings)
+            _log.info("Loaded %s on %s", engine_id, ", ".join(x.runner.device for x in sessions))
         finally:
             del self._loading[engine_id]
 

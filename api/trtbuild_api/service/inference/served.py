@@ -1,131 +1,175 @@
-"""One engine in service. Each request goes to its least busy replica."""
+"""One engine in service, as the event loop uses it. Each request goes to the session of its least busy GPU."""
 
 import asyncio
 import functools
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild import Result
-from trtbuild.facade import LimitError, Replica, Thresholds, TiledImage, Window
+from trtbuild.facade import Client, Image, Job, LimitError, Request, Session
 from trtbuild_api.service import observe
-from trtbuild_api.service.inference.batcher import LoopBatcher, Work
 from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
 from trtbuild_api.service.inference.oip import Tensors
-from trtbuild_api.service.inference.tiles import TileAllowance
-from trtbuild_api.service.inference.turns import Asker, Turns
-from trtbuild_api.service.inference.workshop import Workshop
+from trtbuild_api.service.inference.semaphore import FairSemaphore
+from trtbuild_api.service.inference.threads import ThreadPools
+from trtbuild_api.service.settings import Limits
 
 ORDINARY_PIXELS = 2_200_000
 """Up to full HD, an image is decoded without first asking its size."""
+_TILES_FOR_EACH_IMAGE = 8
 
 
 class Served:
     """Make it on the event loop."""
 
-    def __init__(self, replicas: Sequence[Replica], workshop: Workshop, max_pixels: int) -> None:
-        self._replicas, self._workshop, self._max_pixels = replicas, workshop, max_pixels
-        first = replicas[0].pipeline
-        self.preprocess = functools.lru_cache(64)(first.preprocess)
-        self.users = 0
-        self._batchers = [LoopBatcher(replica.batcher) for replica in replicas]
-        self._load = [0] * len(replicas)
-        to_feed_every_lane = max((first.lanes + 1) * first.most_rows, 16) * len(replicas)
-        turns = min(to_feed_every_lane, workshop.most_pixels // ORDINARY_PIXELS)
-        self._ordinary = Turns(turns)
-        self._tiles_at_once = max(min(first.lanes * first.most_rows, turns), 1)
+    def __init__(self, sessions: Sequence[Session], threads: ThreadPools, limits: Limits) -> None:
+        self._sessions, self._threads, self._limits = sessions, threads, limits
+        self.users, self._load = 0, [0] * len(sessions)
+        self._inbox, self._unsent = _Inbox(), [list[Job]() for _ in sessions]
+        runner = sessions[0].runner
+        to_feed_every_slot = max((runner.slots + 1) * runner.most_rows, 16) * len(sessions)
+        self._ordinary = FairSemaphore(min(to_feed_every_slot, threads.most_pixels // ORDINARY_PIXELS))
+        for session in sessions:
+            session.queue.on_batch = _observe_batch
 
     @property
     def memory_bytes(self) -> int:
-        return max(replica.pipeline.memory_bytes for replica in self._replicas)
+        return max(session.runner.memory_bytes for session in self._sessions)
 
     @property
     def waiting(self) -> int:
-        return sum(len(replica.batcher) for replica in self._replicas)
+        return sum(len(session.queue) for session in self._sessions)
 
     async def predict(
-        self, image: ImageFile, preprocess: Any, thresholds: Thresholds, asker: Asker
+        self, image: ImageFile | Image, request: Request, client: Client, tiles: list[int] | None = None
     ) -> Result:
-        """A large image waits for room among the decoded pixels, and holds up no ordinary one meanwhile."""
+        """A large file waits for room among the decoded pixels, and holds up no ordinary one meanwhile.
 
-        def prepare(most_pixels: int, replica: Replica) -> Work:
-            started = time.perf_counter()
-            work = replica.pipeline.prepare_image(*image, preprocess, most_pixels, thresholds)
-            observe.DECODE.observe(time.perf_counter() - started)
-            return work
-
-        await self._ordinary.take(1, asker)
-        try:
-            return await self.run(functools.partial(prepare, min(ORDINARY_PIXELS, self._max_pixels)))
-        except LimitError:
-            pass
-        finally:
-            self._ordinary.give_back(1)
-        async with self._workshop.room_for_file(image, asker):
-            with naming_the_limit():
-                return await self.run(functools.partial(prepare, self._max_pixels), is_long=True)
-
-    async def predict_tiled(
-        self, image: ImageFile, preprocess: Any, thresholds: Thresholds, asker: Asker, tiles: TileAllowance
-    ) -> Result:
-        """The image counts among the decoded pixels throughout, and each tile takes a turn as an image does."""
-        async with self._workshop.room_for_file(image, asker):
-            index = self._least_busy()
-            pipeline = self._replicas[index].pipeline
+        Images that share the list `tiles` count against one limit on tiles.
+        """
+        run = functools.partial(self._run, image, request, client, [] if tiles is None else tiles)
+        if not isinstance(image, ImageFile):
+            return await run(0, is_long=request.tiling is not None)
+        if not request.tiling:
+            await self._ordinary.take(1, client)
             try:
-                with naming_the_limit(), observe.DECODE.time():
-                    pixels = await self._workshop.run(
-                        lambda: pipeline.decode(*image, preprocess, self._max_pixels)
-                    )
-                tiles.take(*pixels.shape[:2])
-                tiled = await self._workshop.run(
-                    lambda: TiledImage(pipeline, pixels, preprocess, tiles.tiling, thresholds)
-                )
-                step = self._tiles_at_once
-                for start in range(0, len(tiled.windows), step):
-                    await self._run_tiles(index, tiled, tiled.windows[start : start + step], asker)
-                return await self._workshop.run(tiled.result)
+                return await run(min(ORDINARY_PIXELS, self._limits.max_pixels), is_long=False)
+            except LimitError:
+                pass
             finally:
-                self._load[index] -= 1
-
-    async def _run_tiles(
-        self, index: int, tiled: TiledImage, windows: Sequence[Window], asker: Asker
-    ) -> None:
-        await self._ordinary.take(len(windows), asker)
-        try:
-            jobs = await self._workshop.run(lambda: [tiled.work(window) for window in windows], is_long=False)
-            parts = await asyncio.gather(*(self._batchers[index].submit(*job) for job in jobs))
-        finally:
-            self._ordinary.give_back(len(windows))
-        await self._workshop.run(lambda: tiled.add(parts))
-
-    async def run(self, prepare: Callable[[Replica], Work], *, is_long: bool = False) -> Result:
-        """`prepare` makes an image's job, on another thread."""
-        index, future = self._least_busy(), asyncio.get_running_loop().create_future()
-        try:
-            prepare_here = functools.partial(prepare, self._replicas[index])
-            work = functools.partial(self._batchers[index].prepare_and_submit, prepare_here, future)
-            self._workshop.start(work, is_long=is_long)
-            result: Result = await future
-            return result
-        finally:
-            self._load[index] -= 1
+                self._ordinary.give_back(1)
+        async with self._threads.room_for_file(image, client):
+            return await run(self._limits.max_pixels, is_long=True)
 
     async def infer(self, tensors: Tensors) -> tuple[Tensors, str]:
         """The outputs, and the device that made them."""
-        index = self._least_busy()
+        index, answer = self._least_busy(), _Answer(self._inbox)
         try:
-            pipeline = self._replicas[index].pipeline
-            return await self._batchers[index].submit(*pipeline.prepare_tensors(tensors)), pipeline.device
+            job = self._sessions[index].tensor_job(tensors, answer)
+            if not self._unsent[
+                index
+            ]:  # requests that the event loop has already read go together, at no wait
+                self._inbox.loop.call_soon(self._send, index)
+            self._unsent[index].append(job)
+            return await answer.future, self._sessions[index].runner.device
         finally:
             self._load[index] -= 1
 
     def close(self) -> None:
         """Blocks until running work is done."""
-        for replica in self._replicas:
-            replica.close()
+        for session in self._sessions:
+            session.close()
+
+    async def _run(
+        self,
+        image: ImageFile | Image,
+        request: Request,
+        client: Client,
+        tiles: list[int],
+        max_pixels: int,
+        *,
+        is_long: bool,
+    ) -> Result:
+        index, answer = self._least_busy(), _Answer(self._inbox)
+        session = self._sessions[index]
+
+        def decoded() -> Image:
+            if isinstance(found := image, ImageFile):
+                started = time.perf_counter()
+                with naming_the_limit():
+                    found = session.runner.decode(*found, max_pixels)
+                observe.DECODE.observe(time.perf_counter() - started)
+            if request.tiling:
+                tiles.append(request.tiling.count(found.height, found.width))
+                self._check_tiles(sum(tiles))
+            return found
+
+        try:
+            start = self._threads.start_long if is_long else self._threads.start_short
+            session.submit([decoded], request, answer, client, start)
+            results: list[Result] = await answer.future
+            return results[0]
+        finally:
+            self._load[index] -= 1
+
+    def _check_tiles(self, count: int) -> None:
+        if count > (most := _TILES_FOR_EACH_IMAGE * self._limits.max_images):
+            raise LimitError(
+                f"The request needs at least {count:,} tiles, over the limit of {most:,}, which is "
+                f"{_TILES_FOR_EACH_IMAGE} times TRTBUILD_MAX_IMAGES. Raise tile, lower overlap, or send fewer images."
+            )
+
+    def _send(self, index: int) -> None:
+        jobs, self._unsent[index] = self._unsent[index], []
+        self._sessions[index].queue.submit(*jobs)
 
     def _least_busy(self) -> int:
         index = self._load.index(min(self._load))
         self._load[index] += 1
         return index
+
+
+class _Inbox:
+    """Calls from other threads to the event loop. A batch's answers wake it once, not once each."""
+
+    def __init__(self) -> None:
+        self.loop, self._is_due = asyncio.get_running_loop(), False
+        self._calls: deque[tuple[asyncio.Future[Any], Callable[[Any], None], Any]] = deque()
+
+    def post(self, future: asyncio.Future[Any], setter: Callable[[Any], None], outcome: Any) -> None:
+        self._calls.append((future, setter, outcome))
+        if not self._is_due:
+            self._is_due = True
+            self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_due = False
+        while self._calls:
+            future, setter, outcome = self._calls.popleft()
+            if not future.done():
+                setter(outcome)
+
+
+class _Answer:
+    """An event loop's future, which a session's threads can settle."""
+
+    __slots__ = ("_inbox", "cancelled", "future")
+
+    def __init__(self, inbox: _Inbox) -> None:
+        self._inbox, self.future = inbox, inbox.loop.create_future()
+        self.cancelled = self.future.cancelled
+
+    def set_result(self, result: Any) -> None:
+        self._inbox.post(self.future, self.future.set_result, result)
+
+    def set_exception(self, error: BaseException) -> None:
+        self._inbox.post(self.future, self.future.set_exception, error)
+
+
+def _observe_batch(batch: list[Job], started: float, ended: float) -> None:
+    observe.RUN.observe(ended - started)
+    observe.BATCH_SIZE.observe(sum(job.rows for job in batch))
+    for job in batch:
+        observe.QUEUE.observe(started - job.queued_at)

@@ -11,8 +11,8 @@ from trtbuild_api.service.inference.catalog import Catalog
 from trtbuild_api.service.inference.oip import Tensors
 from trtbuild_api.service.inference.pool import EnginePool
 from trtbuild_api.service.inference.resolver import best_for
+from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.inference.triton import IndexEntry
-from trtbuild_api.service.inference.workshop import Workshop
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.schemas import Engine
 from trtbuild_api.service.settings import Settings
@@ -29,8 +29,8 @@ class InferenceService:
         self.settings, self.gpus, self.catalog = settings, gpus, catalog
         self.device = ", ".join(f"cuda:{gpu.index}" for gpu in gpus) or "cpu"
         self.keys = Keys(settings.api_keys)
-        self.workshop = Workshop(settings)
-        self.engines = EnginePool(catalog, settings, gpus, self.workshop)
+        self.threads = ThreadPools(settings)
+        self.engines = EnginePool(catalog, settings, gpus, self.threads)
         self._capacity = Capacity(settings)
         self._timers = observe.NameTimers(settings.max_metric_names)
         observe.QUEUE_DEPTH.labels("requests").set_function(lambda: self._capacity.requests)

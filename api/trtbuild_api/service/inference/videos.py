@@ -33,7 +33,7 @@ async def uploaded_video(request: Request) -> AsyncIterator[IO[bytes]]:
         return
     with tempfile.TemporaryFile() as file:
         async for chunk in request.stream():
-            await front_of(request).workshop.run(functools.partial(file.write, chunk), is_long=False)
+            await front_of(request).threads.run(functools.partial(file.write, chunk), is_long=False)
         if not file.tell():
             raise InputError(f"The request has no video. {_HOW_TO_SEND}")
         file.seek(0)

@@ -1,18 +1,13 @@
-"""A budget that requests share by turns."""
+"""A budget that requests share fairly."""
 
 import asyncio
 import heapq
 import itertools
 
-
-class Asker:
-    """One request, which may ask many times."""
-
-    def __init__(self) -> None:
-        self.served_until: dict[Turns, int] = {}
+from trtbuild.facade import Client
 
 
-class Turns:
+class FairSemaphore:
     """Fair queueing: whoever has asked for least goes first, so one request of many images delays no other.
 
     Use it from the event loop only.
@@ -23,9 +18,9 @@ class Turns:
         self._waiting: list[tuple[int, int, int, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
 
-    async def take(self, amount: int, asker: Asker) -> None:
+    async def take(self, amount: int, client: Client) -> None:
         """More than the whole budget is granted when nothing else is held."""
-        turn = asker.served_until[self] = max(self._clock, asker.served_until.get(self, 0)) + amount
+        turn = client.next_turn(self, self._clock, amount)
         if not self._waiting and self._fits(amount):
             self._used, self._clock = self._used + amount, turn
             return

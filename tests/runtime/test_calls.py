@@ -11,17 +11,18 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, assert_same, rows
 from tests.support.graphs import document, node
+from trtbuild.core.images.image import HostImage, Window
+from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.core.tasks.thresholds import Thresholds
-from trtbuild.runtime.batcher import Job
 from trtbuild.runtime.device.buffers import DriverAllocator
 from trtbuild.runtime.device.gpu import call, gpus
 from trtbuild.runtime.device.images import DeviceImage
+from trtbuild.runtime.device.staging import Staging
 from trtbuild.runtime.device.stream import Stream
-from trtbuild.runtime.tensorrt.calls import WholeCall
+from trtbuild.runtime.runner import ImageJob
 from trtbuild.serving import Devices
 from trtbuild_plugins.cuda import CudaError
-from trtbuild_plugins.preprocessing import TRANSFER
 
 pytestmark = pytest.mark.gpu
 SCENES = [shapes.scene(seed) for seed in range(5)]
@@ -97,42 +98,42 @@ def test_a_warm_predict_is_one_launch_and_one_wait_whatever_the_image(nms, built
 
 
 def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu, on_cpu):
-    pipeline, preprocess = on_gpu._pipeline, built.manifest.letterbox
-    with gpus()[0].current():
-        whole = DeviceImage.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
+    preprocess = built.manifest.letterbox
+    whole = DeviceImage.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
     asked = [
         {"conf": 0.001, "iou": 0.95, "max_det": 20},
         {"classes": [int(SCENES[1][2][0])], "agnostic": True},
     ]
     jobs = [
-        Job(*pipeline.prepare_picture(picture, preprocess, Thresholds.of(built.manifest, **own)))
-        for picture, own in zip([PICTURES[0], whole.window(0, 260, 200, 260)], asked, strict=True)
+        ImageJob(image, Placement.of(200, 260, preprocess), Thresholds.of(built.manifest, **own))
+        for image, own in zip(
+            [HostImage(PICTURES[0]), whole.window(Window(260, 0, 520, 200))], asked, strict=True
+        )
     ]
-    assert jobs[0].kind == jobs[1].kind
-    found = pipeline._run_batch(preprocess, [job.payload for job in jobs])
+    found = on_gpu._session.runner.predict(jobs, preprocess, 2)
     assert_equal(found, [on_cpu.predict(x, **own)[0] for x, own in zip(PICTURES, asked, strict=False)])
     assert len(found[0]) > len(on_cpu.predict(PICTURES[0])[0])
     with pytest.raises(trtbuild.InputError, match="not inside a 520x200"):
-        whole.window(1, 0, 200, 10)
+        whole.window(Window(0, 1, 10, 201))
 
 
 def test_only_the_rows_that_scaling_reads_are_sent(on_gpu):
     picture = np.random.default_rng(0).integers(0, 256, (1001, 701, 3), np.uint8)
-    plans, expected = on_gpu._executor, preprocessed([picture], on_gpu.manifest.letterbox)[0]
+    runner, expected = on_gpu._session.runner, preprocessed([picture], on_gpu.manifest.letterbox)[0]
     on_gpu.predict(picture)
 
-    def look(lane):
-        address, found = lane.binding((expected.shape,)).inputs["images"].address, np.empty_like(expected)
+    def look(slot):
+        address, found = slot.binding((expected.shape,)).inputs["images"].address, np.empty_like(expected)
         call("cuMemcpyDtoH", found, address, found.nbytes)
-        return found, 16 * TRANSFER.unpack_from(plans.call_of(lane)._table)[2]
+        return found, runner.call_of(slot).staging._used
 
-    found, sent = plans.for_images.on_a_lane(look)
+    found, sent = runner.engine.on_a_slot(look)
     np.testing.assert_allclose(found, expected, atol=1e-6)
     assert 0 <= sent - 2 * 160 * 701 * 3 < 256
 
 
 def test_batches_overlap_and_an_iterator_may_reuse_its_buffer(on_gpu, on_cpu, monkeypatch):
-    together, describe, buffer = threading.Barrier(2), WholeCall._describe, np.empty_like(PICTURES[0])
+    together, describe, buffer = threading.Barrier(2), Staging.stage, np.empty_like(PICTURES[0])
 
     def meet(*arguments):
         together.wait(60)
@@ -143,7 +144,7 @@ def test_batches_overlap_and_an_iterator_may_reuse_its_buffer(on_gpu, on_cpu, mo
             buffer[:] = picture
             yield buffer
 
-    monkeypatch.setattr(WholeCall, "_describe", meet)
+    monkeypatch.setattr(Staging, "stage", meet)
     expected, frame = on_cpu.predict(PICTURES[:4]), OnDevice(buffer)
     assert_equal(on_gpu.predict(frames()), expected)
     assert_equal(on_gpu.predict(map(frame.write, PICTURES[:4])), expected)
@@ -157,7 +158,7 @@ def test_no_graph_is_captured_while_the_callers_iterator_runs(built, simulated, 
     with trtbuild.load(built, "cuda") as loaded:
         threads.clear()
         assert len(loaded.predict(iter(PICTURES[:4]))) == 4
-    assert threads == [threading.current_thread()]  # for the second lane
+    assert threads == [threading.current_thread()]  # for the second slot
 
 
 def test_a_capture_that_a_kernel_cannot_join_runs_without_a_graph(built, on_cpu, simulated, monkeypatch):
@@ -172,13 +173,13 @@ def test_a_capture_that_a_kernel_cannot_join_runs_without_a_graph(built, on_cpu,
 
 
 def test_a_server_is_ready_for_tensors_with_one_engine(built, simulated):
-    (replica,) = Devices(gpus(), gpu_jpeg=False).load(built)
+    (session,) = Devices(gpus(), gpu_jpeg=False).load(built)
     ready = simulated.counts()
     for count in (1, 2):
-        replica.pipeline.infer({"images": preprocessed(PICTURES[:count], built.manifest.letterbox)[0]})
+        session.infer({"images": preprocessed(PICTURES[:count], built.manifest.letterbox)[0]})
     assert simulated.counts()["deserialize_cuda_engine"] == 1
     assert simulated.counts()["cuGraphInstantiate"] == ready["cuGraphInstantiate"]
-    replica.close()
+    session.close()
 
 
 def test_files_are_decoded_on_the_gpu_in_order_and_all_is_given_back(built, simulated, tmp_path):
@@ -259,10 +260,11 @@ def test_thresholds_that_differ_only_in_their_values_are_each_applied(on_gpu, on
 def test_spare_rows_do_not_read_the_last_calls_images(built, on_cpu, simulated):
     """Those may have been freed."""
     with trtbuild.load(built, "cuda") as loaded:
-        pipeline, preprocess = loaded._pipeline, built.manifest.letterbox
+        runner, preprocess = loaded._session.runner, built.manifest.letterbox
         loaded.predict([OnDevice(x) for x in PICTURES[:2]])
         gc.collect()
-        found = pipeline._run_images([pipeline.prepare_picture(PICTURES[2], preprocess)[1]], preprocess, 2)
+        job = ImageJob(HostImage(PICTURES[2]), Placement.of(200, 260, preprocess), runner.built_thresholds)
+        found = runner.predict([job], preprocess, 2)
     assert_equal(found, on_cpu.predict(PICTURES[2]))
 
 

@@ -7,29 +7,31 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from trtbuild.facade import Client
 from trtbuild_api.service.inference.images import ImageFile
-from trtbuild_api.service.inference.turns import Asker, Turns
+from trtbuild_api.service.inference.semaphore import FairSemaphore
 from trtbuild_api.service.settings import Settings
 
 Done = TypeVar("Done")
 
 
-class Workshop:
+class ThreadPools:
     """Use it from the event loop only. Long work has threads of its own, so that short work never waits for it."""
 
     def __init__(self, settings: Settings) -> None:
-        self._threads = min(settings.share(os.cpu_count() or 1), 16)
-        self._short = ThreadPoolExecutor(self._threads, "short")
-        self._long = ThreadPoolExecutor(max(self._threads, 4), "long")
+        self._count = min(settings.share(os.cpu_count() or 1), 16)
+        self._short = ThreadPoolExecutor(self._count, "short")
+        self._long = ThreadPoolExecutor(max(self._count, 4), "long")
         self.most_pixels = settings.share(settings.max_decoded_pixels)
-        self._pixels, self._max_pixels = Turns(self.most_pixels), settings.max_pixels
+        self._pixels, self._max_pixels = FairSemaphore(self.most_pixels), settings.max_pixels
         self._arrived: list[Callable[[], None]] = []
 
-    def start(self, work: Callable[[], None], *, is_long: bool) -> None:
-        """Work that reports for itself, and never raises. Short work goes to the threads in batches."""
-        if is_long:
-            self._long.submit(work)
-            return
+    def start_long(self, work: Callable[[], None]) -> None:
+        """For work that reports for itself, and never raises. Any thread may call it."""
+        self._long.submit(work)
+
+    def start_short(self, work: Callable[[], None]) -> None:
+        """Likewise, from the event loop. The work goes to the threads in batches."""
         if not self._arrived:
             asyncio.get_running_loop().call_soon(self._hand_over)
         self._arrived.append(work)
@@ -38,17 +40,19 @@ class Workshop:
         return await asyncio.get_running_loop().run_in_executor(self._long if is_long else self._short, work)
 
     @asynccontextmanager
-    async def room_for(self, pixels: int, asker: Asker) -> AsyncIterator[None]:
-        await self._pixels.take(pixels, asker)
+    async def room_for(self, pixels: int, client: Client) -> AsyncIterator[None]:
+        await self._pixels.take(pixels, client)
         try:
             yield
         finally:
             self._pixels.give_back(pixels)
 
     @asynccontextmanager
-    async def room_for_file(self, image: ImageFile, asker: Asker) -> AsyncIterator[None]:
+    async def room_for_file(self, image: ImageFile, client: Client) -> AsyncIterator[None]:
         pixels = await self.run(image.pixels, is_long=False)
-        async with self.room_for(pixels if pixels <= self._max_pixels else 0, asker):  # or it will be refused
+        async with self.room_for(
+            pixels if pixels <= self._max_pixels else 0, client
+        ):  # or it will be refused
             yield
 
     def close(self) -> None:
@@ -57,8 +61,8 @@ class Workshop:
 
     def _hand_over(self) -> None:
         arrived, self._arrived = self._arrived, []
-        for first in range(min(self._threads, len(arrived))):
-            self._short.submit(_run_each, arrived[first :: self._threads])
+        for first in range(min(self._count, len(arrived))):
+            self._short.submit(_run_each, arrived[first :: self._count])
 
 
 def _run_each(batch: list[Callable[[], None]]) -> None:

@@ -1,0 +1,57 @@
+"""The ways to fit an image to an input. Each chooses a rectangle of the image, and one of the input to scale it to.
+
+The second may reach beyond the input, which cuts it off. What it leaves uncovered gets the fill.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from trtbuild.core.images.image import Window
+
+if TYPE_CHECKING:
+    from trtbuild.core.bundle.preprocess import Preprocess
+
+Rectangles = tuple[Window, Window]
+
+
+def pad(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
+    """All of the image, in its own proportions, in the middle."""
+    size = preprocess.size
+    scale = min(size[0] / height, size[1] / width)
+    rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
+    top, left = (size[0] - rows) // 2, (size[1] - columns) // 2
+    return Window(0, 0, width, height), Window(left, top, left + columns, top + rows)
+
+
+def stretch(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
+    """All of the image, in the input's proportions."""
+    return Window(0, 0, width, height), _centred(*_zoomed(preprocess), preprocess)
+
+
+def crop(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
+    """The middle of the image, with the rounding of torchvision's Resize and CenterCrop. Only for a square input."""
+    if preprocess.size[0] != preprocess.size[1]:
+        return stretch(height, width, preprocess)
+    side = min(height, width)
+    if preprocess.antialias:
+        rows = _zoomed(preprocess)[0]
+        return Window(0, 0, width, height), _centred(rows * height // side, rows * width // side, preprocess)
+    top, left = (height - side) // 2, (width - side) // 2  # OpenCV's users cut first, and scale after
+    return Window(left, top, left + side, top + side), _centred(*preprocess.size, preprocess)
+
+
+FITS: dict[str, Callable[[int, int, "Preprocess"], Rectangles]] = {
+    "pad": pad,
+    "crop": crop,
+    "stretch": stretch,
+}
+
+
+def _zoomed(preprocess: "Preprocess") -> tuple[int, int]:
+    (rows, columns), zoom = preprocess.size, preprocess.zoom if preprocess.antialias else (1, 1)
+    return round(rows * zoom[0]), round(columns * zoom[1])
+
+
+def _centred(rows: int, columns: int, preprocess: "Preprocess") -> Window:
+    top, left = round((preprocess.size[0] - rows) / 2), round((preprocess.size[1] - columns) / 2)
+    return Window(left, top, left + columns, top + rows)

@@ -1,0 +1,14 @@
+"""Run a bundle's ONNX model on the CPU."""
+
+from trtbuild.core.bundle.files import Bundle
+from trtbuild.runtime.onnx.heads import HeadOnCpu
+from trtbuild.runtime.onnx.session import OnnxExecutor
+from trtbuild.runtime.runner import CpuRunner
+
+
+def onnx_runner(bundle: Bundle) -> CpuRunner:
+    manifest, model = bundle.manifest, OnnxExecutor.for_bundle(bundle).infer
+    if not manifest.adapter:
+        return CpuRunner(manifest, model)
+    head = HeadOnCpu(manifest)
+    return CpuRunner(manifest, head.after(model), None if manifest.plan_is_head else model)

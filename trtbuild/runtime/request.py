@@ -1,0 +1,46 @@
+"""What a caller wants done with each of its images."""
+
+from typing import Any, NamedTuple, Self
+
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.notation import parse_size
+from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
+from trtbuild.core.errors import InputError
+from trtbuild.core.images.tiles import Tiling
+from trtbuild.core.tasks import gives_results, task_for
+from trtbuild.core.tasks.thresholds import Thresholds
+
+
+class Request(NamedTuple):
+    preprocess: Preprocess
+    thresholds: Thresholds
+    tiling: Tiling | None
+
+    @classmethod
+    def of(
+        cls, manifest: Manifest, size: Any = None, tile: Any = None, overlap: Any = None, **thresholds: Any
+    ) -> Self:
+        """From `predict`'s keywords. Raises `InputError` for one that this bundle cannot honour."""
+        wanted, tiling = (
+            Thresholds.of(manifest, **thresholds),
+            Tiling.of(tile, overlap, thresholds.get("max_det")),
+        )
+        if manifest.letterbox is None or not gives_results(manifest):
+            raise InputError("This engine returns raw tensors, not detections. Use infer, or /v2 over HTTP.")
+        if tiling and not task_for(manifest).has_boxes:
+            raise InputError(f"tile is for models that find boxes, and this one is for {manifest.task}.")
+        return cls(
+            manifest.letterbox if size is None else _at_size(manifest, manifest.letterbox, size),
+            wanted,
+            tiling,
+        )
+
+
+def _at_size(manifest: Manifest, preprocess: Preprocess, size: Any) -> Preprocess:
+    size, options = parse_size(size), manifest.options
+    low, high = options.min_size or preprocess.size, options.max_size or preprocess.size
+    if not all(a <= side <= b for a, side, b in zip(low, size, high, strict=True)):
+        allowed = " to ".join(f"{h}x{w}" for h, w in dict.fromkeys([low, high]))
+        raise InputError(f"The size {size[0]}x{size[1]} is outside what this engine takes, {allowed}.")
+    check_multiple("size", size, preprocess.stride)
+    return preprocess.model_copy(update={"size": size})

@@ -1,0 +1,222 @@
+"""The only scheduler. Images, tiles, frames and tensors are decoded, queued, batched and run here.
+
+images ─ decode ─ cut into tiles ─ queue ─ batch ─ runner ─ merge tiles ─ results
+"""
+
+import functools
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Protocol
+
+import numpy as np
+
+from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
+from trtbuild.core.images.image import Image
+from trtbuild.core.images.placement import Placement
+from trtbuild.core.tasks.merging import merged, without_prototypes
+from trtbuild.core.tasks.results import Result
+from trtbuild.runtime.batching import Batcher, Client, Job
+from trtbuild.runtime.request import Request
+from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
+from trtbuild.runtime.tensors import Outputs, TensorLike, check_inputs, shape_and_dtype
+
+_DECODING_THREADS = min(os.cpu_count() or 1, 8)
+
+
+class Answer(Protocol):
+    """The part of a `Future` that a session calls, from any thread. Work for a cancelled one is dropped."""
+
+    def cancelled(self) -> bool: ...
+
+    def set_result(self, result: Any, /) -> None: ...
+
+    def set_exception(self, exception: BaseException, /) -> None: ...
+
+
+class Session:
+    """Any thread may call it."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.manifest = runner, runner.manifest
+        self.queue = Batcher(functools.partial(_run_batch, runner), runner.slots, runner.most_rows)
+        self._decoders = ThreadPoolExecutor(_DECODING_THREADS, "trtbuild-decode")
+
+    def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
+        """In order, and in the same batches every time. It reads only far enough ahead to keep the GPU busy."""
+        runner, size = self.runner, 1 if request.tiling else self.manifest.options.max_batch
+        is_list = isinstance(sources, (list, tuple))
+        # An iterator may fill one buffer again and again, and is read before the last image has run.
+        taken = (runner.take(x, f"Image {i}", not is_list) for i, x in enumerate(sources))
+        groups: Iterable[list[PendingImage]] = iter(lambda: list(itertools.islice(taken, size)), [])
+        if isinstance(sources, (list, tuple)) and len(sources) <= size and not request.tiling:
+            groups = [images := list(taken)]
+            if sum(map(callable, images)) <= 1:  # nothing could overlap, and waking a thread takes time
+                return self._run_here(images, request)
+        if runner.slots == 1:
+            return [result for group in groups for result in self._run_here(group, request)]
+        if not is_list:  # its code may wait for the whole device, which CUDA forbids during a capture
+            runner.warm_up(request.preprocess, () if request.tiling else [size])
+        ahead = runner.slots + (0 if request.tiling else _DECODING_THREADS // size)
+        results: list[Result] = []
+        flights: deque[Future[list[Result]]] = deque()
+        try:
+            for group in groups:
+                flights.append(Future())
+                self.submit(group, request, flights[-1])
+                if len(flights) > ahead:
+                    results += flights.popleft().result()
+            return results + [result for flight in flights for result in flight.result()]
+        finally:
+            for flight in flights:
+                flight.cancel()
+
+    def submit(
+        self,
+        images: Sequence[PendingImage],
+        request: Request,
+        answer: Answer,
+        client: Client | None = None,
+        start: Callable[[Callable[[], None]], object] | None = None,
+    ) -> None:
+        """Returns at once, and `answer` gets a result for each image. They are a batch at most, or one to tile.
+
+        `start` runs decoding and merging on some thread, in place of the session's own.
+        """
+        start = start or self._decoders.submit
+        decoded = _Gather(
+            len(images), answer, functools.partial(self._enqueue, request, answer, client, start)
+        )
+        for index, image in enumerate(images):
+            if callable(image) or request.tiling:  # an image to tile is uploaded first
+                start(functools.partial(decoded.put, index, _decoded, image))
+            else:
+                decoded.put(index, _decoded, image)
+
+    def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
+        self._check(inputs)
+        return self.runner.infer(inputs, on_device)
+
+    def tensor_job(self, tensors: Outputs, answer: Answer) -> Job:
+        """`infer`, as a job for `queue`, where it shares a batch with others if it can."""
+        self._check(tensors)
+        manifest, rows = self.manifest, {x.shape[:1] for x in tensors.values()}
+        settle = functools.partial(_settle, answer)
+        if not manifest.shares_batches or len(rows) > 1:
+            return Job(object(), tensors, self.runner.most_rows, settle, answer.cancelled)
+        kind = tuple(tensors[x.name].shape[1:] for x in manifest.inputs)
+        return Job(kind, tensors, rows.pop()[0], settle, answer.cancelled)
+
+    def close(self) -> None:
+        """Blocks until what is waiting has run."""
+        self.queue.close()
+        self._decoders.shutdown()
+        self.runner.close()
+
+    def _batches(self, images: list[Image], request: Request) -> list[list[ImageJob]]:
+        preprocess, thresholds, tiling = request
+        if tiling and len(windows := tiling.windows(images[0].height, images[0].width)) > 1:
+            images = list(map(self.runner.share(images[0]).window, windows))
+        jobs = [ImageJob(x, Placement.of(x.height, x.width, preprocess), thresholds) for x in images]
+        size = self.manifest.options.max_batch
+        return [jobs[first : first + size] for first in range(0, len(jobs), size)]
+
+    def _run_here(self, images: Sequence[PendingImage], request: Request) -> list[Result]:
+        run, batches = self.runner.predict, self._batches(list(map(_decoded, images)), request)
+        return _joined(
+            request, [_kept(request, run(jobs, request.preprocess, len(jobs))) for jobs in batches]
+        )
+
+    def _enqueue(
+        self, request: Request, answer: Answer, client: Client | None, start: Any, images: list[Image]
+    ) -> None:
+        def join(parts: list[list[Result]]) -> None:
+            _settle(answer, _attempt(_joined, request, parts))
+
+        def join_elsewhere(parts: list[list[Result]]) -> None:  # merging tiles would hold up the next batch
+            start(functools.partial(join, parts))
+
+        batches = self._batches(images, request)
+        done = _Gather(len(batches), answer, join_elsewhere if request.tiling else join)
+        finishes = (functools.partial(done.put, index, _kept, request) for index in itertools.count())
+        self.queue.submit(
+            *(Job(request.preprocess, x, len(x), next(finishes), answer.cancelled, client) for x in batches)
+        )
+
+    def _check(self, inputs: Mapping[str, TensorLike]) -> None:
+        check_inputs(inputs, self.manifest.inputs)
+        if preprocess := self.manifest.letterbox:
+            _, first, second, third = shape_and_dtype(inputs[self.manifest.inputs[0].name])[0]
+            size = (second, third) if preprocess.layout == "NCHW" else (first, second)
+            check_multiple("images", size, preprocess.stride)
+
+
+class _Gather:
+    """Collects parts from any threads. After the last, `then` gets them in order, or `answer` the first's error."""
+
+    def __init__(self, count: int, answer: Answer, then: Callable[[list[Any]], None]) -> None:
+        self._parts, self._answer, self._then = [None] * count, answer, then
+        self._arrivals = itertools.count(1)
+
+    def put(self, index: int, make: Callable[..., Any], *arguments: Any) -> None:
+        if self._answer.cancelled():
+            return
+        self._parts[index] = _attempt(make, *arguments)
+        if next(self._arrivals) == len(self._parts):
+            errors = (part for part in self._parts if isinstance(part, Exception))
+            if error := next(errors, None) or _attempt(self._then, self._parts):
+                _settle(self._answer, error)
+
+
+def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
+    """Its result, or its exception."""
+    try:
+        return work(*arguments)
+    except Exception as error:
+        return error
+
+
+def _settle(answer: Answer, outcome: Any) -> None:
+    with suppress(InvalidStateError):  # another thread may cancel it at any moment
+        (answer.set_exception if isinstance(outcome, Exception) else answer.set_result)(outcome)
+
+
+def _decoded(image: PendingImage) -> Image:
+    return image() if callable(image) else image
+
+
+def _kept(request: Request, results: list[Result] | Exception) -> list[Result]:
+    """What to hold of a batch's results until the other batches have run."""
+    if isinstance(results, Exception):
+        raise results
+    return list(map(without_prototypes, results)) if request.tiling else results
+
+
+def _joined(request: Request, batches: list[list[Result]]) -> list[Result]:
+    results = [result for batch in batches for result in batch]
+    if not request.tiling:
+        return results
+    windows = request.tiling.windows(results[0].height, results[0].width)  # the first is the whole image
+    return [merged(results, windows, request.tiling, request.thresholds)]
+
+
+def _run_batch(runner: Runner, kind: Hashable, payloads: list[Any]) -> list[Any]:
+    if isinstance(kind, Preprocess):
+        jobs = [job for payload in payloads for job in payload]
+        results = iter(runner.predict(jobs, kind, runner.batch_for(len(jobs))))
+        return [list(itertools.islice(results, len(payload))) for payload in payloads]
+    if not isinstance(kind, tuple):
+        return [runner.infer(payloads[0])]
+    ends = list(itertools.accumulate(len(next(iter(tensors.values()))) for tensors in payloads))
+    if not (spare := runner.batch_for(ends[-1]) - ends[-1]) and len(payloads) == 1:
+        return [runner.infer(payloads[0])]
+    outputs = runner.infer(
+        {
+            name: np.concatenate([*(tensors[name] for tensors in payloads), *[first[:1]] * spare])
+            for name, first in payloads[0].items()
+        }
+    )
+    return [{name: y[a:b] for name, y in outputs.items()} for a, b in itertools.pairwise([0, *ends])]
