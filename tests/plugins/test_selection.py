@@ -93,6 +93,42 @@ def test_each_image_gets_greedy_nms_at_its_own_thresholds(seed, anchors, side, l
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "anchors"), [(5, 33), (9, 33), (2, 256), (2, 257)])
+def test_each_image_keeps_its_own_candidates_in_large_batches_and_whole_blocks(batch, anchors):
+    assert_greedy(*crowd(0, batch, anchors, 40, 1000), [{"conf": 0.25, "iou": 0.5, "max_det": 7}] * batch)
+
+
+@pytest.mark.gpu
+def test_boxes_far_smaller_than_a_pixel_are_suppressed_as_large_ones_are():
+    boxes, scores = crowd(0, 1, 129, 4, 1000)
+    ((rows, found),) = assert_greedy(boxes / 1024, scores, [{"conf": 0.25, "iou": 0.5, "max_det": 300}])
+    assert len(rows) < found
+
+
+@pytest.mark.gpu
+def test_small_rotated_boxes_are_suppressed_as_large_ones_are():
+    head = Head("float32", classes=3, bins=0, logits=False, extras=1, rotated=True, direct=True)
+    boxes, scores = crowd(0, 1, 129, 20, 1000)
+    boxes[..., 2:] += 1
+    angles, requests = scores[..., :1] * 3, [{"conf": 0.25, "iou": 0.5, "max_det": 300}]
+    (large, found), (small, _) = (
+        select(head, boxes * scale, scores, requests, extras=angles)[0] for scale in (16, 1 / 16)
+    )
+    assert 10 < len(large) < found
+    np.testing.assert_array_equal(small[:, 4:], large[:, 4:])
+
+
+@pytest.mark.gpu
+def test_a_side_is_decoded_from_its_own_bins_however_large_they_are():
+    """Each side's logits are far from its neighbours', and `exp` of them would overflow or vanish."""
+    bins = np.float32([300, -300, 300, -300])[:, None] + 50 * np.eye(16, dtype=np.float32)[[0, 15, 7, 3]]
+    scores, grid = np.float32([[[0.9, 0, 0]]]), np.float32([[200, 200, 8]])
+    head, request = Head("float32", 3, 16, logits=False), {"conf": 0.25, "iou": 0.5, "max_det": 1}
+    ((rows, _),) = select(head, bins.reshape(1, 1, 64), scores, [request], grid)
+    np.testing.assert_allclose(rows[:, :4], [[200, 80, 256, 224]], atol=1e-3)
+
+
+@pytest.mark.gpu
 def test_a_long_chain_keeps_every_other_box():
     left = np.arange(1001, dtype=np.float32)
     boxes = np.stack([left, 0 * left, left + 10, 0 * left + 10], axis=1)[None]

@@ -1,14 +1,13 @@
 """`build`: read, calibrate, compile, verify."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from trtbuild.builder.compiler import Toolchain, resolve_toolchain
-from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.compiler.plan import compile_network
 from trtbuild.builder.frontends.read import ModelInput, WeightsInput, identify
 from trtbuild.builder.frontends.source import Signature, Source
@@ -19,7 +18,7 @@ from trtbuild.core.bundle.files import HEAD_PLAN, PLAN, Bundle, describe_file
 from trtbuild.core.bundle.keywords import BuildKeywords
 from trtbuild.core.bundle.manifest import Manifest, Patches, Verification
 from trtbuild.core.bundle.options import BuildOptions
-from trtbuild.core.errors import InputError
+from trtbuild.core.errors import BuildError, DeviceError, InputError, VerificationError
 from trtbuild.runtime.tensorrt.flavors import each_warning_once
 from trtbuild.version import __version__
 
@@ -34,6 +33,9 @@ _KERNEL_NOTE = (
     "With nms=kernel, only predict gives detections. The plan ends in the head's raw tensors, so infer, /v2, "
     "the downloaded plan and Triton give those. nms=auto adds a plan that ends in detections."
 )
+_FALLBACK_NOTE = "The plan has nms=native, with the same outputs, because the one with EfficientNMS_TRT {}."
+# TensorRT swallows a Ctrl-C that reaches its progress monitor, and fails with "Build canceled by user".
+_CANCELLED = re.compile("cancell?ed", re.IGNORECASE)
 
 
 class Prepared(NamedTuple):
@@ -51,6 +53,15 @@ class _Built(NamedTuple):
     """To verify in its place, if no GPU here can run it."""
     taps: dict[str, str]
     plugins: set[str]
+
+
+class _PluginError(Exception):
+    """The plan with EfficientNMS failed, and the caller did not ask for that plugin."""
+
+    def __init__(self, stage: str, error: Exception) -> None:
+        heading, *faults = str(error).split("\n  - ")  # a list's heading has advice that does not apply
+        reason = "; ".join(fault.partition("\n")[0] for fault in faults or [heading])
+        super().__init__(f"{stage}: {reason.rstrip('.')}")
 
 
 def prepare(
@@ -90,11 +101,69 @@ def build_prepared(prepared: Prepared) -> Bundle:
     source, toolchain, samples, old = prepared
     if samples and source.needs_calibration:
         source = source.calibrated(samples)
-    kit, verifies = toolchain.kit, source.options.verify
     signature = source.signature()  # first, because it names a shape that the model cannot take
+    kit = toolchain.kit
     _log.info("Building with %s %s for %s", kit.flavor, kit.version, ", ".join(toolchain.targets))
-    (plan, network, taps, plugins), head = _compile(source, signature, toolchain)
 
+    @cache
+    def head() -> _Built | None:
+        """If it is a second plan. Threads gain nothing: RTX runs one build at a time, and `tensorrt` times its own."""
+        is_second = source.has_head_plan and source.options.nms != "kernel"
+        return _compile(source, signature, toolchain, is_head=True, reports=False) if is_second else None
+
+    prepared = Prepared(source, toolchain, samples, old)
+    try:
+        return _attempt(prepared, signature, head)
+    except _PluginError as fault:
+        note = _FALLBACK_NOTE.format(fault)
+    head()  # if this fails too, the plugin was not the cause
+    _log.warning("%s", note)
+    native = replace(source, options=source.options.resolved(nms="native"), notes=(*source.notes, note))
+    return _attempt(prepared._replace(source=native), native.signature(), head)
+
+
+def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], _Built | None]) -> Bundle:
+    source, toolchain, samples, _ = prepared
+    may_fall_back = source.options.nms == "efficient" and source.requested.get("nms") != "efficient"
+    try:
+        built = _compile(source, signature, toolchain, is_head=source.options.nms == "kernel", reports=True)
+    except (BuildError, RuntimeError, TypeError) as error:  # the last two are how the bindings refuse
+        if may_fall_back and not _CANCELLED.search(str(error)):
+            raise _PluginError("did not build", error) from error
+        raise
+    head = build_head()
+    bundle = _bundle(prepared, signature, built, head)
+    if not source.options.verify:
+        return bundle
+    from trtbuild.builder.verification.run import head_plan_is_right, verify  # imports torch
+
+    under_test = source.under_test(bundle.manifest, samples)
+    under_test = replace(under_test, read_network=partial(_network_of, source, toolchain))
+    _log.info("Verifying against %s", under_test.reference)
+    try:
+        return verify(
+            bundle, under_test, toolchain, built.network, built.taps, head.network if head else None
+        )
+    except (DeviceError, VerificationError) as error:
+        if may_fall_back and head_plan_is_right(bundle, under_test, toolchain):
+            stage = "did not run" if isinstance(error, DeviceError) else "did not verify"
+            raise _PluginError(stage, error) from error
+        raise
+
+
+def _compile(
+    source: Source, signature: Signature, toolchain: Toolchain, *, is_head: bool, reports: bool
+) -> _Built:
+    with (source.define_head if is_head else source.define)(toolchain) as net:
+        plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain, reports)
+        reads_back = source.options.verify and not toolchain.gpu
+        network = read_network(net.trt, net.definition) if reads_back else None
+        return _Built(plan, network, net.taps, net.plugins)
+
+
+def _bundle(prepared: Prepared, signature: Signature, built: _Built, head: _Built | None) -> Bundle:
+    source, toolchain, _, old = prepared
+    kit, plan = toolchain.kit, built.plan
     name, content = source.stored()
     others = {HEAD_PLAN: head.plan} if head else {}
     manifest = Manifest(
@@ -102,7 +171,7 @@ def build_prepared(prepared: Prepared) -> Bundle:
         flavor=kit.flavor,
         tensorrt_version=kit.version,
         targets=toolchain.targets,
-        plugins=tuple(sorted(plugins)),
+        plugins=tuple(sorted(built.plugins)),
         task=source.task,
         options=source.options,
         requested=source.requested,
@@ -123,32 +192,7 @@ def build_prepared(prepared: Prepared) -> Bundle:
         files={key: describe_file(file) for key, file in {PLAN: plan, name: content, **others}.items()},
         head_outputs=signature.head_outputs,
     )
-    bundle = Bundle(manifest, plan, content, others)
-    if not verifies:
-        return bundle
-    from trtbuild.builder.verification.run import verify  # imports torch
-
-    under_test = replace(
-        source.under_test(manifest, samples), read_network=partial(_network_of, source, toolchain)
-    )
-    _log.info("Verifying against %s", under_test.reference)
-    return verify(bundle, under_test, toolchain, network, taps, head.network if head else None)
-
-
-def _compile(source: Source, signature: Signature, toolchain: Toolchain) -> tuple[_Built, _Built | None]:
-    """The bundle's plan, and the head plan if that is a second one."""
-
-    def built(define: Callable[[Toolchain], AbstractContextManager[Network]], reports: bool) -> _Built:
-        with define(toolchain) as net:
-            plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain, reports)
-            reads_back = source.options.verify and not toolchain.gpu
-            network = read_network(net.trt, net.definition) if reads_back else None
-            return _Built(plan, network, net.taps, net.plugins)
-
-    if source.options.nms == "kernel":
-        return built(source.define_head, True), None
-    # Threads gain nothing: RTX runs one build at a time, and `tensorrt` would spoil its own timings.
-    return built(source.define, True), built(source.define_head, False) if source.has_head_plan else None
+    return Bundle(manifest, plan, content, others)
 
 
 def _network_of(source: Source, toolchain: Toolchain) -> NetworkRecord:

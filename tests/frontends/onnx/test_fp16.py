@@ -10,8 +10,10 @@ import trtbuild
 from tests.frontends.onnx.models import draw, model
 from tests.support import shapes
 from trtbuild import VerificationError
+from trtbuild.builder.frontends.onnx import source
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
+from trtbuild.builder.reference.network.tf32 import TF32_LAYERS
 from trtbuild.builder.stages import prepare
 
 
@@ -19,8 +21,8 @@ from trtbuild.builder.stages import prepare
 def network_of(tmp_path):
     def parse(made, **options):
         (tmp_path / "net.onnx").write_bytes(made.SerializeToString())
-        source, toolchain, *_ = prepare(tmp_path / "net.onnx", None, None, options)
-        with source.define(toolchain) as net:
+        read, toolchain, *_ = prepare(tmp_path / "net.onnx", None, None, options)
+        with read.define(toolchain) as net:
             return read_network(net.trt, net.definition)
 
     return parse
@@ -111,14 +113,38 @@ def queries(second_filter):
 
 @pytest.mark.parametrize(("options", "dtype"), [({"head": "detr"}, "FLOAT"), ({}, "HALF")])
 def test_only_detr_keeps_its_convolutions_in_fp32(network_of, build, options, dtype):
-    network = network_of(queries(0.9), **options)
+    network = network_of(queries(0.9), target="sm75", **options)
     assert dtypes_of(network, "CONVOLUTION") == [dtype] * 2
     assert dtypes_of(network, "MATRIX_MULTIPLY") == ["HALF"]
     notes = build(queries(0.9), **options).manifest.notes
     assert any("convolutions stay in FP32" in note for note in notes) == (dtype == "FLOAT")
 
 
-@pytest.mark.parametrize(("second_filter", "checks_itself"), [(0.9999, False), (0.9, True)])
-def test_detr_keeps_only_answers_that_are_firm_in_tf32(build, second_filter, checks_itself):
-    manifest = build(queries(second_filter), head="detr", verify=True).manifest
-    assert (manifest.verification.status, manifest.self_check is not None) == ("passed", checks_itself)
+def test_detr_is_verified_in_tf32_and_passes_because_its_convolutions_are_split(build, monkeypatch):
+    manifest = build(queries(0.9999), head="detr", verify=True).manifest
+    assert manifest.verification.status == "passed" and manifest.self_check
+    assert "the 2 on the largest maps" in manifest.notes[-1] and "TF32" in manifest.verification.notes[1]
+    monkeypatch.setattr(source, "split_early_convolutions", lambda *_: 0)
+    with pytest.raises(VerificationError, match="boxes: RMS error"):
+        build(queries(0.9999), head="detr", verify=True)
+
+
+def test_a_split_convolution_keeps_its_digits_in_tf32_and_only_the_large_maps_pay(network_of):
+    text = """(float[1,3,32,32] x) => (float[1,4,5] logits, float[1,4,4] boxes, float[1,4,16,16] early) {
+        early = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w, b)  late = Conv<strides=[8,8]>(early, v)
+        boxes = Reshape(late, table)  logits = MatMul(boxes, m)
+    }"""
+    made = model(text, b=draw(4), v=draw(4, 4, 1, 1), table=np.int64([1, 4, 4]))
+    split, plain = (
+        network_of(made, head="detr", precision="fp32", nms="none", target=target)
+        for target in ("sm89", "sm75")
+    )
+    assert [len(dtypes_of(network, "CONVOLUTION")) for network in (split, plain)] == [4, 2]
+
+    def error(network, x):
+        exact = ReadBack(plain).infer({"x": x})["early"]
+        return np.abs(ReadBack(network, TF32_LAYERS).infer({"x": x})["early"] - exact).max() / exact.std()
+
+    x = draw(1, 3, 32, 32)
+    assert error(split, x) < 1e-5 and error(plain, x) > 3e-4
+    assert error(split, x * 1e6) < 3e-3  # beyond FP16's range, it is as good as TF32

@@ -15,8 +15,8 @@ def zipped(folder, inside="my model/"):
     return content.getvalue()
 
 
-def read_back(bundle):
+def read_back(bundle, layers=None):
     """The network that the bundle's plan was compiled from."""
     source, toolchain, *_ = prepare(bundle, None, None, {})
     with source.define(toolchain) as net:
-        return ReadBack(read_network(net.trt, net.definition))
+        return ReadBack(read_network(net.trt, net.definition), layers)

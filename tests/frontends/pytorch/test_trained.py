@@ -11,6 +11,7 @@ import trtbuild
 from tests.frontends.pytorch.support import read_back, zipped
 from tests.support.detections import assert_same, json_rows
 from tests.support.server import Server, wait_for
+from trtbuild.builder.reference.network.tf32 import TF32_LAYERS
 from trtbuild.core.images.preprocessing import preprocessed
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("models_extra")]
@@ -78,7 +79,11 @@ def test_detr_matches_transformers(served, options):
     import transformers
 
     folder, answers, bundle, images = served("facebook/detr-resnet-50", conf=0.7, **options)
-    module, network = transformers.AutoModelForObjectDetection.from_pretrained(folder), read_back(bundle)
+    module = transformers.AutoModelForObjectDetection.from_pretrained(folder)
+    network, report = read_back(bundle, TF32_LAYERS), bundle.manifest.verification
+    assert report.engine_run or any("rounded to TF32" in note for note in report.notes)
+    limits = {check.what: check.limit for check in report.checks if check.metric == "RMS error / spread"}
+    assert limits["box_logits"] == limits["output pred_boxes"] == 0.03 and bundle.manifest.self_check
 
     def detections(outputs, at):
         (found,) = transformers.DetrImageProcessor().post_process_object_detection(outputs, 0.7, [at.size])

@@ -12,8 +12,18 @@ from trtbuild.builder.verification.run import Findings
 from trtbuild.core.bundle.head import HEAD_TENSORS
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.preprocessing import preprocessed
-from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, Run, row_of
+from trtbuild.runtime.selfcheck.compare import (
+    Comparison,
+    Jumps,
+    Outputs,
+    Run,
+    describe_failure,
+    failures,
+    row_of,
+    tipping_slack,
+)
 from trtbuild.runtime.selfcheck.heads import BEST_SCORES, CLASS_SCORES, of_the_file, with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, dense_probe, image_input
 
@@ -21,6 +31,7 @@ _NO_DETECTION = (
     "The best scores agree, but no sample had a detection, and the model ranks its rows, so no box was compared. "
     "Give calibration images of your objects."
 )
+_TIPPED = "ONNX Runtime's own answer moves as far when rounding tips values over to the next 8-bit level."
 _BOXES, _SCORES, _, _EXTRAS = HEAD_TENSORS
 _PROBE_SIDE = 96
 
@@ -33,57 +44,73 @@ class AdaptedVerifier:
     head: Callable[[Outputs, Outputs], Outputs] | None
     """From a detector's inputs and its own outputs, the head plan's."""
     samples: Samples | None
-    jumping: Set[str]
-    """The tensors whose rows a near tie can reorder."""
+    jumps: Jumps
     _expected: dict[tuple[int, ...], Outputs] = field(default_factory=dict)
 
     def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
         """`run` is either plan. Both are held to the same boxes and scores."""
-        comparison, samples = (
-            Comparison(self.manifest.options, arithmetic),
-            self.samples or read_samples(None),
-        )
+        samples = self.samples or read_samples(None)
+        comparison = self._compared(run, arithmetic, samples, batches, tipping=False)
+        findings = Findings(str(samples), comparison.checks(), batches=set(batches))
+        if self.head:
+            findings.detections = comparison.matched
+            findings.doubts += [_NO_DETECTION] * (self._ranks(self.jumps.tensors) and not comparison.matched)
+        if self._quantises and (over := failures(findings.checks)):
+            beyond_tipping = self._compared(run, arithmetic, samples, batches, tipping=True)
+            if not failures(beyond_tipping.checks()):
+                findings.checks = [check for check in findings.checks if check not in over]
+                findings.doubts += [f"{describe_failure(check)}. {_TIPPED}" for check in over]
+        return findings
+
+    def _compared(
+        self, run: Run, arithmetic: str, samples: Samples, batches: list[int], *, tipping: bool
+    ) -> Comparison:
+        comparison = Comparison(self.manifest.options, arithmetic)
         for index, inputs in enumerate(self._cases(samples, batches)):
             if (key := (index, *batches)) not in self._expected:
                 self._expected[key] = self._selected(inputs, self.reference(inputs))
             actual, expected = self._selected(inputs, run(inputs)), self._expected[key]
+            steady = {x: expected[x] for x in self._steady(actual, self.jumps.tensors)}
+            slack = self._slack(inputs, steady) if tipping else {}
             for row in range(len(inputs[self._input])):
-                found, truth = (
-                    row_of({x: each[x] for x in self._steady(actual)}, row) for each in (actual, expected)
-                )
-                for name in truth:
-                    comparison.add_tensor(name, found[name], truth[name])
+                own = row_of(slack, row)
+                for name, truth in row_of(steady, row).items():
+                    comparison.add_tensor(name, actual[name][row : row + 1], truth, own.get(name, 0))
             if self.head:
                 comparison.add_detections(actual, expected)
-        findings = Findings(str(samples), comparison.checks(), batches=set(batches))
-        if self.head:
-            findings.detections = comparison.matched
-            findings.doubts += [_NO_DETECTION] * (self._ranks and not comparison.matched)
-        return findings
+        return comparison
 
     def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
-        height, width = (min(side, _PROBE_SIDE) for side in self.preprocess.size)
+        # All of a grey border would tip to the next 8-bit level at once, too rarely for the slack to show it.
+        height, width = (side if self._quantises else min(side, _PROBE_SIDE) for side in self.preprocess.size)
         for pixels in synthetic_images():
             image: Any = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
             inputs = {self._input: image_input(image, self.preprocess)}
             expected = self._selected(inputs, self.reference(inputs))
-            yield dense_probe(image, {name: expected[name] for name in self._steady(expected)})
+            steady = {name: expected[name] for name in self._steady(expected, self.jumps.unbounded)}
+            yield _probe(image, steady, self._slack(inputs, steady))
+
+    def _slack(self, inputs: Outputs, expected: Outputs) -> Outputs:
+        return tipping_slack(expected, [self._selected(inputs, y) for y in self.jumps.other_answers(inputs)])
 
     @property
     def _input(self) -> str:
         return self.manifest.inputs[0].name
 
     @property
-    def _ranks(self) -> bool:
-        return bool(self.manifest.adapter and self.manifest.adapter.output in self.jumping)
+    def _quantises(self) -> bool:
+        return self.manifest.options.precision in ("int8", "fp8")
 
-    def _steady(self, outputs: Outputs) -> list[str]:
+    def _ranks(self, jumping: Set[str]) -> bool:
+        return bool(self.manifest.adapter and self.manifest.adapter.output in jumping)
+
+    def _steady(self, outputs: Outputs, jumping: Set[str]) -> list[str]:
         """The tensors that can be compared value by value."""
         if not self.head:
             return list(outputs)
         own = [] if self.manifest.plan_is_head else [y.name for y in self.manifest.outputs]
-        names = [BEST_SCORES] if self._ranks else [_BOXES, CLASS_SCORES, _EXTRAS]
-        names += ["prototypes", *(of_the_file(name) for name in own if name not in self.jumping)]
+        names = [BEST_SCORES] if self._ranks(jumping) else [_BOXES, CLASS_SCORES, _EXTRAS]
+        names += ["prototypes", *(of_the_file(name) for name in own if name not in jumping)]
         return [name for name in names if name in outputs]
 
     def _selected(self, inputs: Outputs, outputs: Outputs) -> Outputs:
@@ -111,3 +138,12 @@ class AdaptedVerifier:
             chosen = [images[(start + row) % len(images)] for row in range(rows)]
             yield {self._input: preprocessed(chosen, self.preprocess.model_copy(update={"size": size}))[0]}
             start += rows
+
+
+def _probe(image: Pixels, answers: Outputs, slack: Outputs) -> Probe:
+    """Slack is looked up under a plan's own name for an output. Where that is ambiguous, the head's is kept."""
+    prefix = of_the_file("")
+    own = {name: name.removeprefix(prefix) for name in slack if name.startswith(prefix)}
+    kept = {name: y for name, y in answers.items() if own.get(name) not in slack}
+    renamed = {own.get(name, name): slack[name] for name in kept if name in slack}
+    return dense_probe(image, kept)._replace(slack=dense_probe(image, renamed).answers)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from trtbuild.builder.reference.network.tf32 import TF32_LAYERS
 from trtbuild.builder.verification.divergence import first_divergence
 from trtbuild.core.bundle.files import SELF_CHECK, Bundle, describe_file
 from trtbuild.core.bundle.manifest import Check, Manifest, TensorInfo, Verification
-from trtbuild.core.errors import VerificationError, listed
+from trtbuild.core.errors import DeviceError, VerificationError, listed
 from trtbuild.runtime.selfcheck.compare import (
     Outputs,
     Run,
@@ -30,6 +30,7 @@ from trtbuild.runtime.tensorrt.engine import Engine
 
 _NOT_RUN = "The engine itself was not run: no GPU here can load it."
 _TF32_NOTE = "TensorRT-RTX runs FP32 convolutions as TF32, so its limits apply. flavor=tensorrt does not."
+_TF32_IMITATED = "Its FP32 products were rounded to TF32, as TensorRT-RTX runs them."
 _NO_PROBES = "No drawn input gave an answer firm enough to keep, so the engine will not check itself at load."
 # What one batch may cost on the CPU, in elements: of all of its tensors, and of the largest.
 _MOST_WORK, _LARGEST_TENSOR = 1 << 30, 1 << 26
@@ -87,12 +88,15 @@ def verify(
     `network` and `head_network` are what TensorRT compiled, if no GPU here can run the plans.
     """
     options, gpu, verifier = bundle.manifest.options, toolchain.gpu, under_test.verifier
-    arithmetic = toolchain.kit.arithmetic(options.precision, gpu)
-    wanted = sorted({1, options.opt_batch or 1, options.max_batch})
+    arithmetic = toolchain.kit.arithmetic(options.precision, toolchain.gpu)
+    wanted = _wanted_batches(bundle.manifest)
     most = options.max_batch if gpu else _affordable_batch(under_test.sizes, options.max_batch)
     batches = sorted({min(rows, most) for rows in wanted})
 
-    def read_back(layers: Mapping[str, Meaning] | None = None) -> list[Run]:
+    # These were kept in FP32 for their digits, so the digits that they will really have are what is verified.
+    imitates = toolchain.may_run_tf32 and under_test.fp32_convolutions
+
+    def read_back(layers: Mapping[str, Meaning] | None) -> list[Run]:
         records = [(network, taps), (head_network, {})]
         return _as_served(
             [ReadBack(each, layers, own).infer for each, own in records if each], bundle.manifest
@@ -101,7 +105,8 @@ def verify(
     with ExitStack() as stack:
         network_run = False
         try:
-            runs = read_back() if network else _engines(bundle, under_test, toolchain, stack)
+            layers = TF32_LAYERS if imitates else None
+            runs = read_back(layers) if network else _engines(bundle, under_test, toolchain, stack)
             (found, *of_head), network_run = (
                 [verifier.compare(run, arithmetic, batches) for run in runs],
                 not gpu,
@@ -126,14 +131,22 @@ def verify(
                 raise VerificationError(message)
         if of_head:
             found.checks = worst_of([*found.checks, *of_head[0].checks])
+            found.doubts = found.doubts or of_head[0].doubts
         judges, loosest = [(run, arithmetic) for run in runs], arithmetic
         # As it will run where it is loaded.
-        if toolchain.may_run_tf32 and (arithmetic == "fp32" or under_test.fp32_convolutions):
-            loosest = "tf32" if arithmetic == "fp32" else arithmetic
+        if toolchain.may_run_tf32 and arithmetic == "fp32":
+            loosest = "tf32"
             judges += [(run, loosest) for run in read_back(TF32_LAYERS)] if network_run else []
         probes = _firm_probes(verifier.probes(loosest, most), bundle.manifest, judges, found.checks)
+        if not probes and options.nms == "efficient" and of_head:
+            # The samples may have had no detection, and then only the probes show a fault in the plugin.
+            firm = _firm_probes(verifier.probes(loosest, most), bundle.manifest, judges[1:], found.checks)
+            if failed := failures(compare_probes(firm, runs[0], bundle.manifest, arithmetic, found.checks)):
+                heading = f"The build disagrees with {under_test.reference} on its self-check"
+                raise VerificationError(listed(heading, map(describe_failure, failed)))
 
     notes = [] if gpu else [_NOT_RUN + " The network that TensorRT compiled ran on the CPU." * network_run]
+    notes += [_TF32_IMITATED] * (imitates and network_run)
     if gpu and under_test.graph and under_test.graph.taps and not of_head:
         notes.append("The head's tensors came from a twin of the engine, built with them as further outputs.")
     if too_large := [str(rows) for rows in wanted if rows > most]:
@@ -158,6 +171,24 @@ def verify(
     return dataclasses.replace(
         bundle, manifest=bundle.manifest.model_copy(update=update), _others=bundle._others | stored
     )
+
+
+def head_plan_is_right(bundle: Bundle, under_test: EngineUnderTest, toolchain: Toolchain) -> bool:
+    """After `verify` has failed on a GPU. If so, the fault is in what only the other plan has."""
+    manifest = bundle.manifest
+    assert bundle.head_plan and manifest.head_outputs
+    arithmetic = toolchain.kit.arithmetic(manifest.options.precision, toolchain.gpu)
+    with suppress(DeviceError), ExitStack() as stack:
+        run = _opened(bundle.head_plan, manifest, manifest.head_outputs, toolchain, stack)
+        found = under_test.verifier.compare(
+            with_selection(run, manifest), arithmetic, _wanted_batches(manifest)
+        )
+        return not failures(found.checks)
+    return False
+
+
+def _wanted_batches(manifest: Manifest) -> list[int]:
+    return sorted({1, manifest.options.opt_batch or 1, manifest.options.max_batch})
 
 
 def _inputs_of(verifier: Verifier, run: Run, arithmetic: str) -> list[Outputs]:
@@ -185,15 +216,21 @@ def _as_served(runs: list[Run], manifest: Manifest) -> list[Run]:
     ]
 
 
+def _opened(
+    plan: bytes, manifest: Manifest, outputs: Sequence[TensorInfo], toolchain: Toolchain, stack: ExitStack
+) -> Run:
+    assert toolchain.gpu
+    engine = Engine(plan, toolchain.kit, toolchain.gpu, manifest.inputs, outputs)
+    return stack.enter_context(closing(engine)).infer
+
+
 def _engines(
     bundle: Bundle, under_test: EngineUnderTest, toolchain: Toolchain, stack: ExitStack
 ) -> list[Run]:
     manifest = bundle.manifest
 
     def opened(plan: bytes, outputs: Sequence[TensorInfo]) -> Run:
-        assert toolchain.gpu
-        engine = Engine(plan, toolchain.kit, toolchain.gpu, manifest.inputs, outputs)
-        return stack.enter_context(closing(engine)).infer
+        return _opened(plan, manifest, outputs, toolchain, stack)
 
     if not (under_test.graph and under_test.graph.taps):
         runs = [opened(bundle.plan, manifest.outputs)]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +18,12 @@ from trtbuild.core.bundle.manifest import Check, Manifest
 from trtbuild.core.errors import InputError
 from trtbuild.runtime.selfcheck.compare import (
     Comparison,
+    Jumps,
     Outputs,
     Run,
     describe_failure,
     failures,
+    tipping_slack,
     with_limits,
     worst_of,
 )
@@ -58,8 +60,7 @@ class TensorVerifier:
     """Bounds the inputs that are known to be indices."""
     slack: Callable[[Outputs, Outputs, float], Mapping[str, Any]] = lambda *_: {}
     """From inputs, outputs and what counts as a near tie, how far each output's elements may be off."""
-    jumping: Set[str] = frozenset()
-    """Outputs that a near tie can move by an unknown amount."""
+    jumps: Jumps = field(default_factory=Jumps)
 
     def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
         """A model does not say what range its inputs have, so the usual ones are tried."""
@@ -101,7 +102,7 @@ class TensorVerifier:
     def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:
         """Single rows, if batches can be made of them."""
         manifest, random = self.manifest, np.random.default_rng(1)
-        if self.jumping >= {y.name for y in manifest.outputs}:
+        if self.jumps.unbounded >= {y.name for y in manifest.outputs}:
             return
         corners = self._corners(most_rows)
         if manifest.batchable:
@@ -109,8 +110,10 @@ class TensorVerifier:
         for floats, shapes in itertools.product(FLOAT_RANGES.values(), corners):
             if answered := self._answer(attempts(manifest.inputs, self.entries, shapes, floats, random), []):
                 inputs, expected = answered
-                steady = {name: y for name, y in expected.items() if name not in self.jumping}
-                slack = self.slack(inputs, expected, TOLERANCES[arithmetic].tie)
+                steady = {name: y for name, y in expected.items() if name not in self.jumps.unbounded}
+                slack = dict(self.slack(inputs, expected, TOLERANCES[arithmetic].tie))
+                for name, more in tipping_slack(steady, self.jumps.other_answers(inputs)).items():
+                    slack[name] = more + slack.get(name, 0)
                 if any(y.size and np.isfinite(slack.get(name, 0)).any() for name, y in steady.items()):
                     yield tensor_probe(inputs, steady, slack)
 
@@ -188,7 +191,7 @@ class TensorVerifier:
                 own = slack.get(name, 0)
                 comparison.add_tensor(name, actual[name], truth, own)
                 bounded[name] = bounded.get(name) or not truth.size or bool(np.isfinite(own).any())
-        jumped = [check for check in failures(comparison.checks()) if check.what in self.jumping]
+        jumped = [check for check in failures(comparison.checks()) if check.what in self.jumps.tensors]
         trial.checks = [check for check in comparison.checks() if check not in jumped]
         trial.doubts += [
             f"All of {name} follows from near ties. {_ADVICE}" for name in bounded if not bounded[name]

@@ -1,7 +1,7 @@
 """Measure how far outputs are from the reference's, against the limits for their precision."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,27 @@ Outputs = Mapping[str, NDArray[Any]]
 Run = Callable[[Outputs], Outputs]
 _SCORE_SPREAD = 0.1
 _NOT_FINITE = 1e30  # JSON has no infinity
+_RMS, _MEAN = "RMS error / spread", "mean error / spread"
+_TIPPING_SPREAD = 2  # another run may land further off than any of a few did
+
+
+class Jumps(NamedTuple):
+    """Where a small error does not stay small."""
+
+    tensors: Set[str] = frozenset()
+    """Those after a ranking, a comparison or a rounding."""
+    unbounded: Set[str] = frozenset()
+    """The others of `tensors` only follow quantisation, and `other_answers` shows how far that moves them."""
+    other_answers: Callable[[Outputs], Sequence[Outputs]] = lambda _: ()
+
+
+def tipping_slack(expected: Outputs, others: Sequence[Outputs]) -> Outputs:
+    """How far each element may be off, given other right answers."""
+    return {
+        name: _TIPPING_SPREAD * np.max([np.abs(each[name] - y.astype(np.float32)) for each in others], axis=0)
+        for name, y in expected.items()
+        if others
+    }
 
 
 def row_of(outputs: Outputs, row: int) -> Outputs:
@@ -36,8 +57,13 @@ def worst_of(checks: Iterable[Check]) -> list[Check]:
 
 
 def with_limits(checks: Iterable[Check], at_least: Mapping[tuple[str, str], float]) -> list[Check]:
+    """Noise that raises an RMS limit mostly cancels in a mean, so a mean error gets only half of that limit."""
+    limits = {
+        **at_least,
+        **{(what, _MEAN): x / 2 for (what, metric), x in at_least.items() if metric == _RMS},
+    }
     return [
-        check.model_copy(update={"limit": max(check.limit, at_least.get((check.what, check.metric), 0))})
+        check.model_copy(update={"limit": max(check.limit, limits.get((check.what, check.metric), 0))})
         for check in checks
     ]
 
@@ -114,7 +140,14 @@ class Comparison:
                     np.sqrt(np.sum(error**2) / max(error.size, 1)) / spread,
                     error.max(initial=0) / spread,
                 )
-        self._note(name, "RMS error / spread", rms, limits.rms)
+                if (
+                    name == "class_logits"
+                    and self._options.min_agreement is not None
+                    and self._options.nms != "none"
+                ):
+                    # An 8-bit detector's raised limits would hide a shift of all its scores.
+                    self._note(name, _MEAN, abs(np.mean(found - truth)) / spread, limits.rms)
+        self._note(name, _RMS, rms, limits.rms)
         self._note(name, "largest error / spread", peak, limits.peak)
 
     def _spread(self, name: str, truth: NDArray[Any]) -> float:

@@ -12,7 +12,6 @@ from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.frontends.onnx.adapters import find_adapter, misfit
 from trtbuild.builder.frontends.onnx.description import Description
 from trtbuild.builder.frontends.onnx.edits import last_op
-from trtbuild.builder.frontends.onnx.nodes import after_a_choice
 from trtbuild.builder.frontends.onnx.parser import parsed_network
 from trtbuild.builder.frontends.onnx.source import OnnxSource
 from trtbuild.builder.frontends.source import Signature, class_names, detector_task
@@ -61,8 +60,7 @@ class OnnxImageSource(OnnxSource):
         plain, head = super().under_test(manifest, samples), None
         if self.adapter and self.head:
             head = HeadOnCpu(manifest)
-        jumping = after_a_choice(self.model.graph, self.inferred[-1].dtypes)
-        verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, jumping)
+        verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, self._jumps)
         if plain.stand_in and head and manifest.plan_is_head:
             start = plain.stand_in
             return replace(plain, verifier=verifier, stand_in=lambda: head.after(start()))

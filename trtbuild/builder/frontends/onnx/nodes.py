@@ -9,7 +9,7 @@ _SEE_ONLY_SHAPES = ("Shape", "Size")
 _KEEP_VALUES, _MOST_STEPS = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear"), 32
 _CHOICES = (
     "ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual",
-    "QuantizeLinear", "Round", "Sign", "TopK",
+    "Round", "Sign", "TopK",
 )  # fmt: skip
 # For each op, the inputs whose values decide the shape of its result.
 _SIZED_BY = {
@@ -95,12 +95,13 @@ def from_input_values(graph: ir.Graph) -> set[str]:
     return downstream(graph, names(graph.inputs), lambda node: node.op_type not in _SEE_ONLY_SHAPES)
 
 
-def after_a_choice(graph: ir.Graph, dtypes: Mapping[str, ir.DataType]) -> set[str]:
-    """The tensors that jump when a floating-point value moves a little."""
+def after_a_choice(graph: ir.Graph, dtypes: Mapping[str, ir.DataType], *, quantising: bool) -> set[str]:
+    """The tensors that jump when a floating-point value moves a little. With `quantising`, by one level counts."""
+    kinds = (*_CHOICES, "QuantizeLinear") if quantising else _CHOICES
     floats = {
         x for x in from_input_values(graph) if dtypes.get(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
     }
-    choices = [node for node in graph if node.op_type in _CHOICES and not floats.isdisjoint(reads(node))]
+    choices = [node for node in graph if node.op_type in kinds and not floats.isdisjoint(reads(node))]
     # TopK's values move smoothly. Only its indices jump.
     return downstream(graph, names(node.outputs[-1] for node in choices))
 

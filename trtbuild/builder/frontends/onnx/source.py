@@ -29,6 +29,8 @@ from trtbuild.builder.frontends.onnx.parser import check_ops, parsed_network
 from trtbuild.builder.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
 from trtbuild.builder.frontends.onnx.profile import dtype_of, resolve_inputs
 from trtbuild.builder.frontends.onnx.rows import rows_are_independent
+from trtbuild.builder.frontends.onnx.tf32 import split_early_convolutions
+from trtbuild.builder.frontends.onnx.tipping import TippedModel
 from trtbuild.builder.frontends.source import Signature, Source
 from trtbuild.builder.graph import Shape
 from trtbuild.builder.passes.sizes import Size
@@ -42,11 +44,15 @@ from trtbuild.runtime.onnx.shapes import Inferred, set_input_shapes
 if TYPE_CHECKING:
     from trtbuild.builder.samples import Samples
     from trtbuild.builder.verification.run import EngineUnderTest
-    from trtbuild.runtime.selfcheck.compare import Run
+    from trtbuild.runtime.selfcheck.compare import Jumps, Run
 
 _NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
 _FP32_CONVOLUTIONS = (
     "DETR's convolutions stay in FP32, because FP16 there moves its boxes. Its transformer is FP16."
+)
+_SPLIT = (
+    "TensorRT-RTX runs FP32 convolutions as TF32, which moves DETR's boxes. So the {} on the largest maps are each "
+    "built as three, which together keep FP32's digits."
 )
 _GRID_SAMPLE = (
     "A GridSample is built as it is, because it is cubic, reflects, has three axes or is in a subgraph. TensorRT's "
@@ -64,7 +70,7 @@ class OnnxSource(Source):
     fp32_convolutions: bool
     """If the conversion left them out."""
     given: ir.Model
-    """What TensorRT is given: `half` or `model`, with its LayerNorms whole and its GridSamples as gathers."""
+    """What TensorRT is given: `half` or `model`, after the rewrites that keep it accurate."""
     inferred: list[Inferred]
     """For the smallest, the opt and the largest inputs."""
 
@@ -100,9 +106,8 @@ class OnnxSource(Source):
         from trtbuild.builder.verification.tensors import TensorVerifier
 
         largest, rounded = self.inferred[-1], self._rounded if self.half else None
-        jumping = after_a_choice(self.model.graph, largest.dtypes)
         verifier = TensorVerifier(
-            manifest, self.reference.infer, samples, rounded, slack=self._own_rounding, jumping=jumping
+            manifest, self.reference.infer, samples, rounded, slack=self._own_rounding, jumps=self._jumps
         )
         shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
         shapes += [x.max_shape for x in (*self.inputs, *self.outputs)]
@@ -113,6 +118,16 @@ class OnnxSource(Source):
             rounded,
             fp32_convolutions=self.fp32_convolutions,
         )
+
+    @cached_property
+    def _jumps(self) -> "Jumps":
+        from trtbuild.runtime.selfcheck.compare import Jumps
+
+        graph, dtypes = self.model.graph, self.inferred[-1].dtypes
+        tensors, unbounded = (after_a_choice(graph, dtypes, quantising=each) for each in (True, False))
+        if self.options.precision not in ("int8", "fp8"):
+            return Jumps(tensors, tensors)
+        return Jumps(tensors, unbounded, TippedModel(self.model, dtypes).answers)
 
     def _own_rounding(self, _: object, expected: Mapping[str, Any], __: float) -> dict[str, Any]:
         """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1."""
@@ -180,10 +195,13 @@ def of_tensors(
     half = to_half(model, inferred[0].dtypes, fp32_convolutions) if precision != own else None
     if precision != own and half is None:
         precision, notes = own, [*notes, _NOTHING_TO_HALVE]
-    if fp32_convolutions := fp32_convolutions and half is not None:
+    if fp32_convolutions and half:
         notes = [*notes, _FP32_CONVOLUTIONS]
     given = (half or model).clone()
     changed = fuse_layer_norms(given, inferred[0].dtypes)
+    if fp32_convolutions and toolchain.may_run_tf32:
+        split = split_early_convolutions(given, inferred[1].shapes)
+        changed, notes = changed + split, notes + [_SPLIT.format(split)] * bool(split)
     if changed + gather_samples(given, inferred[0].dtypes, inferred[0].shapes):
         RemoveUnusedNodesPass()(given)
     if any(node.op_type == "GridSample" for node in given.graph.all_nodes()):
@@ -193,7 +211,7 @@ def of_tensors(
         content=content,
         model=model,
         half=half,
-        fp32_convolutions=fp32_convolutions,
+        fp32_convolutions=fp32_convolutions and half is not None,
         given=given,
         inferred=inferred,
         options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),
