@@ -108,7 +108,7 @@ def test_a_gpu_is_served_with_nothing_that_builds_or_stores(simulated, tmp_path)
         assert server.predict("yard", IMAGE).json()["device"] == "cuda:0"
         assert server.http.get("/openapi.json").is_success
     imported = re.findall(r"^import time:.*\| +(\S+)$", server.log.read_text(), re.MULTILINE)
-    unwanted = r"(sqlalchemy|alembic|torch|matplotlib|trtbuild\.evaluation|.*service\.(store|jobs|cluster))\b"
+    unwanted = r"(sqlalchemy|alembic|torch|matplotlib|trtbuild\.(builder|evaluation)|.*service\.(store|jobs|cluster))\b"
     assert "uvicorn" in imported and [name for name in imported if re.match(unwanted, name)] == []
 
 

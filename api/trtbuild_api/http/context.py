@@ -41,7 +41,6 @@ class RequestContext:
         send: Send,
     ) -> None:
         self.service, self.admission, self.headers = service, service.admit(), headers
-        self.hold = self.admission.hold
         self._silences, self._id, self._receive, self._send = silences, request_id, receive, send
 
     def check(self, route: APIRoute, query: bytes) -> None:

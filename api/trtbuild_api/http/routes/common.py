@@ -1,9 +1,8 @@
-"""Parameters and OpenAPI fragments that several routes use."""
+"""Parameters, OpenAPI fragments and responses that several routes use."""
 
 from typing import Annotated, Any
 
-from fastapi import Query
-from pydantic import BaseModel
+from fastapi import Query, Response
 
 from trtbuild_api.service.schemas import Status
 
@@ -20,14 +19,13 @@ FILE = {"type": "string", "format": "binary"}
 REF = {"name": "ref", "in": "path", "required": True, "schema": {"type": "string", "title": "Ref"}}
 
 
-def query_parameters(model: type[BaseModel]) -> list[dict[str, Any]]:
-    """For a route that reads its query itself."""
-    return [
-        {"name": name, "in": "query", "required": False, "description": schema["description"]}
-        | {"schema": {key: value for key, value in schema.items() if value is not None}}
-        for name, schema in model.model_json_schema()["properties"].items()
-    ]
-
-
 def returns(media_type: str, schema: dict[str, Any] = FILE) -> dict[int | str, dict[str, Any]]:
     return {200: {"content": {media_type: {"schema": schema}}}}
+
+
+class JsonBytes(Response):
+    """JSON that is encoded already. `Response` takes a noticeable part of a small request to work out the headers."""
+
+    def __init__(self, body: bytes) -> None:
+        self.status_code, self.body, self.background = 200, body, None
+        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]

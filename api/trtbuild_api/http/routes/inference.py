@@ -12,7 +12,7 @@ from trtbuild import InputError, __version__
 from trtbuild.facade import MIB
 from trtbuild_api.http.context import BODY_LIMIT, Inference, context_of
 from trtbuild_api.http.disconnects import WhileConnected
-from trtbuild_api.http.routes.common import FILE, REF
+from trtbuild_api.http.routes.common import FILE, REF, JsonBytes
 from trtbuild_api.http.routes.probes import Store
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.admission import Admission
@@ -104,7 +104,7 @@ async def infer(request: Request) -> Response:
         content, length = await service.threads.run(encode, is_long=size > 4 * MIB)
     observe.ENCODE.observe(time.perf_counter() - started)
     if length is None:
-        return Response(content, media_type="application/json")
+        return JsonBytes(content)
     return Response(content, media_type="application/octet-stream", headers={HEADER_LENGTH: str(length)})
 
 

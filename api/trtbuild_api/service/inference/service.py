@@ -1,18 +1,23 @@
 """`InferenceService`: everything about serving that does not depend on the transport."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
-from trtbuild.facade import Gpu, plan_fit
+from trtbuild import Result
+from trtbuild.facade import Client, Gpu, Request, Tracker, encode_jpeg, plan_fit, read_image
 from trtbuild_api.service import observe
 from trtbuild_api.service.access import Keys
 from trtbuild_api.service.inference.admission import Admission, Capacity
 from trtbuild_api.service.inference.catalog import Catalog
+from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
 from trtbuild_api.service.inference.oip import Tensors
 from trtbuild_api.service.inference.pool import EnginePool
 from trtbuild_api.service.inference.resolver import best_for
 from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.inference.triton import IndexEntry
+from trtbuild_api.service.inference.videos import FrameStream
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.schemas import Engine
 from trtbuild_api.service.settings import Settings
@@ -59,6 +64,46 @@ class InferenceService:
             return await served.infer(tensors)
         finally:
             self.engines.release(served)
+
+    async def predict(self, engine: Engine, images: Sequence[ImageFile], request: Request) -> list[Result]:
+        """A result for each image. The first failure drops the rest."""
+        served, client, tiles = await self.engines.acquire(engine.id), Client(), list[int]()
+        try:
+            if len(images) == 1:
+                return [await served.predict(images[0], request, client, tiles)]
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(served.predict(image, request, client, tiles)) for image in images]
+            return [task.result() for task in tasks]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            self.engines.release(served)
+
+    @asynccontextmanager
+    async def stream(
+        self, engine: Engine, request: Request, admission: Admission, track: bool
+    ) -> AsyncIterator[FrameStream]:
+        """For a video or live frames. It keeps this engine, even if its name moves."""
+        admission.open_stream()
+        tracker = Tracker(engine.manifest) if track else None
+        served = await self.engines.acquire(engine.id)
+        try:
+            yield FrameStream(
+                served, self.threads, self.settings, admission, engine.manifest, request, tracker
+            )
+        finally:
+            self.engines.release(served)
+
+    async def render(self, image: ImageFile, result: Result | None = None) -> bytes:
+        """The image as an upright JPEG, with `result` drawn on it."""
+
+        def encode() -> bytes:
+            with observe.ENCODE.time(), naming_the_limit():
+                pixels = read_image(*image, self.settings.max_pixels)
+                return encode_jpeg(pixels if result is None else result.draw(pixels))
+
+        async with self.threads.room_for_file(image, Client()):
+            return await self.threads.run(encode)
 
     async def index(self) -> list[IndexEntry]:
         """Every name, and the id of each engine that has none."""

@@ -1,88 +1,103 @@
-"""An uploaded video: kept in a temporary file, and decoded ahead of the engine."""
+"""One client's frames through one engine: those of an uploaded video, or live ones."""
 
 import asyncio
-import functools
-import tempfile
+import dataclasses
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from typing import IO, Any
+from typing import IO
 
-from starlette.datastructures import UploadFile
-from starlette.requests import Request
+from pydantic_core import to_json
 
 from trtbuild import InputError, Result
-from trtbuild.facade import Address, Frame, LimitError, VideoSource
-from trtbuild_api.http.state import exchange_of, front_of
-from trtbuild_api.service.inference.images import naming_the_limit
-from trtbuild_api.service.inference.served import ORDINARY_PIXELS
+from trtbuild.facade import (
+    Address,
+    Client,
+    Frame,
+    HostImage,
+    LimitError,
+    Manifest,
+    Request,
+    Tracker,
+    VideoSource,
+    task_for,
+)
+from trtbuild_api.service.inference.admission import Admission
+from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
+from trtbuild_api.service.inference.served import ORDINARY_PIXELS, Served
+from trtbuild_api.service.inference.threads import ThreadPools
+from trtbuild_api.service.settings import Limits
 
-_HOW_TO_SEND = "With curl, write --data-binary @clip.mp4, or -F video=@clip.mp4. No URL or path is read."
 _MOST_PIXELS_AHEAD = 8 * ORDINARY_PIXELS
 _DECODERS_FRAMES = 12  # about what a decoder keeps, in RGB frames
 
 
-@asynccontextmanager
-async def uploaded_video(request: Request) -> AsyncIterator[IO[bytes]]:
-    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        async with request.form(max_files=1, max_fields=1) as form:
-            if list(form) != ["video"] or not isinstance(upload := form["video"], UploadFile):
-                raise InputError(f"The form must hold only the file `video`. {_HOW_TO_SEND}")
-            yield upload.file
-        return
-    with tempfile.TemporaryFile() as file:
-        async for chunk in request.stream():
-            await front_of(request).threads.run(functools.partial(file.write, chunk), is_long=False)
-        if not file.tell():
-            raise InputError(f"The request has no video. {_HOW_TO_SEND}")
-        file.seek(0)
-        yield file
+@dataclasses.dataclass
+class FrameStream:
+    """Made by `InferenceService.stream`."""
 
+    served: Served
+    threads: ThreadPools
+    limits: Limits
+    admission: Admission
+    manifest: Manifest
+    request: Request
+    tracker: Tracker | None
+    client: Client = dataclasses.field(default_factory=Client)
 
-async def frame_results(
-    request: Request, file: IO[bytes], predict: Callable[[Any], Awaitable[Result]], max_batch: int
-) -> AsyncGenerator[tuple[Frame, Result], None]:
-    """In order. A fault in the video is raised after the results of the frames before it."""
-    settings, loop = front_of(request).settings, asyncio.get_running_loop()
-    frames = VideoSource(Address.of_upload(file, settings.max_pixels)).frames()
-    decoder = ThreadPoolExecutor(1, "video")
-    running: deque[tuple[Frame, asyncio.Future[Result]]] = deque()
-    fault, held = None, 0
+    async def predict(self, image: ImageFile | HostImage) -> Result:
+        return await self.served.predict(image, self.request, self.client)
 
-    async def next_frame() -> Frame | None:
+    async def as_json(self, result: Result, number: int, seconds: float | None) -> bytes:
+        """A frame's answer, with its objects tracked. Call it in the frames' order."""
+
+        def encode() -> bytes:
+            timed = dataclasses.replace(result, frame=number, time=seconds, dropped=0)
+            return to_json((self.tracker.update(timed) if self.tracker else timed).to_dict())
+
+        is_quick = len(result) <= task_for(self.manifest).quick_rows
+        return encode() if is_quick else await self.threads.run(encode, is_long=False)
+
+    async def predict_video(self, file: IO[bytes]) -> AsyncGenerator[tuple[Frame, Result], None]:
+        """Each frame with its result, in order. A fault in the video is raised after the frames before it."""
+        frames = VideoSource(Address.of_upload(file, self.limits.max_pixels)).frames()
+        decoder = ThreadPoolExecutor(1, "video")
+        running: deque[tuple[Frame, asyncio.Future[Result]]] = deque()
+        fault, held = None, 0
+        try:
+            while True:
+                try:
+                    if not (frame := await self._next_frame(frames, decoder)):
+                        break
+                except InputError as error:
+                    fault = error
+                    break
+                size = frame.image.nbytes
+                ahead = max(min(2 * self.manifest.options.max_batch, 3 * _MOST_PIXELS_AHEAD // size), 1)
+                if (needed := size * (ahead + _DECODERS_FRAMES)) > held:
+                    self.admission.hold(needed - held)
+                    held = needed
+                running.append((frame, asyncio.ensure_future(self.predict(HostImage(frame.image)))))
+                while running and (len(running) >= ahead or running[0][1].done()):
+                    yield running[0][0], await running.popleft()[1]
+            while running:
+                yield running[0][0], await running.popleft()[1]
+            if fault:
+                raise fault
+        finally:
+            for _, task in running:
+                task.cancel()
+            decoder.submit(frames.close)  # after the frame that it may be decoding
+            decoder.shutdown(wait=False)
+
+    async def _next_frame(self, frames: Iterator[Frame], decoder: ThreadPoolExecutor) -> Frame | None:
         try:
             with naming_the_limit():
-                async with asyncio.timeout(settings.max_quiet_seconds):
-                    frame = await loop.run_in_executor(decoder, next, frames, None)
+                async with asyncio.timeout(self.limits.max_quiet_seconds):
+                    frame = await asyncio.get_running_loop().run_in_executor(decoder, next, frames, None)
         except TimeoutError:
-            limit = settings.describe("max_quiet_seconds")
+            limit = self.limits.describe("max_quiet_seconds")
             raise LimitError(f"Decoding a frame took more seconds than {limit}.") from None
         if frame:
-            settings.check("max_video_frames", frame.number + 1, "The video has at least {} frames")
+            self.limits.check("max_video_frames", frame.number + 1, "The video has at least {} frames")
         return frame
-
-    try:
-        while True:
-            try:
-                if not (frame := await next_frame()):
-                    break
-            except InputError as error:
-                fault = error
-                break
-            ahead = max(min(2 * max_batch, 3 * _MOST_PIXELS_AHEAD // frame.image.nbytes), 1)
-            if (needed := frame.image.nbytes * (ahead + _DECODERS_FRAMES)) > held:
-                exchange_of(request).hold(needed - held)
-                held = needed
-            running.append((frame, asyncio.ensure_future(predict(frame.image))))
-            while running and (len(running) >= ahead or running[0][1].done()):
-                yield running[0][0], await running.popleft()[1]
-        while running:
-            yield running[0][0], await running.popleft()[1]
-        if fault:
-            raise fault
-    finally:
-        for _, task in running:
-            task.cancel()
-        decoder.submit(frames.close)  # after the frame that it may be decoding
-        decoder.shutdown(wait=False)
