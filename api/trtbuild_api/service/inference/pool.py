@@ -20,7 +20,7 @@ _log = logging.getLogger("trtbuild_api.serving")
 
 
 class EnginePool:
-    """Use it from the event loop only."""
+    """The engines that one process has loaded. Use it from the event loop only."""
 
     def __init__(
         self, catalog: Catalog, settings: Settings, gpus: Sequence[Gpu], threads: ThreadPools

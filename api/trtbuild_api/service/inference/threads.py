@@ -40,20 +40,15 @@ class ThreadPools:
         return await asyncio.get_running_loop().run_in_executor(self._long if is_long else self._short, work)
 
     @asynccontextmanager
-    async def room_for(self, pixels: int, client: Client) -> AsyncIterator[None]:
+    async def room_for_file(self, image: ImageFile, client: Client) -> AsyncIterator[None]:
+        """Wait until the image fits among those that are being decoded."""
+        if (pixels := await self.run(image.pixels, is_long=False)) > self._max_pixels:
+            pixels = 0  # it will be refused
         await self._pixels.take(pixels, client)
         try:
             yield
         finally:
             self._pixels.give_back(pixels)
-
-    @asynccontextmanager
-    async def room_for_file(self, image: ImageFile, client: Client) -> AsyncIterator[None]:
-        pixels = await self.run(image.pixels, is_long=False)
-        async with self.room_for(
-            pixels if pixels <= self._max_pixels else 0, client
-        ):  # or it will be refused
-            yield
 
     def close(self) -> None:
         for threads in (self._short, self._long):
