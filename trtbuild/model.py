@@ -12,6 +12,7 @@ from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import DeviceError, InputError
 from trtbuild.core.images.decode import ImageInput
+from trtbuild.core.install import require_full_install
 from trtbuild.core.tasks.results import Result
 from trtbuild.runtime.device.gpu import Gpu, select_gpu
 from trtbuild.runtime.device.images import device_images
@@ -158,6 +159,7 @@ def open_runner(
         from trtbuild.runtime.onnx.runner import onnx_runner
 
         return onnx_runner(bundle)
+    require_full_install("Running this bundle on the CPU")
     from trtbuild.builder.reference.runner import reference_runner
 
     return reference_runner(bundle)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
 from trtbuild import InputError
-from trtbuild.facade import Client
+from trtbuild.runtime.batching import Client
 from trtbuild_api.output import one_line, say
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference import arrays, resolver

@@ -5,21 +5,22 @@ import sys
 
 import trtbuild
 from tests.support import shapes
-from trtbuild import facade
 
 SERVE = """
 import sys
 import trtbuild
-from trtbuild import facade
 
 with trtbuild.load(sys.argv[1], "cuda") as model:
     print(model.predict(sys.argv[2])[0].device)
 print([name for name in sys.modules if name.startswith("trtbuild.builder")])
 
 import trtbuild_api.http.app
+from trtbuild.runtime.device.gpu import select_gpus
+from trtbuild.runtime.request import Request
+from trtbuild.serving import Devices
 
-(session,) = facade.Devices(facade.select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
-print(session.predict(iter([sys.argv[2]]), facade.Request.of(session.manifest))[0].device)
+(session,) = Devices(select_gpus("cuda"), gpu_jpeg=True).load(trtbuild.Bundle.open(sys.argv[1]))
+print(session.predict(iter([sys.argv[2]]), Request.of(session.manifest))[0].device)
 session.close()
 print("torch" in sys.modules)
 """
@@ -33,7 +34,3 @@ def test_a_gpu_is_served_without_torch_and_loads_without_a_frontend(simulated, t
     command = [sys.executable, "-c", SERVE, bundle.save(tmp_path / "bundle"), image]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "cuda:0\n[]\ncuda:0\nFalse\n", done.stderr
-
-
-def test_every_name_of_the_facade_exists():
-    assert all(hasattr(facade, name) for names in facade._NAMES.values() for name in names.split())

@@ -9,7 +9,7 @@ from tests.support import shapes
 from tests.support.server import Server, assert_problem
 from tests.tasks.test_tiles import BOXES, SIDE, painted, painter
 from trtbuild import Result
-from trtbuild.facade import Client
+from trtbuild.runtime.batching import Client
 from trtbuild.runtime.request import Request
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.served import Served

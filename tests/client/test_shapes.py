@@ -11,8 +11,9 @@ import pytest
 
 import trtbuild
 import trtbuild_client as tc
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.tensors import DATATYPES
 from trtbuild.core.images.runs import Runs
-from trtbuild.facade import DATATYPES, Manifest
 from trtbuild_api.service import schemas
 from trtbuild_client import records, schema_base, tensors
 

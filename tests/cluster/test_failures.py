@@ -132,7 +132,7 @@ def test_frozen_storage_holds_up_only_what_needs_it(cluster, s3):
     assert new.answers(cluster.b, *succeeded(cluster.b, builds[1])["engine_ids"])
     with ThreadPoolExecutor(2) as clients, frozen(s3.process):
         refusals = [clients.submit(Scaling().submit, cluster.b) for _ in range(2)]
-        wait_for(lambda: len(list(cluster.b.data_dir.glob("scratch/*/*/options.json"))) == 2)
+        wait_for(lambda: len(list(cluster.b.data_dir.glob("scratch/*/*/uploads"))) == 2)
         cluster.a.http.put("/v1/names/moving", json={"build_id": builds[1]}).raise_for_status()
         wait_for(lambda: new.answers(cluster.b, "moving"), every=0.1)
         assert not any(refusal.done() for refusal in refusals)

@@ -8,7 +8,7 @@ import typer
 
 import trtbuild
 from trtbuild import BuildOptions
-from trtbuild.facade import check_destination
+from trtbuild.core.bundle.files import check_destination
 from trtbuild_api.cli.flags import Weights
 from trtbuild_api.cli.progress import show_progress
 from trtbuild_api.cli.reports import all_notes, patch_rows, quantization_rows, verification_rows

@@ -27,7 +27,7 @@ def export_triton(
     ] = None,
 ) -> None:
     """Add a bundle to a Triton model repository."""
-    from trtbuild.facade import export_to_triton
+    from trtbuild.builder.triton.repository import export_to_triton
 
     exported = export_to_triton(bundle, repository, bundle.resolve().stem if name is None else name, version)
     for note in exported.notes:

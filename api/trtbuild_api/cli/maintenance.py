@@ -12,7 +12,7 @@ from urllib.error import HTTPError
 import typer
 
 from trtbuild import InputError
-from trtbuild.facade import in_units
+from trtbuild.core.files import in_units
 from trtbuild_api.cli.flags import AsJson
 from trtbuild_api.output import one_line, say, tell
 

@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI
 
 from trtbuild import InputError, TrtbuildError, __version__
 from trtbuild.core.install import require_full_install
-from trtbuild.facade import select_gpus
+from trtbuild.runtime.device.gpu import select_gpus
 from trtbuild_api.http.access import accepted_scopes
 from trtbuild_api.http.context import check_request
 from trtbuild_api.http.direct import with_direct_routes

@@ -12,7 +12,8 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import Message, Receive, Send
 
 from trtbuild import InputError
-from trtbuild.facade import MIB, LimitError
+from trtbuild.core.errors import LimitError
+from trtbuild.core.files import MIB
 from trtbuild_api.http.deadlines import Deadlines
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.problems import StalledError

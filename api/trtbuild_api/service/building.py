@@ -8,7 +8,7 @@ from contextlib import suppress
 from sqlalchemy.exc import SQLAlchemyError
 
 from trtbuild import Bundle
-from trtbuild.facade import Gpu
+from trtbuild.runtime.device.gpu import Gpu
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.jobs.intake import Intake
 from trtbuild_api.service.jobs.queue import BuildQueue

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from trtbuild import BuildError, DeviceError, InputError, TrtbuildError
-from trtbuild.facade import LimitError
+from trtbuild.core.errors import LimitError
 
 _log = logging.getLogger("trtbuild_api")
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from trtbuild.facade import ImageResult as ImageResult
-from trtbuild.facade import Manifest as Manifest
+from trtbuild.core.bundle.manifest import Manifest as Manifest
+from trtbuild.core.tasks.records import ImageResult as ImageResult
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Cause = Literal["build", "put", "rollback", "rebuild", "unrecorded"]

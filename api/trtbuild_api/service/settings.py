@@ -11,7 +11,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, Validat
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from trtbuild import InputError
-from trtbuild.facade import LimitError, check_device_name, listed
+from trtbuild.core.errors import LimitError, listed
+from trtbuild.runtime.device.gpu import check_device_name
 from trtbuild_api.service.access import Keys
 
 _SCHEMES = {

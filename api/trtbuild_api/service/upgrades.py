@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from trtbuild import BuildOptions
-from trtbuild.facade import Gpu
+from trtbuild.runtime.device.gpu import Gpu
 from trtbuild_api.service.jobs.capabilities import local_capabilities
 from trtbuild_api.service.schemas import Capability, Engine, Name
 from trtbuild_api.service.store import Store

@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from trtbuild.facade import select_gpus
+from trtbuild.runtime.device.gpu import select_gpus
 from trtbuild_api.http.direct import with_direct_routes
 from trtbuild_api.http.processes.link import FIRST, Link, Peers
 from trtbuild_api.http.processes.relay import hand_over

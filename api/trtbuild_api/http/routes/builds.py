@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.datastructures import UploadFile
 
-from trtbuild.facade import json_schema
+from trtbuild.builder.frontends.graph_json.ops import json_schema
 from trtbuild_api.http.routes.common import ByHash, ByName, ByStatus, ByTags, Cursor, Limit
 from trtbuild_api.http.routes.forms import FILE_FIELDS, BuildRequest, read_build_request, request_body
 from trtbuild_api.http.routes.jobs import EVENTS, Running, Wait, accepted, events_of, log_of, started

@@ -11,7 +11,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import FormParser, parse_options_header
 
 from trtbuild import InputError
-from trtbuild.facade import MIB, LimitError
+from trtbuild.core.errors import LimitError
+from trtbuild.core.files import MIB
 from trtbuild_api.http.context import RequestContext
 from trtbuild_api.http.routes.common import FILE
 from trtbuild_api.service.inference.images import ImageFile

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from trtbuild import InputError, __version__
-from trtbuild.facade import MIB
+from trtbuild.core.files import MIB
 from trtbuild_api.http.context import BODY_LIMIT, Inference, context_of
 from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import FILE, REF, JsonBytes

@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from trtbuild import InputError, Result
-from trtbuild.facade import task_for
+from trtbuild.core.tasks import task_for
 from trtbuild_api.http.context import BODY_LIMIT, context_of
 from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import JsonBytes, returns

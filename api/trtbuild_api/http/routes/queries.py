@@ -7,7 +7,8 @@ from urllib.parse import parse_qsl
 from pydantic import BaseModel, Field, ValidationError
 
 from trtbuild import InputError
-from trtbuild.facade import Manifest, Request
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.runtime.request import Request
 from trtbuild_api.http.routes.common import REF
 from trtbuild_api.service.problems import describe_faults
 

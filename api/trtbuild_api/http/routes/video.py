@@ -16,7 +16,8 @@ from starlette.datastructures import UploadFile
 from starlette.types import Receive, Scope, Send
 
 from trtbuild import InputError
-from trtbuild.facade import MIB, LimitError
+from trtbuild.core.errors import LimitError
+from trtbuild.core.files import MIB
 from trtbuild_api.http import sockets
 from trtbuild_api.http.context import BODY_LIMIT, check_query, context_of
 from trtbuild_api.http.disconnects import WhileConnected

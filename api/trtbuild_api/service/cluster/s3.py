@@ -14,7 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from trtbuild import InputError
-from trtbuild.facade import MIB
+from trtbuild.core.files import MIB
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.store.breaker import CircuitBreaker
 from trtbuild_api.service.store.files import Files

@@ -1,6 +1,6 @@
 """Admission control: how many requests, bytes and streams one process takes on at a time."""
 
-from trtbuild.facade import MIB
+from trtbuild.core.files import MIB
 from trtbuild_api.service.problems import OverloadError
 from trtbuild_api.service.settings import Settings
 

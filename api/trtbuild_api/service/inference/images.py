@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from trtbuild.facade import LimitError
+from trtbuild.core.errors import LimitError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 

@@ -11,7 +11,10 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 
 from trtbuild import InputError
-from trtbuild.facade import DATATYPES, MIB, LimitError, Manifest, TensorInfo
+from trtbuild.core.bundle.manifest import Manifest, TensorInfo
+from trtbuild.core.bundle.tensors import DATATYPES
+from trtbuild.core.errors import LimitError
+from trtbuild.core.files import MIB
 from trtbuild_api.service.inference import arrays
 
 HEADER_LENGTH = "inference-header-content-length"

@@ -6,7 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from trtbuild.facade import MIB, Devices, Gpu
+from trtbuild.core.files import MIB
+from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.serving import Devices
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.catalog import Catalog
 from trtbuild_api.service.inference.resolver import Resolver

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from trtbuild.facade import Gpu, plan_fit
+from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.serving import plan_fit
 from trtbuild_api.service.inference.catalog import Catalog
 from trtbuild_api.service.problems import NotFoundError, UnavailableError
 from trtbuild_api.service.schemas import Engine

@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import itertools
 
-from trtbuild.facade import Client
+from trtbuild.runtime.batching import Client
 
 
 class FairSemaphore:

@@ -8,7 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild import Result
-from trtbuild.facade import Client, Image, Job, LimitError, Request, Session
+from trtbuild.core.errors import LimitError
+from trtbuild.core.images.image import Image
+from trtbuild.runtime.batching import Client, Job
+from trtbuild.runtime.request import Request
+from trtbuild.runtime.session import Session
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
 from trtbuild_api.service.inference.oip import Tensors

@@ -6,7 +6,13 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from trtbuild import Result
-from trtbuild.facade import Client, Gpu, Request, Tracker, encode_jpeg, plan_fit, read_image
+from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.draw import encode_jpeg
+from trtbuild.runtime.batching import Client
+from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.runtime.request import Request
+from trtbuild.runtime.tracking import Tracker
+from trtbuild.serving import plan_fit
 from trtbuild_api.service import observe
 from trtbuild_api.service.access import Keys
 from trtbuild_api.service.inference.admission import Admission, Capacity

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from trtbuild.facade import Client
+from trtbuild.runtime.batching import Client
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.semaphore import FairSemaphore
 from trtbuild_api.service.settings import Settings

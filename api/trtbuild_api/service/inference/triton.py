@@ -5,7 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from trtbuild.facade import DATATYPES, Manifest, TensorInfo
+from trtbuild.core.bundle.manifest import Manifest, TensorInfo
+from trtbuild.core.bundle.tensors import DATATYPES
 
 
 class TensorConfig(BaseModel):

@@ -10,18 +10,15 @@ from typing import IO
 from pydantic_core import to_json
 
 from trtbuild import InputError, Result
-from trtbuild.facade import (
-    Address,
-    Client,
-    Frame,
-    HostImage,
-    LimitError,
-    Manifest,
-    Request,
-    Tracker,
-    VideoSource,
-    task_for,
-)
+from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.errors import LimitError
+from trtbuild.core.images.image import HostImage
+from trtbuild.core.tasks import task_for
+from trtbuild.runtime.batching import Client
+from trtbuild.runtime.request import Request
+from trtbuild.runtime.tracking import Tracker
+from trtbuild.runtime.video.addresses import Address
+from trtbuild.runtime.video.sources import Frame, VideoSource
 from trtbuild_api.service.inference.admission import Admission
 from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
 from trtbuild_api.service.inference.served import ORDINARY_PIXELS, Served

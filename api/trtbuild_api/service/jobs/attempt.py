@@ -13,7 +13,8 @@ from typing import Any, TypeVar, get_args
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from trtbuild import TrtbuildError
-from trtbuild.facade import Manifest, read_manifest
+from trtbuild.core.bundle.files import read_manifest
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service import observe
 from trtbuild_api.service.jobs.folder import JobFolder, Kind
 from trtbuild_api.service.jobs.placement import device_for

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trtbuild import InputError
-from trtbuild.facade import MIB, open_archive
+from trtbuild.core.files import MIB, open_archive
 from trtbuild_api.service.settings import Limits
 
 _BLOCK_BYTES = 4096

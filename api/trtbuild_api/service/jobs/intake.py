@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from trtbuild import BuildOptions, InputError, __version__
-from trtbuild.facade import identify, task_for
+from trtbuild.builder.frontends.read import identify
+from trtbuild.core.tasks import task_for
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.capabilities import choose_capability, local_capabilities, local_capability
 from trtbuild_api.service.jobs.folder import AS_UPLOADED, UNCHECKED, JobFolder, safe_filename

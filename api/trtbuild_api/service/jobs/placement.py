@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from trtbuild import DeviceError, InputError
-from trtbuild.facade import Gpu, select_gpus
+from trtbuild.runtime.device.gpu import Gpu, select_gpus
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.schemas import Capability, Engine
 from trtbuild_api.service.settings import Settings

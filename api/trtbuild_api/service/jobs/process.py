@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 from trtbuild import BuildError, DeviceError, InputError, TrtbuildError, VerificationError
-from trtbuild.facade import MIB, LimitError
+from trtbuild.core.errors import LimitError
+from trtbuild.core.files import MIB
 from trtbuild_api.service.jobs.folder import JobFolder
 from trtbuild_api.service.settings import Limits
 

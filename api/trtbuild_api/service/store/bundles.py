@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trtbuild import Bundle, InputError
-from trtbuild.facade import source_files
+from trtbuild.core.bundle.files import source_files
 from trtbuild_api.service.problems import NotFoundError, StoreError
 from trtbuild_api.service.store.files import engine_key
 from trtbuild_api.service.store.store import Store

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild.facade import Manifest
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service.ids import is_well_formed
 from trtbuild_api.service.problems import ConflictError, NotFoundError
 from trtbuild_api.service.schemas import UNFINISHED, Engine, Page

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from trtbuild import InputError
-from trtbuild.facade import listed
+from trtbuild.core.errors import listed
 from trtbuild_api.service.schemas import UNFINISHED
 from trtbuild_api.service.store.database import revise, utc
 from trtbuild_api.service.store.files import engine_key, uploads_key

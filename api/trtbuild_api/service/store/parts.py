@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, aliased
 
-from trtbuild.facade import Manifest
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.schemas import Score

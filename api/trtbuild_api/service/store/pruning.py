@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild.facade import Manifest
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service.schemas import UNFINISHED, Pruned, PruneRule
 from trtbuild_api.service.store.builds import changing, remove_jobs
 from trtbuild_api.service.store.database import batches, now, utc

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import sqlalchemy as sa
 
 from trtbuild import Bundle, InputError
-from trtbuild.facade import Manifest
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.store.database import now, revise
 from trtbuild_api.service.store.files import engine_key
