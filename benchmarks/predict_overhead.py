@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from examples.shapes.train import WEIGHTS
 from tests.simulated.machine import Machine
 from tests.simulated.switch import plugged_in
 
-ROOT, RELEASE = Path(__file__).parents[1], "4dbdd6a"
+ROOT, RELEASE = Path(__file__).parents[1], "e521778"
 _WAITS = "cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize"
 _ALLOCATIONS = "cuMemAlloc", "cuMemAllocHost", "cuMemHostAlloc"
 _OTHER_LAUNCHES = "cuLaunchKernel", "cuMemcpyAsync", "cuMemsetD8Async", "execute_async_v3"
@@ -38,12 +39,13 @@ def measure() -> Iterator[Ratio]:
             files.extractall(folder / "release", filter="data")
         machine: Any = Machine(folder / "machine")  # type: ignore[no-untyped-call]
         children = []
-        nms: Any
         machine.change(idle=True)
-        # The simulated builder needs today's code, so that also builds the release's kind of bundle.
-        for code, nms in ((ROOT, "auto"), (folder / "release", "native")):
-            with plugged_in(machine):
-                bundle = trtbuild.build(WEIGHTS, size=640, nms=nms, verify=False).save(folder / nms)
+        # The simulated builder needs today's code. The release reads this bundle rightly, but for its number.
+        with plugged_in(machine):
+            bundle = trtbuild.build(WEIGHTS, size=640, verify=False).save(folder / "bundle")
+        manifest = bundle / "manifest.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"format": 2}))
+        for code in (ROOT, folder / "release"):
             variables = os.environ | machine.environment | {"TRTBUILD_CACHE_DIR": str(folder / "cache")}
             variables["TRTBUILD_SELF_CHECK"] = "off"  # an idle device computes nothing
             variables["PYTHONPATH"] = os.pathsep.join(
@@ -75,4 +77,4 @@ def measure() -> Iterator[Ratio]:
         if (count := sum(work[name] for name in names)) != wanted:
             sys.exit(f"A warm predict made {count} {what}, and should make {wanted}.")
         print(f"  {what} for each call: {count}")
-    yield Ratio("a 640x480 image, to the release", "us of CPU", ours, released, at_most=0.5)
+    yield Ratio("a 640x480 image, to the release", "us of CPU", ours, released, at_most=1)

@@ -26,6 +26,8 @@ class Thresholds(TypedDict, total=False):
     classes: Iterable[int | str] | int | str | None
     agnostic: bool | None
     size: Size | None
+    tile: Size | None
+    overlap: float | None
 
 
 class Inference(Calls):
@@ -33,14 +35,11 @@ class Inference(Calls):
         self,
         ref: str,
         images: Image | Iterable[Image],
-        *,
-        tile: Size | None = None,
-        overlap: float | None = None,
         **thresholds: Unpack[Thresholds],
     ) -> list[Result]:
         """A result for each image: a path, a file's bytes, an RGB array or a Pillow image."""
         path, listed = f"/v1/engines/{segment(ref)}/predict", one_or_many(images)
-        query = _query({**thresholds, "tile": tile, "overlap": overlap})
+        query = _query({**thresholds})
         if not listed:
             return []
         parts = await self._session.wire.run(lambda: [("image", image_file(image)) for image in listed])

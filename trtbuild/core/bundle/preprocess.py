@@ -30,15 +30,12 @@ class Preprocess(BaseModel):
     layout: Literal["NCHW", "NHWC"]
     channels: Literal["RGB", "BGR"]
     divide_by: int = Field(ge=1)
-    # The rest are written only where they are set: a Triton model's versions must have equal recipes, as text.
-    zoom: tuple[_Zoom, _Zoom] = Field(default=(1, 1), exclude_if=lambda zoom: zoom == (1, 1))
+    zoom: tuple[_Zoom, _Zoom] = (1, 1)
     """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
-    antialias: bool = Field(default=True, exclude_if=bool)
+    antialias: bool = True
     """For `crop` and `stretch`. `pad` never antialiases."""
-    mean: tuple[float, float, float] = Field(default=(0, 0, 0), exclude_if=lambda mean: mean == (0, 0, 0))
-    deviation: tuple[_Spread, _Spread, _Spread] = Field(
-        default=(1, 1, 1), exclude_if=lambda x: x == (1, 1, 1)
-    )
+    mean: tuple[float, float, float] = (0, 0, 0)
+    deviation: tuple[_Spread, _Spread, _Spread] = (1, 1, 1)
     """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""
 
     @property

@@ -22,15 +22,15 @@ function clearShapes() {
 }
 
 export function clearResult() {
-  $("picture").hidden = true;
+  $("figure").hidden = true;
   clearShapes();
 }
 
 // `medium` is "image" or "video".
 export function showStage(medium, { width, height }) {
   for (const id of ["image", "video"]) $(id).hidden = id !== medium;
-  $("picture").style.setProperty("--aspect", width / height);
-  $("picture").hidden = false;
+  $("figure").style.setProperty("--aspect", width / height);
+  $("figure").hidden = false;
 }
 
 export function showResult({ width, height, detections, classes = [] }) {
