@@ -57,7 +57,7 @@ def test_the_client_opens_what_the_servers_records_close():
     assert records.Move(**move).model_dump() == move
     with pytest.raises(ValueError, match="what"):
         schemas.Move(**move)
-    assert set(schema_base.Manifest.model_fields) <= set(Manifest.model_fields)
+    assert set(schema_base.Manifest.model_fields) <= {*Manifest.model_fields, *Manifest.model_computed_fields}
 
 
 @pytest.mark.parametrize("dtype", DATATYPES)

@@ -53,7 +53,7 @@ def built_on_an_l40s_and_loaded_on_an_l4(simulated, caplog):
     """TensorRT's warnings from each step."""
     simulated.change(gpus=["L40S"], tensorrt=True)
     with caplog.at_level(logging.WARNING, "trtbuild.tensorrt"):
-        bundle = trtbuild.build(document({"x": X}, node("relu", "x")), flavor="tensorrt", verify=False)
+        bundle = trtbuild.build(document({"x": X}, node("relu", "x")), flavor="tensorrt")
         building = " ".join(caplog.messages)
         caplog.clear()
         simulated.change(gpus=["L4"])

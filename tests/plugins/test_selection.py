@@ -183,3 +183,11 @@ def test_heads_decode_as_the_reference_does(head, extra):
 def test_the_kernels_compile(architecture):
     for launch in selection_steps(HEADS[0][0], 1, 8400, 300)[0][1:]:
         assert compile_source(launch.kernel.source(), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+def test_a_box_with_a_nan_suppresses_no_other():
+    boxes = np.float32([[[np.nan, 0, np.nan, 9], [0, 0, 9, 9], [1, 0, 9, 9], [20, 0, 29, 9]]])
+    scores = np.float32([[[0.9, 0, 0], [0.8, 0, 0], [0.7, 0, 0], [0.6, 0, 0]]])
+    ((rows, _),) = select(CORNERS, boxes, scores, [{"conf": 0.25, "iou": 0.5, "max_det": 9}])
+    assert rows[:, 4].tolist() == scores[0, [0, 1, 3], 0].tolist()

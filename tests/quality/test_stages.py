@@ -12,6 +12,7 @@ from tests.runtime.test_calls import OnDevice
 from tests.simulated.faults import FAULTS
 from tests.support import shapes
 from tests.support.detections import assert_same, rows
+from trtbuild.runtime.device.gpu import driver
 
 pytestmark = pytest.mark.usefixtures("simulated")
 SIZE = 96
@@ -85,10 +86,29 @@ def test_a_wrong_stage_is_named_or_done_without(kind, fault, bundles, simulated,
 @pytest.mark.parametrize("kind", ["two plans", "one plan", "int8", "onnx"])
 def test_an_engine_that_has_passed_before_is_refused_once_it_is_wrong(kind, bundles, simulated, caplog):
     trtbuild.load(bundles[kind], "cuda").close()
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     simulated.change(wrong_by=0.5)
     with pytest.raises(trtbuild.DeviceError, match="The engine failed its self-check"):
         trtbuild.load(bundles[kind], "cuda")
+
+
+def test_a_graph_that_cannot_be_instantiated_is_done_without(bundles, monkeypatch, caplog):
+    monkeypatch.setattr(
+        driver(), "cuGraphInstantiate", lambda *_: (driver().CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
+    )
+    with trtbuild.load(bundles["two plans"], "cuda") as model:
+        assert_right(model, bundles["two plans"])
+    assert "runs without one" in caplog.text
+
+
+def test_warn_does_not_bring_back_a_wrong_decoder(bundles, simulated, monkeypatch):
+    simulated.change(wrong="decoder: red and blue are swapped")
+    monkeypatch.setattr("trtbuild.runtime.tensorrt.calls.CapturedCall._ending", lambda *_: lambda: None)
+    monkeypatch.setenv("TRTBUILD_SELF_CHECK", "warn")
+    with trtbuild.load(bundles["onnx"], "cuda") as model:
+        before = simulated.counts()["nvjpegDecode"]
+        model.predict(JPEGS[0])
+    assert simulated.counts()["nvjpegDecode"] == before > 0
 
 
 def test_a_download_that_brings_nothing_is_named(bundles, monkeypatch):

@@ -185,8 +185,6 @@ def test_a_server_is_ready_for_tensors_with_one_engine(built, simulated):
 def test_files_are_decoded_on_the_gpu_in_order_and_all_is_given_back(built, simulated, tmp_path):
     files = [shapes.encode(picture, "JPEG", quality=95) for picture in PICTURES[:4]]
     (tmp_path / "a.jpg").write_bytes(files[0])
-    gc.collect()  # earlier tests' decoders
-    destroyed = simulated.counts()["nvjpegDestroy"]
     with trtbuild.load(built, "cuda") as loaded:
         before = simulated.counts()
         found = loaded.predict([tmp_path / "a.jpg", *files[1:], shapes.encode(PICTURES[4])])
@@ -201,7 +199,7 @@ def test_files_are_decoded_on_the_gpu_in_order_and_all_is_given_back(built, simu
     assert (
         counts["device bytes held"],
         counts["pinned bytes held"],
-        counts["nvjpegDestroy"] - destroyed,
+        counts["nvjpegDestroy"],
     ) == (0, 0, 1)
 
 

@@ -80,6 +80,9 @@ FAULTS = {
     "selection: every image has the first one's thresholds": Edit(
         "candidates.cuh", "a.thresholds[image]", "a.thresholds[0]"
     ),
+    "selection: only boxes of one chunk suppress each other": Edit(
+        "suppress.cu", "rival < (ROTATED ? first : kept)", "rival < 0"
+    ),
     "capture: a replay leaves out the engine": lambda nodes: [x for x in nodes if not hasattr(x, "life")],
     "capture: a replay leaves out the first node": lambda nodes: nodes[1:],
 }  # fmt: skip

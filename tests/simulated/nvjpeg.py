@@ -11,7 +11,7 @@ from tests.simulated.faults import planted
 from tests.simulated.lock import LOCK, unlocked
 from tests.simulated.machine import State
 from tests.simulated.memory import MEMORY, CudaError
-from tests.simulated.streams import Context, Handled, Stream, refuse_during_capture
+from tests.simulated.streams import THREAD, Context, Handled, Stream, refuse_during_capture
 
 _NOT_INITIALIZED, _INVALID_PARAMETER, _BAD_JPEG, _NOT_SUPPORTED, _EXECUTION_FAILED = 1, 2, 3, 4, 6
 _RGBI, _BGRI = 5, 6
@@ -56,8 +56,9 @@ def _exported(function, parameters):
     def call(*arguments):
         with LOCK:
             try:
-                if State.machine:
-                    State.machine.count(function.__name__)
+                # An earlier test's decoder may be destroyed at any time, and that is its own machine's to count.
+                if machine := THREAD.contexts[-1].machine if THREAD.contexts else State.machine:
+                    machine.count(function.__name__)
                 return function(*arguments) or 0
             except CudaError as error:
                 return _INVALID_PARAMETER if error.status == "INVALID_HANDLE" else _EXECUTION_FAILED

@@ -31,7 +31,7 @@ def assert_same(streamed, predicted):
 
 def our_threads():
     """Those that read. A session's own stay, idle, until its model goes."""
-    return [x for x in threading.enumerate() if re.match("trtbuild-(?!run_|decode_)", x.name)]
+    return [x for x in threading.enumerate() if re.match("trtbuild-(?!run|decode)", x.name)]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"classes": "square", "conf": 0.3}, {"tile": 96, "overlap": 0.5}])

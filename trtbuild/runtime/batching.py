@@ -5,11 +5,11 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from trtbuild.core.errors import InputError
+from trtbuild.runtime.threads import Threads
 
 _TURN = operator.attrgetter("turn")
 
@@ -40,14 +40,14 @@ class Job:
 
 
 class Batcher:
-    """Any thread may submit. Its own threads run only while jobs are waiting."""
+    """Any thread may submit."""
 
     def __init__(self, run: Callable[[Any, list[Any]], list[Any]], slots: int, most_rows: int) -> None:
         """`run` takes a kind and its payloads, and gives a result for each."""
         self._run, self._free_slots, self._most_rows = run, slots, most_rows
         self._waiting: list[Job] = []
         self._lock, self._clock, self._closed = threading.Lock(), 0, False
-        self._threads = ThreadPoolExecutor(slots, "trtbuild-run")
+        self._threads = Threads(slots, "trtbuild-run")
         self.on_batch: Callable[[list[Job], float, float], None] = lambda *_: None
         """It is told of each batch, and when its run started and ended."""
 
@@ -63,14 +63,14 @@ class Batcher:
                 job.turn = client.next_turn(self, clock, job.rows) if client else clock + job.rows
                 bisect.insort(self._waiting, job, key=_TURN)
             for _ in range(min(len(jobs), self._free_slots)):
-                self._threads.submit(self._work)
+                self._threads.start(self._work)
                 self._free_slots -= 1
 
     def close(self) -> None:
         """Blocks until what is waiting has run."""
         with self._lock:
             self._closed = True
-        self._threads.shutdown()
+        self._threads.wait()
 
     def _work(self) -> None:
         while batch := self._take():

@@ -8,7 +8,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -23,6 +23,7 @@ from trtbuild.runtime.batching import Batcher, Client, Job
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
 from trtbuild.runtime.tensors import Outputs, TensorLike, check_inputs, shape_and_dtype
+from trtbuild.runtime.threads import Threads
 
 _DECODING_THREADS = min(os.cpu_count() or 1, 8)
 
@@ -43,7 +44,7 @@ class Session:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.manifest = runner, runner.manifest
         self.queue = Batcher(functools.partial(_run_batch, runner), runner.slots, runner.most_rows)
-        self._decoders = ThreadPoolExecutor(_DECODING_THREADS, "trtbuild-decode")
+        self._decoders = Threads(_DECODING_THREADS, "trtbuild-decode")
 
     def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
         """In order, and in the same batches every time. It reads only far enough ahead to keep the GPU busy."""
@@ -86,7 +87,7 @@ class Session:
 
         `start` runs decoding and merging on some thread, in place of the session's own.
         """
-        start = start or self._decoders.submit
+        start = start or self._decoders.start
         decoded = _Gather(
             len(images), answer, functools.partial(self._enqueue, request, answer, client, start)
         )
@@ -113,7 +114,7 @@ class Session:
     def close(self) -> None:
         """Blocks until what is waiting has run."""
         self.queue.close()
-        self._decoders.shutdown()
+        self._decoders.wait()
         self.runner.close()
 
     def _batches(self, images: list[Image], request: Request) -> list[list[ImageJob]]:

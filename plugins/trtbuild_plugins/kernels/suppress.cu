@@ -100,6 +100,8 @@ __device__ inline Shape shape_of(const Candidate& box, unsigned label) {
 
 // IoU or, for rotated boxes, ProbIoU.
 __device__ inline float overlap(const Shape& p, const Shape& q) {
+  // fminf and fmaxf drop a NaN, and a box that has one would then suppress all others.
+  if (float areas = p.area + q.area; areas != areas) return 0;
   if (!ROTATED) {
     float width = fminf(p.at[2], q.at[2]) - fmaxf(p.at[0], q.at[0]);
     float height = fminf(p.at[3], q.at[3]) - fmaxf(p.at[1], q.at[1]);

@@ -121,6 +121,10 @@ class BlockPool:
         weakref.finalize(lent, self._take_back, size, block).atexit = False
         return lent
 
+    @property
+    def idle_bytes(self) -> int:
+        return sum(size * len(blocks) for size, blocks in self._idle.copy().items())
+
     def clear(self) -> None:
         self._idle = defaultdict(list)
 
@@ -131,8 +135,7 @@ class BlockPool:
         return self._allocator.device(size)
 
     def _take_back(self, size: int, block: DeviceBlock) -> None:
-        idle_bytes = sum(each * len(blocks) for each, blocks in self._idle.copy().items())
-        if idle_bytes + size <= self._most_idle_bytes:
+        if self.idle_bytes + size <= self._most_idle_bytes:
             self._idle[size].append(block)
 
 

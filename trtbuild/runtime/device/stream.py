@@ -96,10 +96,9 @@ class Stream:
             failed, graph = driver().cuStreamEndCapture(self._stream)
         if failed:
             return None
-        try:
-            return call("cuGraphInstantiate", graph, 0) if captured else None
-        finally:
-            driver().cuGraphDestroy(graph)
+        failed, executable = driver().cuGraphInstantiate(graph, 0) if captured else (True, None)
+        driver().cuGraphDestroy(graph)
+        return None if failed else executable
 
     def launch(self, graph: Any) -> None:
         call("cuGraphLaunch", graph, self._stream)

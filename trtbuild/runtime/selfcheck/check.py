@@ -48,7 +48,9 @@ def checked_runner(bundle: Bundle, open_runner: Callable[[bool], TensorRtRunner]
     if mode != "warn":
         raise DeviceError(f"{failed[-1]} To serve it anyway, set {SETTING}=warn.")
     _log.warning("%s\nIt is served anyway, because %s is warn.", failed[-1], SETTING)
-    return open_runner(True)
+    unchecked = open_runner(True)
+    unchecked.decodes_jpeg = runner.decodes_jpeg
+    return unchecked
 
 
 def _failure(bundle: Bundle, runner: TensorRtRunner, graphs: bool) -> str:

@@ -32,7 +32,7 @@ from trtbuild.runtime.tensorrt.slot import Binding, ExecutionSlot
 # In grey levels. Builds of OpenCV round differently by one, and right JPEG decoders by a few.
 _PREPROCESSING_ERROR, _DECODER_ERROR, _MEAN_DECODER_ERROR = 1.5, 8, 1
 _COORDINATE_ERROR, _SCORE_ERROR = 0.01, 1e-4
-_IOU_NUDGES = (0, 1e-5, -1e-5, 1e-3, -1e-3)
+_IOU_NUDGES = (0, *(sign * 10.0**-digits for digits in (6, 5, 4, 3) for sign in (1, -1)))
 """Rounding may tip an overlap that lies right at the threshold."""
 _JPEGS: dict[str, tuple[str, dict[str, Any]]] = {
     "4:2:0": ("RGB", {"subsampling": 2}),
@@ -123,7 +123,7 @@ class _StageCheck:
             except DeviceError as fault:
                 message = "JPEG will be decoded on the CPU. The GPU's decoder failed its self-check on a %s file. %s"
                 _log.warning(message, kind, fault)
-                self._runner.decode_on_cpu()
+                self._runner.decodes_jpeg = False
                 return expected
         return image
 
@@ -132,7 +132,7 @@ class _StageCheck:
         labels = tuple(range(0, len(self._manifest.names), 2))
         return (
             self._runner.built_thresholds,
-            Thresholds(0, 0.413, 24, agnostic=True),
+            Thresholds(0, 0.413, 300, agnostic=True),  # more than one of the kernel's chunks
             Thresholds(0, 0.617, 40, labels, multi_label=True),
         )[turn % 3]
 

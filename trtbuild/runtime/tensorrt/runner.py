@@ -36,6 +36,8 @@ class TensorRtRunner(Runner):
     """The head plan, if there is one, serves images and `infer` alike."""
 
     slots = SLOTS
+    decodes_jpeg = True
+    """The self-check turns it off if the GPU's decoder is wrong."""
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class TensorRtRunner(Runner):
     @property
     def memory_bytes(self) -> int:
         engines = sum(engine.memory_bytes for engine in (self.engine, self._second) if engine)
-        return engines + sum(call.device_bytes for call in [*self._calls.values()])
+        return engines + self._copies.idle_bytes + sum(call.device_bytes for call in [*self._calls.values()])
 
     def take(self, source: Any, label: str, copy: bool = False) -> PendingImage:
         if cuda_interface(source):
@@ -74,16 +76,12 @@ class TensorRtRunner(Runner):
         return super().take(source, label, copy)
 
     def decode(self, content: bytes, label: str, max_pixels: int = MAX_PIXELS) -> Image:
-        if content.startswith(b"\xff\xd8"):
+        if self.decodes_jpeg and content.startswith(b"\xff\xd8"):
             with self._opening:
                 decoder = self._jpeg(self.gpu)
             if decoder and (on_gpu := decoder.decode(content, min(max_pixels, _MOST_GPU_PIXELS))):
                 return on_gpu
         return super().decode(content, label, max_pixels)
-
-    def decode_on_cpu(self) -> None:
-        """From now on."""
-        self._jpeg = functools.cache(lambda _: None)
 
     def share(self, image: Image) -> Image:
         return (
