@@ -54,7 +54,7 @@ bench: $(VENV)/.test $(VENV)/.oracle $(VENV)/.sahi
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 schema: $(VENV)/.test
-	$(BIN)/python -c 'import json, trtbuild.frontends.graph_json as g; print(json.dumps(g.json_schema(), indent=1))' >docs/graph.schema.json
+	$(BIN)/python -c 'import json, trtbuild.builder.frontends.graph_json.ops as g; print(json.dumps(g.json_schema(), indent=1))' >docs/graph.schema.json
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("trtbuild needs Python 3.11 or later: set PYTHON=" if sys.version_info < (3, 11) else 0)'

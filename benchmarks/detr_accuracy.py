@@ -68,7 +68,7 @@ def ours(bundle: trtbuild.Bundle) -> Iterator[tuple[str, trtbuild.Model]]:
         yield f"fp16 (the engine on {gpus()[0].name})", trtbuild.load(bundle, "cuda")
         return
     source, toolchain, *_ = prepare(bundle, None, None, {})
-    with source.define_head(toolchain) as net:
+    with source.define(toolchain, head=True) as net:
         network = ReadBack(read_network(net.trt, net.definition))
     yield (
         "fp16 (TensorRT's network on the CPU, no engine)",

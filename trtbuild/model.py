@@ -17,7 +17,7 @@ from trtbuild.core.tasks.results import Result
 from trtbuild.runtime.device.gpu import Gpu, select_gpu
 from trtbuild.runtime.device.images import device_images
 from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
-from trtbuild.runtime.onnx import require_extra
+from trtbuild.runtime.onnx import require_onnx
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.runner import Runner
 from trtbuild.runtime.selfcheck.check import checked_runner
@@ -155,7 +155,7 @@ def open_runner(
         check_loadable(bundle.manifest, gpu)
         return checked_runner(bundle, functools.partial(TensorRtRunner, bundle, gpu, buffers, jpeg))
     if bundle.manifest.is_onnx:
-        require_extra()
+        require_onnx()
         from trtbuild.runtime.onnx.runner import onnx_runner
 
         return onnx_runner(bundle)

@@ -125,6 +125,11 @@ EXCITED = document(
 )
 
 
+def check(model, weights, options):
+    source, toolchain, *_ = builder.prepare(model, weights, None, options)
+    source.check(toolchain)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -137,14 +142,14 @@ EXCITED = document(
 )
 def test_an_impossible_stage_is_refused_before_the_build(options, message):
     with pytest.raises(trtbuild.InputError, match=message):
-        builder.prepare(EXCITED, WEIGHTS, None, options)
+        check(EXCITED, WEIGHTS, options)
 
 
 def test_models_that_cannot_be_tiled():
     with pytest.raises(trtbuild.InputError, match="fixed height and width"):
-        builder.prepare(shapes.WEIGHTS, None, None, shapes.OPTIONS | {"patches": 2, "min_size": 64})
+        check(shapes.WEIGHTS, None, shapes.OPTIONS | {"patches": 2, "min_size": 64})
     with pytest.raises(trtbuild.InputError, match=r"layer 1, y \(softmax\).* Leave out patches"):
-        builder.prepare(document({"x": [4, 4]}, node("softmax", "x", axis=1)), None, None, {"patches": 2})
+        check(document({"x": [4, 4]}, node("softmax", "x", axis=1)), None, {"patches": 2})
 
 
 def test_a_grid_that_cannot_help_says_so():

@@ -47,7 +47,6 @@ def test_the_network_is_8_bit_and_finds_what_fp32_does(precision, request, model
         assert len(narrow) == len(report.scales) > 20
         assert {layer.get_input(index).name for layer in narrow for index in (0, 1)} <= restored
         network = ReadBack(read_network(net.trt, net.definition))
-        network.device = "read back"
         built, served, exact = (
             rows(m.predict(UNSEEN)[0])
             for m in (trtbuild.Model(CpuRunner(without_head_plan(manifest), network.infer)), simulated, model)

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from trtbuild.builder.frontends.read import identify
-from trtbuild.builder.frontends.source import Source
 from trtbuild.builder.stages import Prepared, prepare
 from trtbuild.core.files import MIB, open_archive
 
@@ -35,17 +34,14 @@ def check_build(
         limits.check("max_expanded_mb", math.ceil(expanded / MIB), f"{upload.name} expands to {{}} MiB")
     limits.check("max_graph_nodes", identify(model).count_nodes(), "The graph has {} nodes")
     prepared = prepare(model, weights, calibration, options, limits.max_pixels)
-    _check_source(limits, prepared.source)
-    return prepared
-
-
-def _check_source(limits: Limits, source: Source) -> None:
-    options = source.options
+    source, built = prepared.source, prepared.source.options
+    source.check(prepared.toolchain)
     limits.check("max_graph_nodes", source.node_count, "The graph has {} nodes")
-    if options.max_size:
-        pixels = options.max_batch * math.prod(options.max_size)
+    if built.max_size:
+        pixels = built.max_batch * math.prod(built.max_size)
         limits.check("max_batch_pixels", pixels, "max_batch times max_size is {} pixels")
-    images = options.max_batch if options.max_size else 1  # a batch of images is bounded above
+    images = built.max_batch if built.max_size else 1  # a batch of images is bounded above
     for shape, dtype in source.largest_tensors():
         size = math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / images / MIB)
         limits.check("max_tensor_mb", size, f"A tensor of shape {list(shape)} takes {{}} MiB")
+    return prepared

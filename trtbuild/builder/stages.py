@@ -71,10 +71,13 @@ def prepare(
     options: Mapping[str, Any],
     max_pixels: int | None = None,
 ) -> Prepared:
-    """Check all of the caller's input, and build nothing. `max_pixels` bounds each calibration image."""
-    prepared = _read(model, weights, calibration, options, max_pixels)
-    prepared.source.check(prepared.toolchain)
-    return prepared
+    """Read the caller's input, and build nothing. `max_pixels` bounds each calibration image."""
+    _log.info("Reading the weights")
+    found = identify(model)
+    source = found.read(BuildOptions.parse(options, partial=found.is_rebuild), weights)
+    toolchain = resolve_toolchain(source.options)
+    source = source.settled(toolchain, found.manifest, calibration is not None)
+    return Prepared(source, toolchain, _samples(source, calibration, max_pixels), found.manifest)
 
 
 @each_warning_once()
@@ -93,7 +96,7 @@ def build(
     `calibration` is samples to verify on and to calibrate INT8 and FP8: a folder, a zip, or a list of images
     (paths, bytes, RGB arrays) or of tensors (.npy, .npz, arrays, dicts by input). See `BuildOptions` for the rest.
     """
-    return build_prepared(_read(model, weights, calibration, options))
+    return build_prepared(prepare(model, weights, calibration, options))
 
 
 def build_prepared(prepared: Prepared) -> Bundle:
@@ -154,7 +157,7 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
 def _compile(
     source: Source, signature: Signature, toolchain: Toolchain, *, is_head: bool, reports: bool
 ) -> _Built:
-    with (source.define_head if is_head else source.define)(toolchain) as net:
+    with source.define(toolchain, head=is_head) as net:
         plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain, reports)
         reads_back = source.options.verify and not toolchain.gpu
         network = read_network(net.trt, net.definition) if reads_back else None
@@ -175,10 +178,7 @@ def _bundle(prepared: Prepared, signature: Signature, built: _Built, head: _Buil
         task=source.task,
         options=source.options,
         requested=source.requested,
-        inputs=signature.inputs,
-        outputs=signature.outputs,
         batched_inputs=source.batched_inputs,
-        batchable=signature.batchable,
         names=source.options.names or (),
         letterbox=source.letterbox,
         head=source.head,
@@ -187,33 +187,17 @@ def _bundle(prepared: Prepared, signature: Signature, built: _Built, head: _Buil
         assumptions=source.assumptions,
         notes=tuple(_notes(source, old, signature.patches)),
         quantization=source.quantization,
-        patches=signature.patches,
         verification=Verification(status="skipped"),
         files={key: describe_file(file) for key, file in {PLAN: plan, name: content, **others}.items()},
-        head_outputs=signature.head_outputs,
+        **signature._asdict(),
     )
     return Bundle(manifest, plan, content, others)
 
 
 def _network_of(source: Source, toolchain: Toolchain) -> NetworkRecord:
     """The head plan's, if there is one, because that has no NMS."""
-    with (source.define_head if source.has_head_plan else source.define)(toolchain) as net:
+    with source.define(toolchain, head=source.has_head_plan) as net:
         return read_network(net.trt, net.definition)
-
-
-def _read(
-    model: ModelInput,
-    weights: WeightsInput | None,
-    calibration: "Calibration | None",
-    options: Mapping[str, Any],
-    max_pixels: int | None = None,
-) -> Prepared:
-    _log.info("Reading the weights")
-    found = identify(model)
-    source = found.read(BuildOptions.parse(options, partial=found.is_rebuild), weights)
-    toolchain = resolve_toolchain(source.options)
-    source = source.settled(toolchain, found.manifest, calibration is not None)
-    return Prepared(source, toolchain, _samples(source, calibration, max_pixels), found.manifest)
 
 
 def _samples(source: Source, calibration: "Calibration | None", max_pixels: int | None) -> "Samples | None":

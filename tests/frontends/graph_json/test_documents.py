@@ -13,8 +13,7 @@ from tests.support.graphs import document, node
 from tests.support.networks import read_back_model
 from tests.support.server import cli
 from trtbuild.builder import stages as builder
-from trtbuild.builder.frontends.graph_json import json_schema
-from trtbuild.builder.frontends.graph_json.ops import OFFERED
+from trtbuild.builder.frontends.graph_json.ops import OFFERED, json_schema
 
 ROOT = Path(__file__).parents[3]
 DETECTOR = ROOT / "examples/shapes/detector.json"

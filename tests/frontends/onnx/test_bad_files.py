@@ -83,7 +83,9 @@ def test_other_formats_are_not_taken_for_onnx(tmp_path):
 
 def test_without_the_extra_the_error_says_how_to_install_it(build, monkeypatch):
     bundle, find = build(RELU), importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if "onnx" in name else find(name))
+    monkeypatch.setattr(
+        "trtbuild.core.install.find_spec", lambda name: None if "onnx" in name else find(name)
+    )
     for attempt in (lambda: build(RELU), lambda: trtbuild.load(bundle, "cpu")):
         with pytest.raises(InputError, match=r"pip install 'trtbuild\[onnx\]'"):
             attempt()

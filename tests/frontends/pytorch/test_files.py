@@ -30,7 +30,7 @@ def test_a_saved_program_is_refused_with_the_python_that_builds_it(tmp_path):
 def test_without_the_extra_the_error_says_how_to_install_it(tmp_path, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name: None if name == "onnxscript" else find(name)
+        "trtbuild.core.install.find_spec", lambda name: None if name == "onnxscript" else find(name)
     )
     for model in (torch.nn.ReLU(), folder_of(tmp_path, {"model_type": "vit"})):
         with pytest.raises(InputError, match=r"needs onnxscript. Run: pip install 'trtbuild\[models\]'"):

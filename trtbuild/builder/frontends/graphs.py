@@ -81,11 +81,8 @@ class GraphSource(Source):
             _described_outputs(self._head) if self.has_head_plan else None,
         )
 
-    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
-        return graph_network(self._lowered, toolchain)
-
-    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
-        return graph_network(self._head, toolchain)
+    def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:
+        return graph_network(self._head if head else self._lowered, toolchain)
 
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         from trtbuild.builder.verification.graphs import graph_under_test

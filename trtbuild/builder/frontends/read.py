@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from trtbuild.builder.frontends import pytorch
 from trtbuild.builder.frontends.checkpoints.containers import (
     SAVED_MODEL,
     file_head,
@@ -25,7 +24,8 @@ from trtbuild.core.bundle.text import decode_text, read_names
 from trtbuild.core.errors import InputError
 from trtbuild.core.files import read_bytes
 from trtbuild.core.heads import HEAD_FORMATS
-from trtbuild.runtime.onnx import require_extra
+from trtbuild.core.install import require_extra
+from trtbuild.runtime.onnx import LIBRARIES, require_onnx
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 ModelInput: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Bundle | Module | ExportedProgram"
 WeightsInput = str | os.PathLike[str] | Mapping[str, Any]
+_Format = Literal["checkpoint", "graph JSON", "TensorFlow", "ONNX", "stored graph", "torch", "folder"]
 # The IR version, then the tag of the producer, domain, version, description, graph, opsets or metadata.
 # A GraphDef starts with another field, a SavedModel with version 1, and safetensors with a 64-bit length.
 _ONNX = re.compile(rb"(?s)\x08[\x02-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72].(?!\0{4}).{4}")
@@ -58,9 +59,7 @@ class Identified:
         return read_manifest(self._model) if self.is_rebuild else None
 
     @cached_property
-    def _format(
-        self,
-    ) -> Literal["checkpoint", "graph JSON", "TensorFlow", "ONNX", "stored graph", "torch", "folder"]:
+    def _format(self) -> _Format:
         model = self._model
         if self.manifest:
             return "ONNX" if self.manifest.is_onnx else "stored graph"
@@ -75,9 +74,9 @@ class Identified:
             raise InputError(f"{model.name} is {SAVED_MODEL}.")
         if _ONNX.match(head := file_head(model)):
             return "ONNX"
-        return (
-            "TensorFlow" if is_frozen_graph(head) else "graph JSON" if _is_json(model, head) else "checkpoint"
-        )
+        if is_frozen_graph(head):
+            return "TensorFlow"
+        return "graph JSON" if _is_json(model, head) else "checkpoint"
 
     @property
     def needs_parser(self) -> bool:
@@ -92,11 +91,11 @@ class Identified:
     def count_nodes(self) -> int:
         """Those that a file lists, or 0 if only reading it would tell. External data is refused, unread."""
         if self._format == "graph JSON":
-            from trtbuild.builder.frontends.graph_json import read_document
+            from trtbuild.builder.frontends.graph_json.document import read_document
 
             return len(read_document(self._model).nodes)
         if self._format == "ONNX" and not self.is_rebuild:
-            require_extra()
+            require_onnx()
             from trtbuild.runtime.onnx.files import load_model
 
             return len(list(load_model(read_bytes(self._model)).graph.all_nodes()))
@@ -121,18 +120,16 @@ class Identified:
             options = inherit(old, options)
             model = model.source if isinstance(model, Bundle) else read_source(model)[1]
         if self._format == "ONNX":
-            require_extra()
+            require_onnx()
             from trtbuild.builder.frontends.onnx.read import from_onnx
 
             return from_onnx(model, options, old.options.size if old else None)
         if self.needs_parser or by_library:
-            pytorch.require_extra("A PyTorch model that is not a YOLO checkpoint")
+            require_extra("models", "A PyTorch model that is not a YOLO checkpoint", *LIBRARIES, "onnxscript")
             from trtbuild.builder.frontends.pytorch.source import from_folder, from_python, from_state_dict
 
-            reader = (
-                from_state_dict if by_library else from_folder if self._format == "folder" else from_python
-            )
-            return reader(model, options)
+            readers = {"checkpoint": from_state_dict, "folder": from_folder, "torch": from_python}
+            return readers[self._format](model, options)
         if self._format == "TensorFlow":
             from trtbuild.builder.frontends.tensorflow.source import from_frozen_graph
 
@@ -170,9 +167,8 @@ def _refuse_onnx_options(options: BuildOptions) -> None:
 
 
 def _is_json(path: Path, head: bytes) -> bool:
-    starts_like_json = decode_text(head, "replace").lstrip().startswith(("{", "[")) and not is_safetensors(
-        head
-    )
+    text = decode_text(head, "replace").lstrip()
+    starts_like_json = text.startswith(("{", "[")) and not is_safetensors(head)
     return starts_like_json or (path.suffix.lower() == ".json" and bool(head))
 
 

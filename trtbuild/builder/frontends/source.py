@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import DTypeLike
 
@@ -16,7 +16,7 @@ from trtbuild.core.bundle.manifest import Manifest, Patches, Quantization, Tenso
 from trtbuild.core.bundle.options import BuiltOptions
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.errors import InputError
-from trtbuild.core.heads.adapter import Adapter
+from trtbuild.core.heads.format import Adapter
 from trtbuild.core.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -24,9 +24,8 @@ if TYPE_CHECKING:
     from trtbuild.builder.verification.run import EngineUnderTest
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What an engine takes and gives."""
+class Signature(NamedTuple):
+    """What an engine takes and gives, as fields of its manifest."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -85,16 +84,12 @@ class Source(ABC):
         """This may run the model, so check any limit on its inputs first."""
 
     @abstractmethod
-    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]: ...
+    def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:
+        """The network to compile. With `head`, the one that ends in `Signature.head_outputs`."""
 
     @property
     def has_head_plan(self) -> bool:
-        """A source that sets `head` gives `define_head` too."""
         return self.head is not None and self.requested.get("nms", "auto") in ("auto", "kernel")
-
-    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
-        """The network that ends in `Signature.head_outputs`. With `nms=kernel`, `define` is not called."""
-        raise NotImplementedError
 
     @abstractmethod
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":

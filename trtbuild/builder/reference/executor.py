@@ -29,8 +29,6 @@ class _Step:
 class ReferenceExecutor:
     """FP16 ops compute in FP32 and round their results, as tensor cores do."""
 
-    device = "cpu"
-
     def __init__(self, graph: Graph, *, fuse: bool = False) -> None:
         """`fuse` runs each convolution and its activation as one oneDNN call, for serving."""
         self._inputs, self._outputs = graph.inputs, graph.outputs
@@ -57,9 +55,6 @@ class ReferenceExecutor:
             for value in step.last_use_of:
                 del live[value]
         return {name: live[y].numpy().copy() for name, y in self._outputs.items()}
-
-    def close(self) -> None:
-        self._steps, self._constants = [], {}
 
 
 def _tensor(array: Any) -> Tensor:

@@ -128,11 +128,8 @@ class AdaptedVerifier:
             return
         images, count, options = variants(samples.images), len(samples.images), self.manifest.options
         groups = [(rows, self.preprocess.size) for rows in [*batches, *[1] * (count - sum(batches))]]
-        groups += [
-            (1, size)
-            for size in (options.min_size, options.max_size)
-            if size and size != self.preprocess.size
-        ]
+        extremes = filter(None, (options.min_size, options.max_size))
+        groups += [(1, size) for size in extremes if size != self.preprocess.size]
         start = 0
         for rows, size in groups:
             chosen = [images[(start + row) % len(images)] for row in range(rows)]

@@ -21,12 +21,10 @@ def first_divergence(network: NetworkRecord, cases: Iterable[Outputs]) -> str:
     try:
         run = ReadBack(evaluable_part(network))
         for inputs in cases:
-            for (layer, rounded), (_, exact) in zip(
-                run.trace(inputs), run.trace(inputs, rounds=False), strict=True
-            ):
-                if fault := next(
-                    filter(None, (_fault(layer, *y) for y in zip(rounded, exact, strict=True))), None
-                ):
+            steps = zip(run.trace(inputs), run.trace(inputs, rounds=False), strict=True)
+            for (layer, rounded), (_, exact) in steps:
+                faults = (_fault(layer, *pair) for pair in zip(rounded, exact, strict=True))
+                if fault := next(filter(None, faults), None):
                     return f"The first layer that diverges in FP16 is {layer.name} ({layer.kind.lower()}): {fault}."
     except (UnknownLayerError, EvaluationError) as error:
         return f"The layer that diverges could not be found: {error}."

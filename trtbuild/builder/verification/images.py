@@ -14,7 +14,6 @@ from trtbuild.builder.passes.pipeline import as_truth, folded
 from trtbuild.builder.passes.qdq import quantize
 from trtbuild.builder.reference.executor import ReferenceExecutor
 from trtbuild.builder.samples import Samples, variants
-from trtbuild.builder.verification.decoded import comparable
 from trtbuild.builder.verification.run import Findings
 from trtbuild.builder.verification.synthetic import probe_images
 from trtbuild.core.bundle.manifest import Manifest
@@ -36,6 +35,8 @@ _FLIPS = 2
 _Size = tuple[int, int]
 _Answer = Callable[[int, _Size], Outputs]
 """The outputs for one sample at one size."""
+_LEAST_SCORE = 1e-6
+_TIED_QUERIES = 0.05
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,12 @@ class ImageVerifier:
 
     def _add(self, comparison: Comparison, actual: Outputs, expected: Outputs) -> None:
         selects = self.manifest.options.nms != "none"
-        names = self.graph.taps if selects else [name for name in expected if name != "anchors"]
         if self._is_decoded:
-            for compared in comparable(actual, expected, ranked=self._has_queries):
+            for compared in _decoded_pairs(actual, expected, ranked=self._has_queries):
                 comparison.add_tensor(*compared)
-        for name in () if self._is_decoded else names:
-            comparison.add_tensor(name, actual[name], expected[name])
+        else:
+            for name in self.graph.taps if selects else [name for name in expected if name != "anchors"]:
+                comparison.add_tensor(name, actual[name], expected[name])
         if selects:
             comparison.add_detections(actual, expected)
 
@@ -151,3 +152,27 @@ def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:
     above = class_logits > logit(options.conf)
     count = int(np.sum(above if options.multi_label else above.any(axis=2)))
     return count if options.iou < 1 else min(count, options.max_det)
+
+
+def _decoded_pairs(actual: Outputs, expected: Outputs, *, ranked: bool) -> Iterator[tuple[str, Any, Any]]:
+    """What to compare for one image, if the head makes its own corners and probabilities.
+
+    `ranked` rows are queries, which a near tie can reorder, or replace at the cut.
+    """
+    found, truth = _corners_and_logits(actual), _corners_and_logits(expected)
+    if ranked and found[0].shape == truth[0].shape and all(np.isfinite(x).all() for x in found):
+        ours, theirs = (
+            np.hstack([x / max(y.std(), 1e-6) for x, y in zip(own, truth, strict=True)])
+            for own in (found, truth)
+        )
+        gaps = np.array([np.square(ours - row).sum(axis=1) for row in theirs])
+        rows = np.argsort(gaps.min(axis=1))[: len(gaps) - int(_TIED_QUERIES * len(gaps))]
+        found, truth = [x[gaps.argmin(axis=1)[rows]] for x in found], [x[rows] for x in truth]
+    return zip(("corners", "class_logits"), found, truth, strict=True)
+
+
+def _corners_and_logits(outputs: Outputs) -> list[NDArray[Any]]:
+    """Logits show errors in low scores too. A head plan has no taps, and its `class_logits` are the scores."""
+    scores = outputs.get("class_scores", outputs["class_logits"])[0]
+    scores = scores.clip(_LEAST_SCORE, 1 - 100 * _LEAST_SCORE)
+    return [outputs["box_logits"][0], np.log(scores / (1 - scores))]

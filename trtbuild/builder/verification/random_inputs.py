@@ -34,9 +34,8 @@ def attempts(
             if x.dtype in FLOATS:
                 values = random.uniform(*(floats if x.minimum is None else FLOAT_RANGES["0.1 to 2"]), count)
             else:
-                values = random.integers(*_integer_range(x, entries.get(x.name), integers), count).astype(
-                    float
-                )
+                low, high = _integer_range(x, entries.get(x.name), integers)
+                values = random.integers(low, high, count).astype(float)
             inputs[x.name] = np.resize(values.astype(x.dtype), shape)
         yield inputs
 
@@ -46,9 +45,8 @@ def _integer_range(x: TensorInfo, entries: int | None, plainer: tuple[int, int] 
     if entries is None:
         return plainer if plainer and x.dtype != "bool" else (low, high)
     high = entries if x.dtype in INTEGERS else min(entries, high)
-    return (
-        (min(plainer[0], high - 1), min(plainer[1], high)) if plainer else (0, high)
-    )  # it may be a divisor too
+    # An index may be a divisor too.
+    return (min(plainer[0], high - 1), min(plainer[1], high)) if plainer else (0, high)
 
 
 def index_limits(graph: Graph) -> dict[str, int]:

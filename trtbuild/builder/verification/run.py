@@ -1,6 +1,7 @@
 """Run a build and its reference on the same inputs, whatever it was built from."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -17,13 +18,7 @@ from trtbuild.builder.verification.divergence import first_divergence
 from trtbuild.core.bundle.files import SELF_CHECK, Bundle, describe_file
 from trtbuild.core.bundle.manifest import Check, Manifest, TensorInfo, Verification
 from trtbuild.core.errors import DeviceError, VerificationError, listed
-from trtbuild.runtime.selfcheck.compare import (
-    Outputs,
-    Run,
-    describe_failure,
-    failures,
-    worst_of,
-)
+from trtbuild.runtime.selfcheck.compare import Outputs, Run, describe_failure, failures, worst_of
 from trtbuild.runtime.selfcheck.heads import with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, dump_probes
 from trtbuild.runtime.tensorrt.engine import Engine
@@ -39,8 +34,8 @@ _MOST_PROBES = 3
 
 @dataclass
 class Findings:
-    samples: str
-    checks: list[Check]
+    samples: str = "nothing"
+    checks: list[Check] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     """Notes that make the result inconclusive."""
     notes: list[str] = field(default_factory=list)
@@ -87,9 +82,10 @@ def verify(
 
     `network` and `head_network` are what TensorRT compiled, if no GPU here can run the plans.
     """
-    options, gpu, verifier = bundle.manifest.options, toolchain.gpu, under_test.verifier
+    manifest, gpu, verifier = bundle.manifest, toolchain.gpu, under_test.verifier
+    options = manifest.options
     arithmetic = toolchain.kit.arithmetic(options.precision, toolchain.gpu)
-    wanted = _wanted_batches(bundle.manifest)
+    wanted = _wanted_batches(manifest)
     most = options.max_batch if gpu else _affordable_batch(under_test.sizes, options.max_batch)
     batches = sorted({min(rows, most) for rows in wanted})
 
@@ -98,28 +94,23 @@ def verify(
 
     def read_back(layers: Mapping[str, Meaning] | None) -> list[Run]:
         records = [(network, taps), (head_network, {})]
-        return _as_served(
-            [ReadBack(each, layers, own).infer for each, own in records if each], bundle.manifest
-        )
+        return _as_served([ReadBack(each, layers, own).infer for each, own in records if each], manifest)
 
     with ExitStack() as stack:
         network_run = False
         try:
             layers = TF32_LAYERS if imitates else None
             runs = read_back(layers) if network else _engines(bundle, under_test, toolchain, stack)
-            (found, *of_head), network_run = (
-                [verifier.compare(run, arithmetic, batches) for run in runs],
-                not gpu,
-            )
+            found, *of_head = [verifier.compare(run, arithmetic, batches) for run in runs]
+            network_run = not gpu
         except (UnknownLayerError, EvaluationError) as error:
             if gpu or (under_test.graph and isinstance(error, EvaluationError)):
                 raise  # the lowering is ours, and wrong
             run = under_test.stand_in() if under_test.stand_in else None
-            runs, of_head = _as_served([run] if run else [], bundle.manifest), []
-            found = verifier.compare(runs[0], arithmetic, batches) if runs else Findings("nothing", [])
-            (found.doubts if isinstance(error, EvaluationError) else found.notes).insert(
-                0, _fallback(error, run)
-            )
+            runs, of_head = _as_served([run] if run else [], manifest), []
+            found = verifier.compare(runs[0], arithmetic, batches) if runs else Findings()
+            remarks = found.doubts if isinstance(error, EvaluationError) else found.notes
+            remarks.insert(0, _fallback(error, run))
         for what, each in zip(("build", "build's head plan"), (found, *of_head), strict=False):
             if failed := failures(each.checks):
                 advice = ". Try precision=fp32" if options.precision != "fp32" and under_test.stand_in else ""
@@ -137,11 +128,11 @@ def verify(
         if toolchain.may_run_tf32 and arithmetic == "fp32":
             loosest = "tf32"
             judges += [(run, loosest) for run in read_back(TF32_LAYERS)] if network_run else []
-        probes = _firm_probes(verifier.probes(loosest, most), bundle.manifest, judges, found.checks)
+        probes = _firm_probes(verifier.probes(loosest, most), manifest, judges, found.checks)
         if not probes and options.nms == "efficient" and of_head:
             # The samples may have had no detection, and then only the probes show a fault in the plugin.
-            firm = _firm_probes(verifier.probes(loosest, most), bundle.manifest, judges[1:], found.checks)
-            if failed := failures(compare_probes(firm, runs[0], bundle.manifest, arithmetic, found.checks)):
+            firm = _firm_probes(verifier.probes(loosest, most), manifest, judges[1:], found.checks)
+            if failed := failures(compare_probes(firm, runs[0], manifest, arithmetic, found.checks)):
                 heading = f"The build disagrees with {under_test.reference} on its self-check"
                 raise VerificationError(listed(heading, map(describe_failure, failed)))
 
@@ -166,11 +157,9 @@ def verify(
         notes=(*notes, *found.notes, *found.doubts),
     )
     stored = {SELF_CHECK: dump_probes(probes)} if probes else {}
-    files = bundle.manifest.files | {name: describe_file(content) for name, content in stored.items()}
-    update = {"verification": report, "files": files}
-    return dataclasses.replace(
-        bundle, manifest=bundle.manifest.model_copy(update=update), _others=bundle._others | stored
-    )
+    files = manifest.files | {name: describe_file(content) for name, content in stored.items()}
+    verified = manifest.model_copy(update={"verification": report, "files": files})
+    return dataclasses.replace(bundle, manifest=verified, _others=bundle._others | stored)
 
 
 def head_plan_is_right(bundle: Bundle, under_test: EngineUnderTest, toolchain: Toolchain) -> bool:
@@ -179,11 +168,9 @@ def head_plan_is_right(bundle: Bundle, under_test: EngineUnderTest, toolchain: T
     assert bundle.head_plan and manifest.head_outputs
     arithmetic = toolchain.kit.arithmetic(manifest.options.precision, toolchain.gpu)
     with suppress(DeviceError), ExitStack() as stack:
-        run = _opened(bundle.head_plan, manifest, manifest.head_outputs, toolchain, stack)
-        found = under_test.verifier.compare(
-            with_selection(run, manifest), arithmetic, _wanted_batches(manifest)
-        )
-        return not failures(found.checks)
+        head = _opened(manifest, toolchain, stack, bundle.head_plan, manifest.head_outputs)
+        run = with_selection(head, manifest)
+        return not failures(under_test.verifier.compare(run, arithmetic, _wanted_batches(manifest)).checks)
     return False
 
 
@@ -217,7 +204,7 @@ def _as_served(runs: list[Run], manifest: Manifest) -> list[Run]:
 
 
 def _opened(
-    plan: bytes, manifest: Manifest, outputs: Sequence[TensorInfo], toolchain: Toolchain, stack: ExitStack
+    manifest: Manifest, toolchain: Toolchain, stack: ExitStack, plan: bytes, outputs: Sequence[TensorInfo]
 ) -> Run:
     assert toolchain.gpu
     engine = Engine(plan, toolchain.kit, toolchain.gpu, manifest.inputs, outputs)
@@ -228,10 +215,7 @@ def _engines(
     bundle: Bundle, under_test: EngineUnderTest, toolchain: Toolchain, stack: ExitStack
 ) -> list[Run]:
     manifest = bundle.manifest
-
-    def opened(plan: bytes, outputs: Sequence[TensorInfo]) -> Run:
-        return _opened(plan, manifest, outputs, toolchain, stack)
-
+    opened = functools.partial(_opened, manifest, toolchain, stack)
     if not (under_test.graph and under_test.graph.taps):
         runs = [opened(bundle.plan, manifest.outputs)]
         if manifest.head_plan and bundle.head_plan and manifest.head_outputs:

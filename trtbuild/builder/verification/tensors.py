@@ -14,7 +14,7 @@ from trtbuild.builder.samples import Samples, variants
 from trtbuild.builder.verification.given import PIXEL_RANGES, image_tensor, in_batch
 from trtbuild.builder.verification.random_inputs import FLOAT_RANGES, attempts
 from trtbuild.builder.verification.run import Findings
-from trtbuild.core.bundle.manifest import Check, Manifest
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import InputError
 from trtbuild.runtime.selfcheck.compare import (
     Comparison,
@@ -39,15 +39,6 @@ Case = Iterable[Outputs]
 """Inputs to try in turn, until the reference can run on one."""
 
 
-@dataclass
-class _Trial:
-    """The outcome on one range of values."""
-
-    checks: list[Check] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    batches: set[int] = field(default_factory=set)
-
-
 @dataclass(frozen=True)
 class TensorVerifier:
     manifest: Manifest
@@ -68,20 +59,14 @@ class TensorVerifier:
         trials = {label: self._try(cases(), run, arithmetic) for label, cases in ranges.items()}
         failing = {label: trial for label, trial in trials.items() if failures(trial.checks)}
         agreeing = {label: trial for label, trial in trials.items() if trial.checks and label not in failing}
-        found = Findings(str(self.samples or "random tensors"), [])
+        found = Findings(str(self.samples or "random tensors"))
         for label, trial in failing.items():
             if not agreeing or not self._rounding_explains(trial, ranges[label](), arithmetic):
                 found.checks = trial.checks
                 found.samples += f" from {label}" * (len(trials) > 1)
                 return found
         if failing:
-            worst = {
-                label: max(failures(each.checks), key=lambda c: c.measured / c.limit)
-                for label, each in failing.items()
-            }
-            causes = " and ".join(
-                f"from {label} ({describe_failure(check)})" for label, check in worst.items()
-            )
+            causes = " and ".join(f"from {label} ({_worst(trial)})" for label, trial in failing.items())
             found.doubts.append(
                 f"The build agrees on inputs from {' and from '.join(agreeing)}, but in FP16 not on inputs {causes}. "
                 f"If the model takes those, use precision=fp32. {_ADVICE}"
@@ -119,23 +104,20 @@ class TensorVerifier:
 
     def _corners(self, most: int) -> list[tuple[Shape, ...]]:
         """The inputs' smallest, opt and largest shapes, with no batch above `most`."""
-        inputs, batched = self.manifest.inputs, self.manifest.batched_inputs
-
-        def bounded(name: str, shape: Shape) -> Shape:
-            return (min(shape[0], most), *shape[1:]) if name in batched else shape
-
-        return list(
-            dict.fromkeys(zip(*([bounded(x.name, s) for s in x.profile] for x in inputs), strict=True))
+        batched = self.manifest.batched_inputs
+        profiles = (
+            [(min(shape[0], most), *shape[1:]) if x.name in batched else shape for shape in x.profile]
+            for x in self.manifest.inputs
         )
+        return list(dict.fromkeys(zip(*profiles, strict=True)))
 
     def _ranges(self, batches: list[int]) -> dict[str, Callable[[], Iterable[Case]]]:
         """For each range of values, what makes its cases. With `rounded`, only the first runs at every shape."""
         manifest, samples, corners = self.manifest, self.samples, self._corners(batches[-1])
         inputs = manifest.inputs
         if samples and samples.tensors:
-            resized = (
-                in_batch(samples.tensors, manifest.batched_inputs, rows) for rows in batches[1:] and batches
-            )
+            sizes = batches if len(batches) > 1 else []
+            resized = (in_batch(samples.tensors, manifest.batched_inputs, rows) for rows in sizes)
             cases = [[each] for each in (*samples.tensors, *resized)]
             return {"their own range": lambda: cases}
 
@@ -158,12 +140,8 @@ class TensorVerifier:
         may_overflow = manifest.options.precision == "fp16" and any(x.dtype in FLOATS for x in inputs)
         if not (may_overflow and self.several_ranges):
             labels = labels[:1]
-        return {
-            label: functools.partial(
-                shown if samples else drawn, label, label == labels[0] or self.rounded is None
-            )
-            for label in labels
-        }
+        make, always = shown if samples else drawn, self.rounded is None
+        return {label: functools.partial(make, label, always or label == labels[0]) for label in labels}
 
     def _answer(self, case: Case, doubts: list[str]) -> tuple[Outputs, Outputs] | None:
         """The first inputs that the reference can run on, with its outputs; or else a reason in `doubts`."""
@@ -181,8 +159,8 @@ class TensorVerifier:
         doubts.append(f"The reference cannot use {kind} inputs, which {reason}. {_ADVICE}")
         return None
 
-    def _try(self, cases: Iterable[Case], run: Run, arithmetic: str) -> _Trial:
-        trial, comparison = _Trial(), Comparison(self.manifest.options, arithmetic)
+    def _try(self, cases: Iterable[Case], run: Run, arithmetic: str) -> Findings:
+        trial, comparison = Findings(), Comparison(self.manifest.options, arithmetic)
         bounded: dict[str, bool] = {}
         for inputs, expected in filter(None, (self._answer(case, trial.doubts) for case in cases)):
             actual, slack = run(inputs), self.slack(inputs, expected, TOLERANCES[arithmetic].tie)
@@ -201,10 +179,14 @@ class TensorVerifier:
         ]
         return trial
 
-    def _rounding_explains(self, trial: _Trial, cases: Iterable[Case], arithmetic: str) -> bool:
+    def _rounding_explains(self, trial: Findings, cases: Iterable[Case], arithmetic: str) -> bool:
         """Whether FP16 is about as far off without TensorRT. If not, the network or the engine is wrong."""
         if self.rounded is None:  # the file itself is in FP16
             return True
         alone = self._try(cases, self.rounded(), arithmetic).checks
         allowed = {(check.what, check.metric): _ROUNDING_SPREAD * check.measured for check in alone}
         return not failures(with_limits(trial.checks, allowed))
+
+
+def _worst(trial: Findings) -> str:
+    return describe_failure(max(failures(trial.checks), key=lambda check: check.measured / check.limit))

@@ -9,7 +9,7 @@ from trtbuild.core.bundle.older import upgraded
 from trtbuild.core.bundle.options import BuildOptions, BuiltOptions, Flavor
 from trtbuild.core.bundle.preprocess import Preprocess as Preprocess
 from trtbuild.core.bundle.tensors import Shape
-from trtbuild.core.heads.adapter import Adapter
+from trtbuild.core.heads.format import Adapter
 
 FORMAT = 3
 """What this release writes. `older.py` reads the formats before it."""

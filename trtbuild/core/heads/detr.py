@@ -2,8 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from trtbuild.core.heads.adapter import Adapter
-from trtbuild.core.heads.format import IMAGENET, DetectorFormat, RawOutputs, one_table
+from trtbuild.core.heads.format import IMAGENET, Adapter, DetectorFormat, RawOutputs, one_table
 
 
 class Detr(DetectorFormat):

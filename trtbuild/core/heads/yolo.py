@@ -4,8 +4,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trtbuild.core.heads.adapter import Adapter
-from trtbuild.core.heads.format import DetectorFormat, RawOutputs, RawRows, Tensor, Write, corners, one_table
+from trtbuild.core.heads.format import (
+    Adapter,
+    DetectorFormat,
+    RawOutputs,
+    RawRows,
+    Tensor,
+    Write,
+    corners,
+    one_table,
+)
 
 _YOLOX_STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 

@@ -1,12 +1,9 @@
-"""Load an ONNX model, and run it with ONNX Runtime. Call `require_extra` before importing these modules."""
+"""Load an ONNX model, and run it with ONNX Runtime. Call `require_onnx` before importing these modules."""
 
-import importlib.util
+from trtbuild.core.install import require_extra
 
-from trtbuild.core.errors import InputError
+LIBRARIES = ("onnx", "onnx_ir", "onnxruntime")
 
 
-def require_extra() -> None:
-    if missing := [name for name in ("onnx", "onnx_ir", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise InputError(
-            f"This is an ONNX model, which needs {' and '.join(missing)}. Run: pip install 'trtbuild[onnx]'"
-        )
+def require_onnx() -> None:
+    require_extra("onnx", "An ONNX model", *LIBRARIES)

@@ -52,9 +52,8 @@ def _tidied(proto: onnx.ModelProto) -> ir.Model:
         # A description need not be UTF-8, and a stated inner shape may be stale.
         for name in {"doc_string", "value_info"} & set(part.DESCRIPTOR.fields_by_name):
             part.ClearField(name)
-        if isinstance(part, onnx.GraphProto) and len({x.name for x in part.initializer}) < len(
-            part.initializer
-        ):
+        weights = part.initializer if isinstance(part, onnx.GraphProto) else ()
+        if len({x.name for x in weights}) < len(weights):
             raise InputError("The ONNX model is not valid: two initializers have the same name.")
     try:
         model = ir.from_proto(onnx.inliner.inline_local_functions(proto) if proto.functions else proto)

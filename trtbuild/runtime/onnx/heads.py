@@ -11,8 +11,7 @@ from trtbuild.core.bundle.head import HEAD_TENSORS, Head
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import InputError
 from trtbuild.core.heads import HEAD_FORMATS
-from trtbuild.core.heads.adapter import Adapter
-from trtbuild.core.heads.format import DetectorFormat, RawRows
+from trtbuild.core.heads.format import Adapter, DetectorFormat, RawRows
 from trtbuild.runtime.onnx.session import OnnxExecutor
 from trtbuild.runtime.onnx.writer import Writer
 from trtbuild.runtime.tensors import Outputs

@@ -1,13 +1,17 @@
 """Run a bundle's ONNX model on the CPU."""
 
 from trtbuild.core.bundle.files import Bundle
+from trtbuild.runtime.onnx.files import load_model
 from trtbuild.runtime.onnx.heads import HeadOnCpu
 from trtbuild.runtime.onnx.session import OnnxExecutor
+from trtbuild.runtime.onnx.shapes import set_input_shapes
 from trtbuild.runtime.runner import CpuRunner
 
 
 def onnx_runner(bundle: Bundle) -> CpuRunner:
-    manifest, model = bundle.manifest, OnnxExecutor.for_bundle(bundle).infer
+    manifest = bundle.manifest
+    shapes = {x.name: x.shape for x in manifest.inputs}
+    model = OnnxExecutor(set_input_shapes(load_model(bundle.source), shapes)).infer
     if not manifest.adapter:
         return CpuRunner(manifest, model)
     head = HeadOnCpu(manifest)

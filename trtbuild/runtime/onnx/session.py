@@ -2,26 +2,23 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.bundle.tensors import Shape
 from trtbuild.core.errors import InputError
 from trtbuild.runtime.onnx.division import with_safe_division
-from trtbuild.runtime.onnx.files import brief, load_model
-from trtbuild.runtime.onnx.shapes import does_not_hold, set_input_shapes
+from trtbuild.runtime.onnx.files import brief
+from trtbuild.runtime.onnx.shapes import does_not_hold
 from trtbuild.runtime.tensors import to_host
 
 _FATAL_ONLY = 4  # its errors reach us as exceptions
 
 
 class OnnxExecutor:
-    device = "cpu"
-
     def __init__(self, model: ir.Model, *, optimize: bool = True) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the library loads
         import onnxruntime
@@ -52,11 +49,6 @@ class OnnxExecutor:
                 f"cannot load it: {brief(error)}"
             ) from None
 
-    @classmethod
-    def for_bundle(cls, bundle: Bundle) -> Self:
-        shapes = {x.name: x.shape for x in bundle.manifest.inputs}
-        return cls(set_input_shapes(load_model(bundle.source), shapes))
-
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         tensors = {name: to_host(x) for name, x in inputs.items()}
         try:
@@ -73,6 +65,3 @@ class OnnxExecutor:
             except InputError as error:
                 reason = str(error).partition(": ")[2]
         raise does_not_hold(shapes, reason)
-
-    def close(self) -> None:
-        """The session's memory goes with the object."""

@@ -36,12 +36,10 @@ class Inferred:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
             # The lines after the first only follow from it.
             raise does_not_hold(shapes, str(error).partition("\n")[0][:600]) from None
-        values = ir.convenience.create_value_mapping(
-            ir.from_proto(typed).graph, include_subgraphs=False
-        ).items()
-        self.dtypes = {name: x.dtype for name, x in values if x.dtype}
+        values = ir.convenience.create_value_mapping(ir.from_proto(typed).graph, include_subgraphs=False)
+        self.dtypes = {name: x.dtype for name, x in values.items() if x.dtype}
         self.shapes = {
-            name: x.shape.numpy() for name, x in values if x.shape is not None and x.shape.is_static()
+            name: x.shape.numpy() for name, x in values.items() if x.shape is not None and x.shape.is_static()
         }
         if empty := [name for name, shape in self.shapes.items() if min(shape, default=0) < 0]:
             raise does_not_hold(shapes, f"{empty[0]!r} would have the shape {list(self.shapes[empty[0]])}")

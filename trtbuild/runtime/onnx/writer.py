@@ -1,22 +1,21 @@
 """Add nodes to an ONNX graph, in the form that its opset wants."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 _END = np.iinfo(np.int64).max
-# The opset from which each op takes these as inputs, and no longer as attributes.
-_INPUTS_SINCE = {"Slice": 10, "Unsqueeze": 13}
+_BOUNDS_AS_INPUTS = 10  # before this opset, Slice takes its bounds as attributes
 
 
 class Writer:
     """`write("Add", x, 1.0)` adds a node and returns its result. A number or a list becomes a constant."""
 
     def __init__(self, model: ir.Model, prefix: str) -> None:
-        self._graph, self.opset = model.graph, opset_of(model)
+        self._graph = model.graph
+        self.opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 0)
         taken = set(ir.convenience.create_value_mapping(model.graph))
         self._names = (name for n in itertools.count() if (name := f"{prefix}_{n}") not in taken)
         self.before: ir.Node | None = None
@@ -37,17 +36,9 @@ class Writer:
         return self("Cast", x, to=ir.DataType.FLOAT)
 
     def part(self, x: ir.Value, axis: int, start: int, end: int = _END) -> ir.Value:
-        return self._with_integers("Slice", x, starts=[start], ends=[end], axes=[axis])
-
-    def unsqueeze(self, x: ir.Value, axis: int) -> ir.Value:
-        return self._with_integers("Unsqueeze", x, axes=[axis])
-
-    def _with_integers(self, op: str, x: ir.Value, **lists: Sequence[int]) -> ir.Value:
-        return self(op, x, *lists.values()) if self.opset >= _INPUTS_SINCE[op] else self(op, x, **lists)
-
-
-def opset_of(model: ir.Model) -> int:
-    return model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 0)
+        if self.opset >= _BOUNDS_AS_INPUTS:
+            return self("Slice", x, [start], [end], [axis])
+        return self("Slice", x, starts=[start], ends=[end], axes=[axis])
 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:

@@ -12,7 +12,6 @@ from trtbuild.builder.architectures.yolo.prompts import PROMPT_NAMES
 from trtbuild.builder.frontends.checkpoints.containers import open_weights
 from trtbuild.builder.frontends.checkpoints.inert_pickle import Record, as_dict
 from trtbuild.builder.frontends.checkpoints.tensors import TensorReader, is_tensor
-from trtbuild.builder.frontends.checkpoints.transforms import read_steps
 from trtbuild.core.errors import InputError, LimitError
 
 # In order of preference: the moving average is what Ultralytics validates and predicts with.
@@ -20,6 +19,8 @@ _MODEL_KEYS = ("ema", "model", "state_dict", "model_state_dict")
 _WRAPPER_NAMES = ("module", "_orig_mod")
 _NOT_THE_MODEL = ("clip_model", "criterion")  # a text encoder and a loss, which some checkpoints keep
 _MAX_MODULES = 100_000
+_MAX_STEPS = 1000
+_ENUMS = (".InterpolationMode", ".Resampling", ".getattr")
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def _find_model(top: Any, reader: TensorReader, name: str) -> Checkpoint:
     size = next(filter(None, sizes), None)
     for candidate in [*(entries.get(key) for key in _MODEL_KEYS), top]:
         if _is_module(candidate):
-            model, tree = _unwrapped(candidate), _TreeReader(reader)
-            root, steps = tree.module(model, "", 0), read_steps(model, tree.setting)
+            model = _unwrapped(candidate)
+            root, steps = _TreeReader(reader).module(model, "", 0), _transforms(model, reader)
             size = size or as_dict(model.state.get("args")).get("imgsz")
             return Checkpoint(root, root.attrs.get("names") or _plain(names), _plain(size), steps, has_scales)
         tensors = {str(key): value for key, value in as_dict(candidate).items() if is_tensor(value)}
@@ -139,10 +140,36 @@ class _TreeReader:
             return self._reader.read(value, module.key(name)).ravel().tolist()
         return _plain(value)
 
-    def setting(self, value: Any) -> Any:
-        """Of a transform."""
-        return (
-            self._reader.read(value, "transforms").ravel()[:16].tolist()
-            if is_tensor(value)
-            else _plain(value)
-        )
+
+def _transforms(model: Record, reader: TensorReader) -> list[Step]:
+    """The model's own, as a flat list. Version 2 transforms are modules, and so are children."""
+    state = as_dict(model.state)
+    pipeline = state.get("transforms") or as_dict(state.get("_modules")).get("transforms")
+    steps: list[Step] = []
+    pending = [pipeline] if pipeline else []
+    for _ in range(_MAX_STEPS):  # a pickle can nest a pipeline in itself
+        if not pending:
+            return steps
+        step = pending.pop()
+        if (inner := _inner_steps(step)) is not None:
+            pending += reversed(inner[:_MAX_STEPS])
+        elif isinstance(step, Record):
+            steps.append(Step(step.name, {key: _setting(x, reader) for key, x in as_dict(step).items()}))
+        else:
+            steps.append(Step(type(step).__name__, {}))
+    raise LimitError(f"The model's transforms have over {_MAX_STEPS:,} steps.")
+
+
+def _inner_steps(step: Any) -> list[Any] | None:
+    if isinstance(step, Record) and step.name == "torch.nn.modules.container.Sequential":
+        return list(as_dict(as_dict(step).get("_modules")).values())
+    if isinstance(step, Record) and step.name.startswith("torchvision.") and step.name.endswith(".Compose"):
+        step = as_dict(step).get("transforms")
+    return list(step) if isinstance(step, list | tuple) else None
+
+
+def _setting(value: Any, reader: TensorReader) -> Any:
+    """As numbers and text. An enum is pickled as its class called with the value, or as `getattr` with the name."""
+    if isinstance(value, Record) and value.name.endswith(_ENUMS) and value.args:
+        value = value.args[-1]
+    return reader.read(value, "transforms").ravel()[:16].tolist() if is_tensor(value) else _plain(value)

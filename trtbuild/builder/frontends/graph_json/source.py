@@ -5,7 +5,8 @@ from typing import Any
 
 from trtbuild.builder.architectures.yolo.strides import largest_stride
 from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
-from trtbuild.builder.frontends.graph_json import Document, assemble_document, read_document
+from trtbuild.builder.frontends.graph_json.assemble import assemble_document
+from trtbuild.builder.frontends.graph_json.document import Document, read_document
 from trtbuild.builder.frontends.resolve import ImageModel, head_of, resolve_images, resolve_tensors
 from trtbuild.builder.frontends.source import Source, detector_task
 from trtbuild.core.bundle.options import BuildOptions, Needs

@@ -1,27 +1,30 @@
 """The source that an ONNX model is once its head and its preparation of images are known."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
+import onnx_ir as ir
 from pydantic import ValidationError
 
 from trtbuild.builder.compiler import Toolchain
 from trtbuild.builder.compiler.network import Network
-from trtbuild.builder.frontends.onnx.adapters import find_adapter, misfit
 from trtbuild.builder.frontends.onnx.description import Description
 from trtbuild.builder.frontends.onnx.edits import last_op
+from trtbuild.builder.frontends.onnx.nodes import maker
 from trtbuild.builder.frontends.onnx.parser import parsed_network
 from trtbuild.builder.frontends.onnx.source import OnnxSource
 from trtbuild.builder.frontends.source import Signature, class_names, detector_task
+from trtbuild.builder.graph import Shape
 from trtbuild.builder.passes.sizes import Size, Sizes
 from trtbuild.core.bundle.head import Head
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.errors import InputError
-from trtbuild.core.heads.format import DetectorFormat, OutputFormat
+from trtbuild.core.heads.format import Adapter, DetectorFormat, OutputFormat, RawOutputs
 from trtbuild.runtime.onnx.heads import BOXES, EXTRAS, PROTOTYPES, SCORES, HeadOnCpu, with_head
 
 if TYPE_CHECKING:
@@ -49,7 +52,9 @@ class OnnxImageSource(OnnxSource):
         outputs = head_outputs if head_outputs and self.options.nms == "kernel" else self.outputs
         return Signature(self.inputs, outputs, batchable, head_outputs=head_outputs)
 
-    def define_head(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+    def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:
+        if not head:
+            return super().define(toolchain)
         assert self.adapter and self.head and self.head_format
         model = with_head(self.given, self.head_format, self.adapter, self.head, self.letterbox.size)
         return parsed_network(model, toolchain, self.options.plugins != "off")
@@ -92,11 +97,11 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
     if isinstance(head_format, OutputFormat):
         notes = options.refuse(Needs.BOXES, f"only for detectors, and this model is a {head_format.name}.")
         if (classes := head_format.count_classes(shapes, last_op(source.model.graph))) is None:
-            raise misfit(description, shapes)
+            raise _misfit(description, shapes)
         selection = {}
     else:
         assert isinstance(head_format, DetectorFormat)
-        adapter, head = find_adapter(head_format, source.model.graph, description, shapes, sizes.min_size)
+        adapter, head = _find_adapter(head_format, source.model.graph, description, shapes, sizes.min_size)
         if adapter.strides and sizes.min_size != sizes.max_size:
             raise InputError(f"head={head_format.name} decodes one size. Leave out min_size and max_size.")
         notes = (
@@ -121,6 +126,43 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
     }
     kept: dict[str, Any] = {field.name: getattr(source, field.name) for field in fields(source)}
     return OnnxImageSource(**kept | changes)
+
+
+def _misfit(description: Description, shapes: Mapping[str, Shape]) -> InputError:
+    found = ", ".join(f"{name[:80]} {list(shape)}" for name, shape in list(shapes.items())[:8])
+    count = f", for {len(description.names)} class names" if description.names else ""
+    return InputError(
+        f"head={description.kind} gives {description.format.layout}. This model gives {found}{count}."
+    )
+
+
+def _find_adapter(
+    head: DetectorFormat, graph: ir.Graph, description: Description, shapes: Mapping[str, Shape], size: Size
+) -> tuple[Adapter, Head]:
+    """`shapes` are the outputs' for an input of `size`."""
+    prototypes, extra_shape = None, description.points if description.extra == "keypoints" else ()
+    if description.extra == "mask_coefficients":
+        if len(maps := [name for name, shape in shapes.items() if len(shape) == 4]) != 1:
+            raise _misfit(description, shapes)
+        prototypes, extra_shape = maps[0], shapes[maps[0]][1:2]
+    last = {str(y.name): maker(y) for y in graph.outputs}
+    outputs = RawOutputs(
+        shapes=shapes,
+        size=size,
+        ops={node.op_type for node in graph},
+        parts={name: len(x.inputs) if x and x.op_type == "Concat" else 1 for name, x in last.items()},
+        classes=len(description.names or ()),
+        extra=description.extra,
+        extra_columns=math.prod(extra_shape) if description.extra else 0,
+        corners=description.corners,
+        has_metadata=bool(description.preparation),
+    )
+    if not (adapter := head.recognise(outputs)):
+        raise _misfit(description, shapes)
+    decoded = Head(
+        extra=description.extra, extra_shape=extra_shape, end_to_end=head.end_to_end or adapter.ranked
+    )
+    return adapter.model_copy(update={"prototypes": prototypes}), decoded
 
 
 def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:

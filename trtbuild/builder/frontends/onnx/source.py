@@ -98,7 +98,7 @@ class OnnxSource(Source):
         most = self.options.max_batch
         return Signature(self.inputs, self.outputs, rows_are_independent(self.model, self.inputs, most))
 
-    def define(self, toolchain: Toolchain) -> AbstractContextManager[Network]:
+    def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:
         return parsed_network(self.given, toolchain, self.options.plugins != "off")
 
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":

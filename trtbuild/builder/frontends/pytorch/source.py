@@ -14,7 +14,6 @@ import torch
 from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
 from trtbuild.builder.frontends.onnx.description import METADATA_KEY
 from trtbuild.builder.frontends.onnx.read import from_onnx, refuse_options
-from trtbuild.builder.frontends.pytorch import require_extra
 from trtbuild.builder.frontends.pytorch.export import export_module, export_program
 from trtbuild.builder.frontends.pytorch.files import CONFIG, PROCESSOR, read_config, read_tensors, unpacked
 from trtbuild.builder.frontends.pytorch.loading import Loaded, blamed_on_input
@@ -24,6 +23,7 @@ from trtbuild.builder.passes.sizes import Size, size_range
 from trtbuild.core.bundle.notation import Side
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError
+from trtbuild.core.install import require_extra
 
 _LIBRARIES = ("torchvision", "timm")
 
@@ -51,7 +51,7 @@ def from_folder(path: Path, options: BuildOptions) -> Source:
         processor = read_config(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else None
     with blamed_on_input(f"{CONFIG} does not describe a model that can be made"):
         if config.get("model_type", "timm_wrapper") != "timm_wrapper":
-            require_extra("A Hugging Face model", "transformers", "timm", "torchvision")
+            require_extra("models", "A Hugging Face model", "transformers", "timm", "torchvision")
             from trtbuild.builder.frontends.pytorch import hugging_face
 
             loaded = hugging_face.from_config(config, processor, tensors)
@@ -85,7 +85,7 @@ def from_state_dict(weights: Path | Mapping[str, Any], options: BuildOptions) ->
 
 
 def _library(name: str) -> Any:
-    require_extra(f"A {name} model", name)
+    require_extra("models", f"A {name} model", name)
     return importlib.import_module(f"trtbuild.builder.frontends.pytorch.{name}_models")
 
 

@@ -114,10 +114,8 @@ def _blocks(
 ) -> tuple[list[int], list[int], list[int]]:
     """The block and both margins for every axis after the batch. Reading them ties nothing to their sizes."""
     require(block_shape.dtype.startswith("int") and margins.dtype.startswith("int"), "needs integers")
-    block, ends = (
-        g.integers(block_shape, "block_shape"),
-        [size.value for size in g.sizes(margins, "a margin")],
-    )
+    block = g.integers(block_shape, "block_shape")
+    ends = [size.value for size in g.sizes(margins, "a margin")]
     rest = x.rank - 1 - len(block)
     require(
         block and rest >= 0 and len(ends) == 2 * len(block) and min(block) >= 1 and min(ends) >= 0,

@@ -11,10 +11,9 @@ from trtbuild.builder.graph.window import Pads, Window
 from trtbuild.builder.ops.indexing import cropped
 from trtbuild.builder.ops.quantized import FORMATS
 from trtbuild.builder.ops.shaping import reshaped
-from trtbuild.builder.ops.sizing import multiplied
+from trtbuild.builder.ops.sizing import multiplied, resized
 from trtbuild.builder.reference.meanings.composites import COMPOSITES
 from trtbuild.builder.reference.meanings.detection import decode, detect, efficient_nms
-from trtbuild.builder.reference.meanings.sizing import resize
 
 
 def padded(x: Tensor, pads: Sequence[int], value: float) -> tuple[Tensor, tuple[int, int]]:
@@ -89,6 +88,34 @@ def deconv(
 def upsample(x: Tensor, *, factors: Sequence[int]) -> Tensor:
     size = (x.shape[2] * factors[0], x.shape[3] * factors[1])
     return functional.interpolate(x, size, mode="nearest-exact")
+
+
+def resize(
+    x: Tensor,
+    like: Tensor | None = None,
+    *,
+    mode: str,
+    coordinates: str,
+    factors: Sequence[int],
+    size: Sequence[int],
+) -> Tensor:
+    """torch's `interpolate` has neither TensorFlow's asymmetric blend nor its rounding."""
+    for axis, count in enumerate(resized((x if like is None else like).shape, factors, size), 2):
+        steps, last = torch.arange(count, dtype=torch.float32), x.shape[axis] - 1
+        if coordinates == "align_corners":
+            places = steps * (last / max(count - 1, 1))
+        else:
+            shift = 0.5 * (coordinates == "half_pixel")
+            places = (steps + shift) * ((last + 1) / count) - (shift if mode == "linear" else 0)
+        if mode == "nearest":
+            places = places + 0.5 * (coordinates == "align_corners")
+        places = places.clamp(0, last)
+        below = x.index_select(axis, places.long())
+        if mode == "linear":
+            above = x.index_select(axis, places.ceil().long())
+            below = torch.lerp(below, above, places.frac().reshape(-1, *[1] * (3 - axis)))
+        x = below
+    return x
 
 
 def div(a: Tensor, b: Tensor) -> Tensor:

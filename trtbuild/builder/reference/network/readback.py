@@ -31,8 +31,6 @@ class ReadBack:
     name to return, and the name of a tensor inside the network.
     """
 
-    device = "cpu"
-
     def __init__(
         self,
         record: NetworkRecord,
@@ -78,9 +76,6 @@ class ReadBack:
             for name in set(layer.inputs):
                 if name and self._last_use.get(name) == index:
                     del live[name]
-
-    def close(self) -> None:
-        self.layers = []
 
 
 def evaluable_part(record: NetworkRecord) -> NetworkRecord:
