@@ -46,9 +46,8 @@ class ReferenceExecutor:
         live = self._constants | {x: _tensor(to_host(inputs[name])) for name, x in self._inputs.items()}
         for step in self._steps:
             try:
-                results = step.run(
-                    *(live[x].float() if x.dtype == "float16" else live[x] for x in step.inputs)
-                )
+                operands = (live[x].float() if x.dtype == "float16" else live[x] for x in step.inputs)
+                results = step.run(*operands)
             except (RuntimeError, IndexError) as error:  # such as two inputs with different batch sizes
                 raise InputError(f"These tensors fail at {step.outputs[0].name}: {error}") from error
             _store(live, step.outputs, results)

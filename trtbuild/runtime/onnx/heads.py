@@ -69,12 +69,10 @@ class HeadOnCpu:
         self._image, self._names = image.name, [name for name in ranks if name]
         pixels = ir.val("image", ir.DataType.from_numpy(np.dtype(image.dtype)), ir.Shape([None] * 4))
         inputs = [ir.val(f"own {x}", ir.DataType.FLOAT, ir.Shape([None] * ranks[x])) for x in self._names]
-        nodes = [ir.node("Identity", [x], outputs=[ir.Value(name=f"{x.name} read")]) for x in inputs]
-        outputs = [node.outputs[0] for node in nodes]
-        graph = ir.Graph([pixels, *inputs], outputs, nodes=nodes, opset_imports={"": 17}, name="head")
+        graph = ir.Graph([pixels, *inputs], inputs, nodes=[], opset_imports={"": 17}, name="head")
         roles = ("output", "box_output", "prototypes")
         renamed = adapter.model_copy(
-            update={x: f"own {name} read" for x in roles if (name := getattr(adapter, x))}
+            update={x: f"own {name}" for x in roles if (name := getattr(adapter, x))}
         )
         bare, size = ir.Model(graph, ir_version=8), manifest.letterbox.size
         self._executor = OnnxExecutor(with_head(bare, manifest.head_format, renamed, manifest.head, size))

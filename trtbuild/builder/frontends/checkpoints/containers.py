@@ -35,9 +35,8 @@ FREEZE_IT = (
 )
 SAVED_MODEL = f"a TensorFlow SavedModel, whose weights are stored apart from its graph. {FREEZE_IT}"
 _VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
-_FROZEN_GRAPH = re.compile(
-    rb"\n%b\n%b[^\x00-\x1f]+(\x12|\Z)" % (_VARINT, _VARINT)
-)  # a node, its name, its op
+# A node, its name, its op.
+_FROZEN_GRAPH = re.compile(rb"\n%b\n%b[^\x00-\x1f]+(\x12|\Z)" % (_VARINT, _VARINT))
 _NOT_WEIGHTS = "not weights: it is"
 # What other files are, by their first bytes.
 _OTHER_BINARY = {
@@ -60,6 +59,7 @@ _OTHER_TEXT = {
     "<": f"{_NOT_WEIGHTS} an HTML or XML page, probably from a failed download. Download the file itself",
     "{": f"{_NOT_WEIGHTS} a JSON document. Graph JSON goes in model, and its tensors in weights",
 }
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, safetensors.SafetensorError)
 _FORMATS = "trtbuild reads .pt, .pth, .safetensors, .npz and pickled dicts of arrays."
 
 
@@ -114,14 +114,7 @@ def open_weights(path: Path) -> Iterator[tuple[Any, TensorReader]]:
             yield root, TensorReader(limit, storages.__getitem__)
     except InputError:
         raise
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        safetensors.SafetensorError,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{path.name} is truncated or damaged: {str(error)[:200]}.") from error
 
 
@@ -172,9 +165,8 @@ def _safetensors(content: bytes) -> dict[str, Array]:
             raise InputError(
                 f"{key} is stored as {tensor['dtype']}. Save it as float32, float16 or bfloat16."
             )
-        arrays[key] = from_bytes(tensor["data"], _SAFETENSORS_DTYPES[tensor["dtype"]]).reshape(
-            tensor["shape"]
-        )
+        values = from_bytes(tensor["data"], _SAFETENSORS_DTYPES[tensor["dtype"]])
+        arrays[key] = values.reshape(tensor["shape"])
     return arrays
 
 

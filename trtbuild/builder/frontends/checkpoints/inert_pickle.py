@@ -55,11 +55,6 @@ def _set_items(target: Any, flat: list[Any]) -> None:
             items[key] = value
 
 
-def _append(target: Any, values: list[Any]) -> None:
-    if isinstance(target, list):
-        target.extend(values)
-
-
 def load_inert(stream: IO[bytes], persistent_ids: list[Any] | None = None) -> Any:
     """Read one pickle from `stream`, adding the outside data that it refers to to `persistent_ids`.
 
@@ -99,7 +94,8 @@ def load_inert(stream: IO[bytes], persistent_ids: list[Any] | None = None) -> An
                 stack.append(since_mark)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = [stack.pop()] if name == "APPEND" else since_mark
-                _append(stack[-1], values)
+                if isinstance(stack[-1], list):
+                    stack[-1].extend(values)
             case "EMPTY_DICT" | "DICT":
                 stack.append({})
                 _set_items(stack[-1], since_mark)

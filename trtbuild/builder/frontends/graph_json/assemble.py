@@ -36,11 +36,10 @@ def assemble_document(document: Document, weights: Mapping[str, Array] | None, *
         g.scope = node.label
         inputs = [values[name] for name in node.inputs]
         try:
-            made = (
-                _add_block(g, blocks, node, inputs, own_attrs)
-                if node.op in BLOCKS
-                else _add_op(g, node, inputs, own_attrs)
-            )
+            if node.op in BLOCKS:
+                made = _add_block(g, blocks, node, inputs, own_attrs)
+            else:
+                made = _add_op(g, node, inputs, own_attrs)
         except GraphError as error:
             g.problems.append(str(error) if g.scope == node.label else f"{node.label} ({node.op}): {error}")
             break
@@ -110,29 +109,25 @@ def _weight(g: Assembly, name: str, array: Array) -> Value:
     return g.constant(converted, name=name)
 
 
-def _add_op(g: Assembly, node: NodeEntry, inputs: list[Value], attrs: dict[str, Any]) -> tuple[Value, ...]:
-    if (
-        len(attrs.get("input_sizes") or ()) == 4
-        and attrs["input_sizes"][0] in (inputs[0].profile.min or (0,))[:1]
-    ):
-        attrs = attrs | {"input_sizes": [-1, *attrs["input_sizes"][1:]]}  # so that max_batch can change it
+def _add_op(g: Assembly, node: NodeEntry, inputs: list[Value], attrs: dict[str, Any]) -> list[Value]:
+    sizes = attrs.get("input_sizes") or []
+    if len(sizes) == 4 and sizes[0] in (inputs[0].profile.min or (0,))[:1]:
+        attrs = attrs | {"input_sizes": [-1, *sizes[1:]]}  # so that max_batch can change it
     outputs = g.node(node.op, matched_integers(g, node.op, inputs), **attrs)
     if len(node.outputs) > len(outputs):
         raise GraphError(f"{node.label} ({node.op}): makes {len(outputs)} output(s), not {len(node.outputs)}")
     if any(inputs[i].data is not None and inputs[i].array.min() < 0 for i in g.ops[node.op].counts):
         raise GraphError(f"{node.label} ({node.op}): the count is negative")
-    return outputs
+    return list(outputs)
 
 
 def _add_block(
     g: Assembly, blocks: Blocks, node: NodeEntry, inputs: list[Value], attrs: dict[str, Any]
 ) -> list[Value]:
     where, earlier = f"{node.label} ({node.op})", len(g.problems)
+    image = [*g.inputs.values()][:1] if node.op == "Detect" else []
     try:
-        if any(
-            x.rank != 4 or x.shape[1] < 1
-            for x in [*inputs, *([*g.inputs.values()][:1] if node.op == "Detect" else [])]
-        ):
+        if any(x.rank != 4 or x.shape[1] < 1 for x in [*inputs, *image]):
             raise ValueError("needs NCHW inputs with a fixed number of channels")
         if g.outputs and node.op == "Detect":
             raise ValueError("a graph can have only one Detect")
@@ -162,9 +157,8 @@ def _check_detector(g: Graph, document: Document) -> None:
         problems.append(
             f"a detector's batch is an option: write 1 as its input's first size, and set max_batch={batch}"
         )
-    if not set(document.outputs) <= set(head.outputs) or any(
-        set(n.inputs) & set(head.outputs) for n in document.nodes
-    ):
+    made = set(head.outputs)
+    if not made.issuperset(document.outputs) or any(made & set(node.inputs) for node in document.nodes):
         problems.append("its outputs must be the graph's only outputs, and no node can read them")
     if problems:
         raise InputError(listed(INVALID, [f"{head.label} (Detect): {problem}" for problem in problems]))

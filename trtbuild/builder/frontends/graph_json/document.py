@@ -64,14 +64,12 @@ class Document(_Entry):
     def ordered_nodes(self) -> list[NodeEntry]:
         """In dependency order. A name that is defined twice, or a cycle, is an error."""
         makers: dict[str, int | None] = {}
-        defined = [(x.name, None) for x in self.inputs] + [
-            (y, i) for i, n in enumerate(self.nodes) for y in n.outputs
-        ]
+        defined: list[tuple[str, int | None]] = [(x.name, None) for x in self.inputs]
+        defined += [(y, index) for index, node in enumerate(self.nodes) for y in node.outputs]
         for name, index in defined:
             if name in makers:
-                raise InputError(
-                    f"{INVALID}: {'an input' if index is None else self.nodes[index].label} defines {name!r} again."
-                )
+                second = "an input" if index is None else self.nodes[index].label
+                raise InputError(f"{INVALID}: {second} defines {name!r} again.")
             makers[name] = index
         needs = {
             i: [m for x in node.inputs if (m := makers.get(x)) is not None]
@@ -119,9 +117,8 @@ def read_document(model: Path | Mapping[str, Any]) -> Document:
         return Document.model_validate(fields)
     except ValidationError as error:
         faults = {_place(fields, fault["loc"]): fault["msg"] for fault in reversed(error.errors())}
-        raise InputError(
-            listed(INVALID, [f"{place}: {fault}" for place, fault in reversed(faults.items())][:50])
-        ) from None
+        problems = [f"{place}: {fault}" for place, fault in reversed(faults.items())]
+        raise InputError(listed(INVALID, problems[:50])) from None
 
 
 def _place(fields: Any, location: tuple[Any, ...]) -> str:

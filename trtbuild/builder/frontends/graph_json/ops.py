@@ -85,9 +85,9 @@ def json_schema() -> dict[str, Any]:
     node["allOf"] = []
     for op in sorted(OFFERED):
         expected = signature(op)
-        counts = {"minItems": expected.fewest_inputs} | (
-            {"maxItems": expected.most_inputs} if expected.most_inputs else {}
-        )
+        counts = {"minItems": expected.fewest_inputs}
+        if expected.most_inputs:
+            counts["maxItems"] = expected.most_inputs
         attrs = expected.attrs.model_json_schema()
         then = {
             "properties": {"inputs": counts, "attrs": attrs},

@@ -12,12 +12,8 @@ _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 def take_planar_floats(model: ir.Model) -> str | None:
     """Images are prepared as float32 NCHW or uint8 NHWC."""
     graph, write = model.graph, Writer(model, "image")
-    if (
-        len(graph.inputs) != 1
-        or not len(graph)
-        or (old := graph.inputs[0]).shape is None
-        or len(old.shape) != 4
-    ):
+    old = graph.inputs[0] if len(graph.inputs) == 1 and len(graph) else None
+    if old is None or old.shape is None or len(old.shape) != 4:
         return None
     is_last, is_half = old.shape[3] == 3 and old.shape[1] != 3, old.dtype == ir.DataType.FLOAT16
     if not (is_half or (is_last and old.dtype == ir.DataType.FLOAT)):

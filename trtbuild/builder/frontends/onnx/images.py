@@ -62,9 +62,7 @@ class OnnxImageSource(OnnxSource):
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         from trtbuild.builder.verification.adapted import AdaptedVerifier
 
-        plain, head = super().under_test(manifest, samples), None
-        if self.adapter and self.head:
-            head = HeadOnCpu(manifest)
+        plain, head = super().under_test(manifest, samples), HeadOnCpu(manifest) if self.adapter else None
         verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, self._jumps)
         if plain.stand_in and head and manifest.plan_is_head:
             start = plain.stand_in
@@ -168,12 +166,8 @@ def _find_adapter(
 def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
     image, *others = source.inputs
     channels, top = (3, 1) if image.dtype == "uint8" else (1, 2)
-    if (
-        others
-        or image.dtype not in ("float32", "uint8")
-        or len(image.shape) != 4
-        or image.shape[channels] != 3
-    ):
+    is_image = image.dtype in ("float32", "uint8") and len(image.shape) == 4 and image.shape[channels] == 3
+    if others or not is_image:
         found = ", ".join(f"{x.name[:80]} {x.dtype} {list(x.shape)}" for x in source.inputs[:8])
         fix = " Give head, and the engine takes float32." if image.dtype == "float16" and not others else ""
         raise InputError(

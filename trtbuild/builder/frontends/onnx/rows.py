@@ -76,10 +76,8 @@ def _measure(
     graph.extend(
         [ir.node("Shape", [x], outputs=[y], name="") for x, y in zip(values, graph.outputs, strict=True)]
     )
-    executor, weights = (
-        OnnxExecutor(probe),
-        {name: tuple(x.shape.numpy()) for name, x in constants(graph).items()},
-    )
+    executor = OnnxExecutor(probe)
+    weights = {name: tuple(x.shape.numpy()) for name, x in constants(graph).items()}
     cases = {(1, 0), (2, 0), (most, 0)}
     if any(-1 in x.shape[1:] for x in inputs):
         cases |= {(2, 1), (2, 2)}
@@ -113,12 +111,7 @@ def _drops_the_batch(node: ir.Node, whole_shapes: Mapping[str, int], fixed: Cons
     return bool(picks) and ends_are_fixed and all(pick > 0 or -rank < pick < 0 for pick in picks)
 
 
-def _keeps_rows(
-    node: ir.Node,
-    batched: list[bool],
-    shapes: Mapping[str, Shape],
-    fixed: Constants,
-) -> bool:
+def _keeps_rows(node: ir.Node, batched: list[bool], shapes: Mapping[str, Shape], fixed: Constants) -> bool:
     op, only_first = node.op_type, not any(batched[1:])
     if subgraphs(node):
         return False

@@ -1,6 +1,6 @@
 """What the libraries' loaders share: a loaded model, its weights' check, and the guard around the library."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -55,11 +55,10 @@ def load_weights(module: torch.nn.Module, tensors: Tensors, name: str) -> None:
         if not key.endswith("num_batches_tracked") and (key not in given or given[key].shape != x.shape)
     ]
     refuse_misfit(name, [*faults, *(f"{key[:120]} is not expected" for key in given if key not in wanted)])
-    module.load_state_dict(
-        as_torch({k: x for k, x in given.items() if x.shape == wanted[k].shape}), strict=False
-    )
+    fitting = {key: x for key, x in given.items() if x.shape == wanted[key].shape}
+    module.load_state_dict(as_torch(fitting), strict=False)
 
 
-def refuse_misfit(name: str, faults: Iterable[str]) -> None:
-    if found := list(faults):
-        raise InputError(listed(f"The weights are not those of {name}", found, _MOST_LISTED))
+def refuse_misfit(name: str, faults: list[str]) -> None:
+    if faults:
+        raise InputError(listed(f"The weights are not those of {name}", faults, _MOST_LISTED))

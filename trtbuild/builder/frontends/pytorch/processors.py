@@ -105,10 +105,8 @@ def _difference(processor: Any, fields: Mapping[str, Any], size: Size) -> float:
         {"size": size, "stride": 1, "layout": "NCHW", "divide_by": 255, **fields}
     )
     image = synthetic_images()[0]
-    ours, theirs = (
-        preprocessed([image], preprocess)[0],
-        processor(Image.fromarray(image), return_tensors="np"),
-    )
-    if theirs["pixel_values"].shape != ours.shape:
+    ours = preprocessed([image], preprocess)[0]
+    theirs = processor(Image.fromarray(image), return_tensors="np")["pixel_values"]
+    if theirs.shape != ours.shape:
         return 255
-    return float(np.abs(theirs["pixel_values"] - ours).mean() * np.mean(preprocess.deviation) * 255)
+    return float(np.abs(theirs - ours).mean() * np.mean(preprocess.deviation) * 255)

@@ -35,24 +35,21 @@ def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None) 
     if id2label := config.get("id2label"):  # saved by transformers' wrapper
         names = [id2label[str(index)] for index in range(len(id2label))]
     unwrapped = {key.removeprefix("timm_model."): x for key, x in tensors.items()}
-    loaded = _loaded(name, arguments, settings, unwrapped, size, names)
+    loaded = from_name(name, unwrapped, size, arguments, settings, names)
     if config.get("problem_type") == "multi_label_classification":
         return loaded._replace(description=loaded.description.model_copy(update={"sigmoid": True}))
     return loaded
 
 
-def from_name(name: str, tensors: Tensors, size: Size | None) -> Loaded:
-    return _loaded(name, {}, {}, tensors, size, None)
-
-
-def _loaded(
+def from_name(
     name: str,
-    arguments: dict[str, Any],
-    own: Mapping[str, Any],
     tensors: Tensors,
     size: Size | None,
-    names: Any,
+    arguments: Mapping[str, Any] = {},
+    own: Mapping[str, Any] = {},
+    names: Any = None,
 ) -> Loaded:
+    """A folder's config gives the rest: the constructor's `arguments`, its `own` settings and the classes' `names`."""
     if not has_model(name):
         raise InputError(
             f"timm {timm.__version__} has no architecture {name!r}. Check the name, or upgrade timm."

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from trtbuild.builder.frontends.tensorflow.graphdef import NodeDef
-from trtbuild.builder.frontends.tensorflow.ops import CONVERTERS, converts
 from trtbuild.builder.frontends.tensorflow.shaping import without_axes
-from trtbuild.builder.frontends.tensorflow.tracing import Tracer, axis_of
+from trtbuild.builder.frontends.tensorflow.tracing import CONVERTERS, Tracer, axis_of, converts
 from trtbuild.builder.graph import Value
 from trtbuild.builder.graph.types import FLOATS, require
 
@@ -24,6 +23,7 @@ _LONGEST_PRODUCT = 64
 CONVERTERS.update(
     dict.fromkeys(_UNARY, lambda g, node, x: g.op(node.op.lower(), x)),
     **dict.fromkeys(_BINARY, lambda g, node, a, b: g.op(_BINARY[node.op], a, b)),
+    AddN=lambda g, node, first, *others: functools.reduce(g.add, others, first),
     Cast=lambda g, node, x: g.cast(x, node.dtype("DstT")),
     ClipByValue=lambda g, node, x, low, high: g.op("maximum", g.op("minimum", x, high), low),
     Elu=lambda g, node, x: _elu(g, x, 1),
@@ -49,11 +49,6 @@ def mul(g: Tracer, node: NodeDef, a: Value, b: Value) -> Value:
         if (gate := g.producer(other)) and gate.op == "sigmoid" and gate.inputs[0] is x:
             return g.op("silu", x)
     return g.mul(a, b)
-
-
-@converts("AddN")
-def add_n(g: Tracer, node: NodeDef, first: Value, *others: Value) -> Value:
-    return functools.reduce(g.add, others, first)
 
 
 @converts("FloorDiv")

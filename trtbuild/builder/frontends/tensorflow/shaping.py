@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from trtbuild.builder.frontends.tensorflow.graphdef import NodeDef
-from trtbuild.builder.frontends.tensorflow.ops import CONVERTERS, converts
-from trtbuild.builder.frontends.tensorflow.tracing import Size, Tracer, axis_of
+from trtbuild.builder.frontends.tensorflow.tracing import CONVERTERS, Size, Tracer, axis_of, converts
 from trtbuild.builder.graph import Value
 from trtbuild.builder.graph.types import require
 
@@ -27,6 +26,7 @@ CONVERTERS.update(
     ExpandDims=lambda g, node, x, axis: g.op("unsqueeze", x, axis=g.axis(axis, x.rank + 1)),
     IdentityN=lambda g, node, *tensors: tensors,
     Rank=lambda g, node, x: g.constant(x.rank, "int32"),
+    Tile=lambda g, node, x, multiples: _tiled(g, x, g.integers(multiples, "multiples", x.rank)),
 )
 
 
@@ -68,11 +68,6 @@ def fill(g: Tracer, node: NodeDef, dims: Value, value: Value) -> Value:
     if 0 in sizes:
         return g.constant(np.zeros(sizes), value.dtype)
     return _tiled(g, g.reshape(value, *[1] * len(sizes)), sizes)
-
-
-@converts("Tile")
-def tile(g: Tracer, node: NodeDef, x: Value, multiples: Value) -> Value:
-    return _tiled(g, x, g.integers(multiples, "multiples", x.rank))
 
 
 def _tiled(g: Tracer, x: Value, multiples: Sequence[int]) -> Value:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtbuild.builder.frontends.tensorflow.graphdef import NodeDef
-from trtbuild.builder.frontends.tensorflow.ops import converts
 from trtbuild.builder.frontends.tensorflow.shaping import without_axes
-from trtbuild.builder.frontends.tensorflow.tracing import Tracer, axis_of
+from trtbuild.builder.frontends.tensorflow.tracing import Tracer, axis_of, converts
 from trtbuild.builder.graph import Value
 from trtbuild.builder.graph.types import require
 

@@ -14,9 +14,8 @@ from trtbuild.builder.frontends.source import Source
 from trtbuild.builder.frontends.tensorflow import arithmetic, slicing  # noqa: F401 (they register their ops)
 from trtbuild.builder.frontends.tensorflow.graphdef import NodeDef, Port, parse_nodes
 from trtbuild.builder.frontends.tensorflow.inputs import describe_input
-from trtbuild.builder.frontends.tensorflow.ops import CONVERTERS
 from trtbuild.builder.frontends.tensorflow.order import in_order, loose_ends, named_ports
-from trtbuild.builder.frontends.tensorflow.tracing import Tracer
+from trtbuild.builder.frontends.tensorflow.tracing import CONVERTERS, Tracer
 from trtbuild.builder.frontends.tensorflow.windows import dilated_convolution
 from trtbuild.builder.graph import Graph, GraphError, Value, prune, rewrite
 from trtbuild.builder.graph.types import require

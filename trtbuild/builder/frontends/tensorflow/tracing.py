@@ -5,8 +5,8 @@ literal. Where it has to, a `require_size` node makes another size an error inst
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from trtbuild.core.files import MIB
 Axis = tuple[Value, int]
 _MOST_TRACED = 64  # entries: shape arithmetic works on short vectors
 _MOST_FACTORS = 8
+_LARGEST_FOLDED_PRODUCT = 1 << 32  # multiply-adds
+Converter = Callable[..., Value | Sequence[Value]]
+"""Adds one of TensorFlow's ops. It takes the `Tracer`, the node and its operands."""
+Registered = TypeVar("Registered", bound=Converter)
+CONVERTERS: dict[str, Converter] = {}
 
 
 class Size(NamedTuple):
@@ -39,9 +44,6 @@ class Size(NamedTuple):
 
     def times(self, factor: int) -> "Size":
         return self._replace(value=self.value * factor)
-
-
-_LARGEST_FOLDED_PRODUCT = 1 << 32  # multiply-adds
 
 
 class Tracer(Graph):
@@ -190,3 +192,11 @@ def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise GraphError(f"axis {axis} is outside a tensor of {rank} axes")
     return axis % rank
+
+
+def converts(*ops: str) -> Callable[[Registered], Registered]:
+    def register(function: Registered) -> Registered:
+        CONVERTERS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register

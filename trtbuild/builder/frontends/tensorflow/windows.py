@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from trtbuild.builder.frontends.tensorflow.graphdef import NodeDef
-from trtbuild.builder.frontends.tensorflow.ops import converts
 from trtbuild.builder.frontends.tensorflow.shaping import readable
-from trtbuild.builder.frontends.tensorflow.tracing import Size, Tracer
+from trtbuild.builder.frontends.tensorflow.tracing import Size, Tracer, converts
 from trtbuild.builder.graph import Value
 from trtbuild.builder.graph.types import require
 from trtbuild.builder.ops.tensorflow import ONES, adjoint_shape, spatial, window_of

@@ -49,10 +49,8 @@ def _taps(
         written, read = [], []
         for axis, stride in enumerate(window.strides):
             shift = tap[axis] * window.dilations[axis] - pads[axis]
-            first, last = (
-                max(-(shift // stride), 0),
-                min((size[axis] - 1 - shift) // stride, outputs[axis] - 1),
-            )
+            first = max(-(shift // stride), 0)
+            last = min((size[axis] - 1 - shift) // stride, outputs[axis] - 1)
             written.append(slice(first, last + 1))
             read.append(slice(first * stride + shift, last * stride + shift + 1, stride))
         if all(span.start < span.stop for span in written):
@@ -72,19 +70,16 @@ def dilation2d(
 def convolution(op: str, data: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     """One matrix product for each tap, in NHWC. The adjoint walks the same taps the other way."""
     window, is_adjoint = window_of(filter.shape, attrs), op.endswith("BackpropInput")
-    shape = (
-        adjoint_shape(window, data.shape, filter.shape[2], attrs["input_sizes"])
-        if is_adjoint
-        else window.to_nchw(data.shape)
-    )
-    batch, channels, *size = shape
+    if is_adjoint:
+        batch, channels, *size = adjoint_shape(window, data.shape, filter.shape[2], attrs["input_sizes"])
+    else:
+        batch, channels, *size = window.to_nchw(data.shape)
     if op.startswith("Depthwise"):
         filter = filter.reshape(*window.kernel, 1, -1)
     groups = channels // filter.shape[2]
     matrices = torch.unflatten(filter, 3, (groups, -1))
-    data = torch.unflatten(
-        data if window.data_format == "NHWC" else data.permute(0, 2, 3, 1), 3, (groups, -1)
-    )
+    data = data if window.data_format == "NHWC" else data.permute(0, 2, 3, 1)
+    data = torch.unflatten(data, 3, (groups, -1))
     tail = (
         (*size, groups, filter.shape[2]) if is_adjoint else (*window.output_size(size), *matrices.shape[3:])
     )

@@ -27,9 +27,8 @@ def _decoded(
         return [torch.cat([centres - half, centres + half], -1), angles]
     if extra == "keypoints":
         offsets = extras[0][..., :2] if direct else 2 * extras[0][..., :2] - 0.5
-        extras = [
-            torch.cat([centres[:, None] + offsets * strides[:, None], extras[0][..., 2:].sigmoid()], -1)
-        ]
+        points = centres[:, None] + offsets * strides[:, None]
+        extras = [torch.cat([points, extras[0][..., 2:].sigmoid()], -1)]
     return [torch.cat([centres - before, centres + after], -1), *extras]
 
 

@@ -118,18 +118,14 @@ def resize(
     return x
 
 
-def div(a: Tensor, b: Tensor) -> Tensor:
-    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
-
-
 def reshape_from(x: Tensor, *likes: Tensor, shape: Sequence[int], factors: Sequence[Sequence[int]]) -> Any:
     return reshaped(x, shape=multiplied(shape, factors, [like.shape for like in likes]))
 
 
 def slice_(x: Tensor, *, axis: int, start: int, size: int, step: int) -> Tensor:
-    return (
-        x.narrow(axis, start, size) if step == 1 else x.index_select(axis, start + step * torch.arange(size))
-    )
+    if step == 1:
+        return x.narrow(axis, start, size)
+    return x.index_select(axis, start + step * torch.arange(size))
 
 
 def pad(x: Tensor, *, before: Sequence[int], after: Sequence[int], value: float) -> Tensor:
@@ -139,12 +135,10 @@ def pad(x: Tensor, *, before: Sequence[int], after: Sequence[int], value: float)
 
 def gather(x: Tensor, indices: Tensor, *, axis: int, batched: bool) -> Tensor:
     if batched:
-        return torch.stack(
-            [gather(item, own, axis=axis - 1, batched=False) for item, own in zip(x, indices, strict=True)]
-        )
-    return x.index_select(axis, indices.flatten()).reshape(
-        x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
-    )
+        rows = zip(x, indices, strict=True)
+        return torch.stack([gather(*row, axis=axis - 1, batched=False) for row in rows])
+    picked = x.index_select(axis, indices.flatten())
+    return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
 def top_k(x: Tensor, *, k: int, axis: int) -> list[Tensor]:
@@ -173,7 +167,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "decode": decode,
     "deconv": deconv,
     "detect": detect,
-    "div": div,
+    "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "efficient_nms": efficient_nms,
     "elu": lambda x, *, alpha: functional.elu(x, alpha),
     "equal": torch.eq,

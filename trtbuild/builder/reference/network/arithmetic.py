@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtbuild.builder.reference.network.record import Layer, UnknownLayerError
-from trtbuild.builder.reference.network.registry import Meaning, along, axes_of, choose, means, weights
+from trtbuild.builder.reference.network.registry import (
+    MEANINGS,
+    Meaning,
+    along,
+    axes_of,
+    choose,
+    means,
+    weights,
+)
 
 _ELEMENTWISE: dict[str, Meaning] = {
     "SUM": torch.add, "SUB": torch.sub, "PROD": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum,
@@ -47,32 +55,21 @@ _REDUCTIONS: dict[str, Meaning] = {
     "AVG": lambda x, axis, keep: (x if x.is_floating_point() else x.double()).mean(axis, keep),
 }  # fmt: skip
 
+MEANINGS.update(
+    ACTIVATION=lambda layer, x: choose(layer, layer.type, _ACTIVATIONS)(x, layer.alpha, layer.beta),
+    DEQUANTIZE=lambda layer, x, scales, zero=None: x.float() * _steps(layer, x, scales),
+    EINSUM=lambda layer, *operands: torch.einsum(layer.equation, *operands),
+    PARAMETRIC_RELU=lambda layer, x, slopes: torch.where(x < 0, x * slopes, x),
+    SELECT=lambda layer, condition, a, b: torch.where(condition, a, b),
+    UNARY=lambda layer, x: choose(layer, layer.op, _UNARY)(x),
+)
+
 
 @means("ELEMENTWISE")
 def elementwise(layer: Layer, a: Tensor, b: Tensor) -> Any:
     if a.ndim != b.ndim:
         raise ValueError(f"its inputs have ranks {a.ndim} and {b.ndim}")
     return choose(layer, layer.op, _ELEMENTWISE)(a, b)
-
-
-@means("UNARY")
-def unary(layer: Layer, x: Tensor) -> Any:
-    return choose(layer, layer.op, _UNARY)(x)
-
-
-@means("ACTIVATION")
-def activation(layer: Layer, x: Tensor) -> Any:
-    return choose(layer, layer.type, _ACTIVATIONS)(x, layer.alpha, layer.beta)
-
-
-@means("PARAMETRIC_RELU")
-def parametric_relu(layer: Layer, x: Tensor, slopes: Tensor) -> Tensor:
-    return torch.where(x < 0, x * slopes, x)
-
-
-@means("SELECT")
-def select(layer: Layer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(condition, a, b)
 
 
 @means("SCALE")
@@ -137,11 +134,6 @@ def matrix_multiply(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     return (a @ b).squeeze([axis for axis, op in ((-2, layer.op0), (-1, layer.op1)) if op == "VECTOR"])
 
 
-@means("EINSUM")
-def einsum(layer: Layer, *operands: Tensor) -> Tensor:
-    return torch.einsum(layer.equation, *operands)
-
-
 def _steps(layer: Layer, x: Tensor, scales: Tensor) -> Tensor:
     if scales.ndim > 1 and scales.numel() > 1:
         raise UnknownLayerError(f"{layer.kind} (in blocks)")
@@ -154,8 +146,3 @@ def quantize(layer: Layer, x: Tensor, scales: Tensor, zero: Tensor | None = None
     levels, dtype = x / _steps(layer, x, scales), layer.outputs[0].dtype
     low, high = choose(layer, dtype, {"INT8": (-128, 127), "FP8": (-448, 448)})
     return (levels.round() if dtype == "INT8" else levels).clamp(low, high)
-
-
-@means("DEQUANTIZE")
-def dequantize(layer: Layer, x: Tensor, scales: Tensor, zero: Tensor | None = None) -> Tensor:
-    return x.float() * _steps(layer, x, scales)

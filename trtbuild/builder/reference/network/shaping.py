@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trtbuild.builder.reference.network.record import Layer, UnknownLayerError
-from trtbuild.builder.reference.network.registry import Meaning, along, choose, means, weights
+from trtbuild.builder.reference.network.registry import MEANINGS, Meaning, along, choose, means, weights
 
 # Where each of a slice's modes reads, for an index on an axis of `size` entries.
 _SAMPLING: dict[str, Meaning] = {
@@ -18,14 +18,16 @@ _SAMPLING: dict[str, Meaning] = {
     "REFLECT": lambda index, size: size - 1 - (index % max(2 * size - 2, 1) - (size - 1)).abs(),
 }
 
+MEANINGS.update(
+    dict.fromkeys(("CAST", "IDENTITY"), lambda layer, x: x),
+    CONCATENATION=lambda layer, *parts: torch.cat(parts, layer.axis),
+    SHAPE=lambda layer, x: torch.tensor(x.shape, dtype=torch.int64),
+    SQUEEZE=lambda layer, x, axes: x.squeeze(axes.reshape(-1).tolist()),
+)
+
 
 def _given(tensor: Tensor | None, setting: Any) -> Any:
     return setting if tensor is None else tensor.tolist()
-
-
-@means("CAST", "IDENTITY")
-def identity(layer: Layer, x: Tensor) -> Tensor:
-    return x
 
 
 @means("CONSTANT")
@@ -45,16 +47,6 @@ def fill(
     return y
 
 
-@means("SHAPE")
-def shape_of(layer: Layer, x: Tensor) -> Tensor:
-    return torch.tensor(x.shape, dtype=torch.int64)
-
-
-@means("CONCATENATION")
-def concatenation(layer: Layer, *parts: Tensor) -> Tensor:
-    return torch.cat(parts, layer.axis)
-
-
 @means("SHUFFLE")
 def shuffle(layer: Layer, x: Tensor, shape: Tensor | None = None) -> Tensor:
     x = x.permute(layer.first_transpose[: x.ndim])
@@ -62,11 +54,6 @@ def shuffle(layer: Layer, x: Tensor, shape: Tensor | None = None) -> Tensor:
         copied = layer.zero_is_placeholder
         x = x.reshape([x.shape[axis] if size == 0 and copied else size for axis, size in enumerate(sizes)])
     return x.permute(layer.second_transpose[: x.ndim])
-
-
-@means("SQUEEZE")
-def squeeze(layer: Layer, x: Tensor, axes: Tensor) -> Tensor:
-    return x.squeeze(axes.reshape(-1).tolist())
 
 
 @means("UNSQUEEZE")
