@@ -11,6 +11,7 @@ from tests.support import shapes
 from tests.support.detections import assert_finds, json_rows
 from tests.support.server import Server
 from trtbuild.core.bundle.files import describe_file
+from trtbuild_api.service.jobs.uploaded import usable_bundle
 from trtbuild_api.service.store.bundles import zipped
 
 pytestmark = pytest.mark.gpu
@@ -67,6 +68,27 @@ def test_a_damaged_plan_is_rebuilt(server, files, has_its_hash, reason):
         server, files | {"model.engine": b"damaged", "manifest.json": json.dumps(manifest).encode()}
     )
     assert (build["as_uploaded"], reason in log, plan != b"damaged") == (False, True, True)
+
+
+def test_a_manifest_with_too_few_names_is_rebuilt(server, files):
+    manifest = json.loads(files["manifest.json"]) | {"names": ["one"]}
+    build, log, _ = upload(server, files | {"manifest.json": json.dumps(manifest).encode()}, name="edited")
+    assert (build["as_uploaded"], "do not fit the model" in log) == (False, True)
+    assert server.predict("edited", shapes.encode(IMAGE)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [("task", "do not fit"), ("targets", "do not fit"), ("files", "lacks selfcheck.safetensors")],
+)
+def test_a_bundle_that_is_not_what_its_manifest_says_is_not_taken(files, tmp_path, caplog, edit, reason):
+    manifest = json.loads(files["manifest.json"])
+    listed = manifest["files"] | {"selfcheck.safetensors": describe_file(b"lost").model_dump()}
+    manifest[edit] = {"task": "pose", "targets": [], "files": listed}[edit]
+    (path := tmp_path / "a.zip").write_bytes(zipped(files | {"manifest.json": json.dumps(manifest).encode()}))
+    with caplog.at_level("INFO"):
+        assert usable_bundle(path, {}, [], "cpu", "detect", len(shapes.NAMES)) is None
+    assert reason in caplog.text
 
 
 def test_an_operator_can_refuse_to_run_uploaded_plans(files, tmp_path):

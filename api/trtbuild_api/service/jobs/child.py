@@ -13,7 +13,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import trtbuild
 from trtbuild import TrtbuildError
 from trtbuild.runtime.tensorrt.flavors import each_warning_once
 from trtbuild_api.service.jobs.dataset import check_archive
@@ -43,7 +42,7 @@ def _wait_for_turn(job: JobFolder) -> None:
 @each_warning_once()
 def _build(job: JobFolder, order: dict[str, Any]) -> None:
     from trtbuild.builder.limits import check_build
-    from trtbuild.builder.stages import build_prepared
+    from trtbuild.builder.stages import build_prepared, prepare
 
     (model,), calibration = job.uploads("model"), job.uploads("calibration") or None
     weights, options = next(iter(job.uploads("weights")), None), order["options"]
@@ -51,17 +50,16 @@ def _build(job: JobFolder, order: dict[str, Any]) -> None:
     # The parent's environment, which holds the limits, is ours too.
     prepared = check_build(Limits(), model, weights, calibration, options) if is_unchecked else None
     _wait_for_turn(job)
+    prepared = prepared or prepare(model, weights, calibration, options)
     if given is not None:
         from trtbuild_api.service.jobs.uploaded import usable_bundle
 
-        if bundle := usable_bundle(model, options, given, order["device"]):
+        task, classes = prepared.source.task, len(prepared.source.options.names or ())
+        if bundle := usable_bundle(model, options, given, order["device"], task, classes):
             bundle.save(job.bundle)
             job.as_uploaded.touch()
             return
-    if prepared:
-        build_prepared(prepared).save(job.bundle)
-    else:
-        trtbuild.build(model, weights=weights, calibration=calibration, **options).save(job.bundle)
+    build_prepared(prepared).save(job.bundle)
 
 
 def _evaluate(job: JobFolder, order: dict[str, Any]) -> None:

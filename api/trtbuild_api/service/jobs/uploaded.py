@@ -7,6 +7,7 @@ from typing import Any
 
 import trtbuild
 from trtbuild import BuildOptions, Bundle, InputError, TrtbuildError
+from trtbuild.core.bundle.files import read_manifest
 from trtbuild.runtime.device.gpu import select_gpus
 from trtbuild_api.service.targets import serves
 
@@ -14,12 +15,19 @@ _log = logging.getLogger("trtbuild.build")
 
 
 def usable_bundle(
-    upload: Path, options: Mapping[str, Any], given: Sequence[str], device: str
+    upload: Path, options: Mapping[str, Any], given: Sequence[str], device: str, task: str, classes: int
 ) -> Bundle | None:
-    """The bundle, if its hashes are right, it has the `given` options, and it loads. Otherwise the log says why not."""
+    """The bundle, if it is whole, it has the `given` options, and it loads. Otherwise the log says why not.
+
+    `task` and `classes` are those of the model inside. No hash covers the manifest, which must agree with them.
+    """
     try:
         bundle = Bundle.open(upload)
         manifest, asked = bundle.manifest, BuildOptions.parse(options, partial=True)
+        if missing := sorted(read_manifest(upload).files.keys() - manifest.files.keys()):
+            raise InputError(f"It lacks {', '.join(missing)}.")
+        if (manifest.task, len(manifest.names)) != (task, classes) or not manifest.targets:
+            raise InputError("The task, names or targets in its manifest do not fit the model.")
         target = "portable" if manifest.targets[1:] else manifest.targets[0]
         built = dict(manifest.options) | {"flavor": manifest.flavor, "target": target}
         if changed := [name for name in given if getattr(asked, name) != built[name]]:
