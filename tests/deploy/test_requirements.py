@@ -55,6 +55,11 @@ def test_the_runtime_has_all_of_the_library_but_building_and_evaluation():
     assert {x for x in included.values() if x.startswith("trtbuild/")} == {f"trtbuild/{x}" for x in names}
 
 
+def test_the_sdist_has_the_wheels_packages_and_none_of_the_clients_links_to_them():
+    targets = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]
+    assert targets["sdist"]["only-include"] == [x.partition("/")[0] for x in targets["wheel"]["packages"]]
+
+
 def test_cuda_12_replaces_each_package_that_is_built_for_cuda_13_and_leaves_nvjpeg_out():
     old, new = (
         [Requirement(line) for line in in_the_image(FLAVOR="tensorrt", CUDA=cuda).stdout.splitlines()]
