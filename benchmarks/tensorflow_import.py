@@ -9,7 +9,7 @@ import numpy as np
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from benchmarks.common import Ratio
-from trtbuild.builder.compiler import open_network, toolkit
+from trtbuild.builder.compiler import graph_network, resolve_toolchain
 from trtbuild.builder.frontends.read import read_model
 from trtbuild.builder.graph.storage import dump_graph
 from trtbuild.builder.ops import load_graph
@@ -59,9 +59,10 @@ def _steps(path: Path) -> dict[str, float]:
     graph = source.graph
     assert graph
     lowered = for_tensorrt(graph, source.options)
+    toolchain = resolve_toolchain(BuildOptions(flavor="rtx", target="portable"))
 
     def define() -> None:
-        with open_network(lowered, toolkit("rtx")):
+        with graph_network(lowered, toolchain):
             pass
 
     return {

@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 import trtbuild
 from tests.support import shapes
-from trtbuild.builder.compiler import Toolkit
 from trtbuild.runtime.device import gpu
 from trtbuild.runtime.tensorrt import flavors
+from trtbuild.runtime.tensorrt.flavors import Toolkit
 from trtbuild_api.cli import app
 
 ROUTE = r"\(r550, CUDA 12.4\) is too old .* need r580 or later.* --cuda 12 .*--build-arg CUDA=12"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import yaml
 
-from trtbuild.builder.compiler import compile_graph, open_network, resolve_toolchain
+from trtbuild.builder.compiler import compile_graph, graph_network, resolve_toolchain
 from trtbuild.builder.frontends.read import read_model
 from trtbuild.builder.passes.pipeline import for_tensorrt
 from trtbuild.builder.reference.executor import ReferenceExecutor
@@ -145,7 +145,7 @@ def run_both(source, batch, *, build=False):
     graph, inputs = for_tensorrt(source.graph, source.options), {"images": batch.numpy()}
     toolchain = resolve_toolchain(BuildOptions(flavor="rtx", target="sm89"))
     assert not build or compile_graph(graph, toolchain)
-    with open_network(graph, toolchain.kit) as net:
+    with graph_network(graph, toolchain) as net:
         network = ReadBack(read_network(net.trt, net.definition)).infer(inputs)
     return ReferenceExecutor(source.graph).infer(inputs), network
 

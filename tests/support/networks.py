@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 import trtbuild
-from trtbuild.builder.compiler import compile_graph, open_network, resolve_toolchain, toolkit
+from trtbuild.builder.compiler import compile_graph, graph_network, resolve_toolchain
 from trtbuild.builder.compiler.plan import load_graph_plan
 from trtbuild.builder.ops import load_graph
 from trtbuild.builder.passes.pipeline import for_tensorrt
@@ -19,7 +19,7 @@ from trtbuild.runtime.runner import CpuRunner
 def run_read_back(graph, *input_sets):
     toolchain = resolve_toolchain(BuildOptions(flavor="rtx", target="sm89"))
     assert compile_graph(graph, toolchain)
-    with open_network(graph, toolchain.kit) as net:
+    with graph_network(graph, toolchain) as net:
         return list(map(ReadBack(read_network(net.trt, net.definition)).infer, input_sets))
 
 
@@ -41,13 +41,13 @@ def assert_outputs_close(actual, expected, tolerance=1e-5):
         )
 
 
-@contextmanager
+def rtx_network(graph):
+    return graph_network(graph, resolve_toolchain(BuildOptions(flavor="rtx", target="sm89")))
+
+
 def network_of(bundle):
-    with open_network(
-        for_tensorrt(load_graph(bundle.source), bundle.manifest.options, bundle.manifest.quantization),
-        toolkit("rtx"),
-    ) as net:
-        yield net
+    manifest = bundle.manifest
+    return rtx_network(for_tensorrt(load_graph(bundle.source), manifest.options, manifest.quantization))
 
 
 def without_head_plan(manifest):

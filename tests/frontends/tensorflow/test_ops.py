@@ -9,8 +9,7 @@ from torch.nn import functional
 
 from tests.support.graphdefs import Frozen, weights
 from tests.support.graphs import check_everywhere, read
-from tests.support.networks import assert_outputs_close, run_reference
-from trtbuild.builder.compiler import open_network, toolkit
+from tests.support.networks import assert_outputs_close, rtx_network, run_reference
 from trtbuild.builder.frontends.resolve import resolve_tensors
 from trtbuild.builder.graph.storage import dump_graph
 from trtbuild.builder.ops import load_graph
@@ -213,7 +212,7 @@ def test_bias_and_both_batch_norms_fold_into_the_convolutions(tmp_path, run_netw
     large = enlarged(middle, FILTER[..., :1].reshape(3, 3, 1, 4), groups=4)[:, :-1, :-1]
     expected = [{"y": 1 - normalised(large, VECTOR, variance)}]
     lowered = check_everywhere(run_network, tf.save(tmp_path), None, {"x": SMALL}, expected=expected)
-    with open_network(lowered, toolkit("rtx")) as net:
+    with rtx_network(lowered) as net:
         kinds = Counter(kind for kind, _ in layers_of(net.trt, net.definition) if kind != "IDENTITY")
     assert kinds == {"SHUFFLE": 2, "CONVOLUTION": 1, "ACTIVATION": 1, "DECONVOLUTION": 1}
 

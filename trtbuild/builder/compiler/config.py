@@ -1,8 +1,9 @@
-"""The builder's settings for one build."""
+"""The builder's settings for one build, and its cache of timings."""
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from trtbuild.builder.compiler.network import Network
@@ -10,7 +11,7 @@ from trtbuild.builder.compiler.progress import make_monitor
 from trtbuild.builder.compiler.targets import Toolchain, rtx_targets
 from trtbuild.builder.graph import Shape
 from trtbuild.core.errors import InputError
-from trtbuild.core.files import MIB
+from trtbuild.core.files import MIB, cache_dir, read_cached, write_cached
 from trtbuild.runtime.tensorrt.flavors import WORKSPACE_VARIABLE
 
 Profiles = Mapping[str, Sequence[Shape]]
@@ -60,3 +61,20 @@ def _workspace_bytes(toolchain: Toolchain) -> int | None:
     if toolchain.gpu and toolchain.kit.flavor == "tensorrt":  # RTX times nothing
         return toolchain.gpu.memory_bytes // 3  # the service gives half to loaded engines
     return None
+
+
+@contextmanager
+def timing_cache(config: Any, toolchain: Toolchain) -> Iterator[None]:
+    """Keep on disk, for the next build, the timings of kernels that `tensorrt` measures in this one."""
+    if toolchain.kit.flavor != "tensorrt":  # RTX times nothing, and a cache would make it need a GPU
+        yield
+        return
+    # Timings hold only for the builder settings that they were taken with.
+    name = f"{toolchain.kit.version}-{toolchain.targets[0]}" + "-any-model" * toolchain.suits_other_models
+    path = cache_dir() / "timing" / name
+    cache = config.create_timing_cache(read_cached(path))
+    if cache is None or not config.set_timing_cache(cache, False):
+        cache = config.create_timing_cache(b"")
+        config.set_timing_cache(cache, False)
+    yield
+    write_cached(path, bytes(config.get_timing_cache().serialize()))

@@ -1,24 +1,28 @@
 """Assemble a network and build its plan."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
-from trtbuild.builder.compiler.caches import timing_cache
-from trtbuild.builder.compiler.config import Profiles, configure
+from trtbuild.builder.compiler.config import Profiles, configure, timing_cache
 from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.compiler.targets import Toolchain
 from trtbuild.builder.graph import Graph
 from trtbuild.core.bundle.manifest import TensorInfo
 from trtbuild.core.errors import BuildError
 from trtbuild.runtime.tensorrt.engine import Engine
-from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
+from trtbuild.runtime.tensorrt.flavors import reasons
 
 
 @contextmanager
-def open_network(graph: Graph, kit: Toolkit) -> Iterator[Network]:
-    """`graph` as a strongly typed network, whose weights live as long as the block."""
-    with kit.errors() as errors:
-        net = Network(kit, errors)
+def empty_network(toolchain: Toolchain) -> Iterator[Network]:
+    """A strongly typed network for a parser or a graph to fill. Its weights live as long as the block."""
+    with toolchain.gpu.current() if toolchain.gpu else nullcontext(), toolchain.kit.errors() as errors:
+        yield Network(toolchain.kit, errors)
+
+
+@contextmanager
+def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
+    with empty_network(toolchain) as net:
         for name, x in graph.inputs.items():
             net.tensors[x] = net.definition.add_input(name, net.dtype(x.dtype), x.shape)
         for node in graph.nodes:
@@ -34,19 +38,6 @@ def open_network(graph: Graph, kit: Toolkit) -> Iterator[Network]:
             net.definition.mark_output(tensor)
         net.taps = {name: net[x].name for name, x in graph.taps.items()}
         net.plugins = {node.kind.plugin for node in graph.nodes if node.kind.plugin}
-        yield net
-
-
-@contextmanager
-def empty_network(toolchain: Toolchain) -> Iterator[Network]:
-    """For a parser to fill."""
-    with _on_its_gpu(toolchain), toolchain.kit.errors() as errors:
-        yield Network(toolchain.kit, errors)
-
-
-@contextmanager
-def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
-    with _on_its_gpu(toolchain), open_network(graph, toolchain.kit) as net:
         yield net
 
 
@@ -69,7 +60,3 @@ def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain, repo
         if plan is None:
             raise BuildError(f"TensorRT could not build the engine: {reasons(net.errors)}")
     return bytes(plan)
-
-
-def _on_its_gpu(toolchain: Toolchain) -> AbstractContextManager[object]:
-    return toolchain.gpu.current() if toolchain.gpu else nullcontext()

@@ -1,10 +1,11 @@
-"""Values, nodes, and the container that checks each node as it is added."""
+"""Values, nodes, and the graph that checks each node as it is added."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,11 +42,9 @@ class Value:
     def shape(self) -> Shape:
         """The shape as TensorRT writes it: -1 where it varies."""
         low, opt, high = self.profile
-        return (
-            opt
-            if low == opt == high
-            else tuple(b if a == b == c else -1 for a, b, c in zip(*self.profile, strict=True))
-        )
+        if low == opt == high:
+            return opt
+        return tuple(b if a == b == c else -1 for a, b, c in zip(low, opt, high, strict=True))
 
     @property
     def array(self) -> NDArray[Any]:
@@ -107,8 +106,11 @@ class Node:
         return math.prod(values.profile.opt) * math.prod(self.inputs[1].shape[1:])
 
 
-class BaseGraph:
-    """Nodes in dependency order."""
+Operand = Value | float
+
+
+class Graph:
+    """Nodes in dependency order, with shorthands that let a block read like its diagram."""
 
     def __init__(self, ops: Mapping[str, Op]) -> None:
         self.ops = ops
@@ -171,6 +173,71 @@ class BaseGraph:
 
     def constants(self) -> list[Value]:
         return [x for x in self.uses() if x.data is not None]
+
+    def binary(self, op: str, a: Operand, b: Operand) -> Value:
+        """A plain number takes the other operand's dtype."""
+        return self.op(op, *self._values(a, b))
+
+    def add(self, a: Operand, b: Operand) -> Value:
+        return self.binary("add", a, b)
+
+    def sub(self, a: Operand, b: Operand) -> Value:
+        return self.binary("sub", a, b)
+
+    def mul(self, a: Operand, b: Operand) -> Value:
+        return self.binary("mul", a, b)
+
+    def where(self, condition: Value, chosen: Operand, other: Operand) -> Value:
+        return self.op("where", condition, *self._values(chosen, other))
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        return self.op("reshape", x, shape=shape)
+
+    def transpose(self, x: Value, *order: int) -> Value:
+        return self.op("transpose", x, order=order)
+
+    def concat(self, parts: Sequence[Value], axis: int = 1) -> Value:
+        return parts[0] if len(parts) == 1 else self.op("concat", *parts, axis=axis)
+
+    def slice(self, x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
+        return self.op("slice", x, axis=axis, start=start, size=size, step=step)
+
+    def split(self, x: Value, parts: int, axis: int = 1) -> list[Value]:
+        """Like `torch.chunk`: when the size does not divide, the last part is the short one."""
+        total = x.shape[axis]
+        size = -(-total // parts)
+        return [self.slice(x, axis, i * size, min(size, total - i * size)) for i in range(parts)]
+
+    def pad_end(self, x: Value, axis: int, count: int, value: float = 0) -> Value:
+        return self.pad_axis(x, axis, 0, max(count, 0), value)
+
+    def pad_axis(self, x: Value, axis: int, before: int, after: int, value: float = 0) -> Value:
+        if not before and not after:
+            return x
+        ends = [[count if index == axis else 0 for index in range(x.rank)] for count in (before, after)]
+        return self.op("pad", x, before=ends[0], after=ends[1], value=value)
+
+    def fit(self, x: Value, axis: int, size: int) -> Value:
+        """Cut a fixed axis down to `size`, or pad its end with zeros up to it."""
+        extra = size - x.shape[axis]
+        return self.slice(x, axis, 0, size) if extra < 0 else self.pad_end(x, axis, extra)
+
+    def take(self, x: Value, indices: Value) -> Value:
+        """For each item of the batch, its own rows of `x`."""
+        return self.op("gather", x, indices, axis=1, batched=True)
+
+    def with_taps(self) -> Self:
+        """The same nodes, with the taps as further outputs."""
+        tapped = copy.copy(self)
+        tapped.outputs = self.outputs | self.taps
+        return tapped
+
+    def _values(self, *operands: Operand) -> list[Value]:
+        dtype = next(x.dtype for x in operands if isinstance(x, Value))
+        return [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
 
     def _append(
         self, kind: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: list[tuple[str, Profile]]

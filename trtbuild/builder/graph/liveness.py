@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtbuild.builder.graph.builder import Graph
-from trtbuild.builder.graph.core import Node, Value
+from trtbuild.builder.graph.core import Graph, Node, Value
 from trtbuild.builder.graph.op import Trait
 from trtbuild.builder.graph.rewrite import prune
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from trtbuild.builder.graph.builder import Graph
-from trtbuild.builder.graph.core import Node, Value
+from trtbuild.builder.graph.core import Graph, Node, Value
 
 NodeRule = Callable[[Graph, Node, list[Value]], Sequence[Value] | None]
 InputRule = Callable[[Graph, Value], Value]

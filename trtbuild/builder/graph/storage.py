@@ -6,8 +6,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from trtbuild.builder.graph.builder import Graph
-from trtbuild.builder.graph.core import Profile
+from trtbuild.builder.graph.core import Graph, Profile
 from trtbuild.builder.graph.op import Op
 from trtbuild.core.errors import InputError
 

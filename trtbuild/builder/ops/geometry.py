@@ -17,7 +17,7 @@ def shape_of(x: Type, *, start: int = 0, end: int | None = None) -> list[Type]:
 
 
 def _expand_shape(g: Graph, node: Node, inputs: list[Value]) -> list[Value]:
-    axes = range(inputs[0].rank)[node.attrs.get("start", 0) : node.attrs.get("end")]
+    axes = range(inputs[0].rank)[node.all_attrs["start"] : node.all_attrs["end"]]
     return [g.concat([_side(g, inputs[0], axis) for axis in axes] or [g.constant([], "int32")], axis=0)]
 
 
@@ -33,15 +33,12 @@ def _expand_size(g: Graph, node: Node, inputs: list[Value]) -> list[Value]:
 def prior_sizes(attrs: Mapping[str, Any]) -> list[tuple[float, float]]:
     """The width and height of each of a cell's boxes, in order."""
     ratios = [1.0]
-    for ratio in attrs.get("aspect_ratios", ()):
+    for ratio in attrs["aspect_ratios"]:
         if all(abs(ratio - listed) >= 1e-6 for listed in ratios):
-            ratios += [ratio, 1 / ratio] if attrs.get("flip", True) else [ratio]
+            ratios += [ratio, 1 / ratio] if attrs["flip"] else [ratio]
     sizes = []
     for index, side in enumerate(attrs["min_sizes"]):
-        squares = [
-            side,
-            *(math.sqrt(side * largest) for largest in attrs.get("max_sizes", ())[index : index + 1]),
-        ]
+        squares = [side, math.sqrt(side * attrs["max_sizes"][index])] if attrs["max_sizes"] else [side]
         sizes += [(square, square) for square in squares]
         sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
     return sizes
@@ -72,49 +69,35 @@ def prior_box(
         "each max size must exceed its min size",
     )
     require(len(variances) in (0, 1, 4), "variances needs 1 value or 4")
-    boxes = prior_sizes(
-        {"min_sizes": min_sizes, "max_sizes": max_sizes, "aspect_ratios": aspect_ratios, "flip": flip}
-    )
+    boxes = prior_sizes(locals())
     return [Type((1, 2, 4 * feature.shape[2] * feature.shape[3] * len(boxes), 1), "float32")]
 
 
 def _side(g: Graph, x: Value, axis: int) -> Value:
-    return (
-        g.slice(g.op("shape", x), 0, axis, 1) if x.shape[axis] == -1 else g.constant([x.shape[axis]], "int32")
-    )
+    size = x.shape[axis]
+    return g.slice(g.op("shape", x), 0, axis, 1) if size == -1 else g.constant([size], "int32")
 
 
 def _expand_prior_box(g: Graph, node: Node, inputs: list[Value]) -> list[Value]:
     """Each axis gives its own two of a box's four coordinates, as shares of the image's extent."""
-    (feature, image), attrs = inputs, node.attrs
+    (feature, image), attrs = inputs, node.all_attrs
     halves = np.array(prior_sizes(attrs)) / 2
     parts = []
     for name, axis, own, placed in (
         ("w", 3, [1, 0, 1, 0], (1, -1, 1, 1)),
         ("h", 2, [0, 1, 0, 1], (-1, 1, 1, 1)),
     ):
-        given_extent, given_step = attrs.get(f"image_{name}", 0), attrs.get(f"step_{name}", 0)
-        extent = (
-            g.constant([given_extent], "float32")
-            if given_extent > 0
-            else g.cast(_side(g, image, axis), "float32")
-        )
-        step = (
-            given_step
-            if given_step > 0
-            else g.binary("div", extent, g.cast(_side(g, feature, axis), "float32"))
-        )
-        centres = g.mul(g.add(g.op("positions", feature, axis=axis), attrs.get("offset", 0.5)), step)
+        extent, step = attrs[f"image_{name}"], attrs[f"step_{name}"]
+        extent = g.constant([extent], "float32") if extent > 0 else g.cast(_side(g, image, axis), "float32")
+        step = step if step > 0 else g.binary("div", extent, g.cast(_side(g, feature, axis), "float32"))
+        centres = g.mul(g.add(g.op("positions", feature, axis=axis), attrs["offset"]), step)
         reach = g.constant(np.hstack([-halves, halves]), "float32")
-        parts.append(
-            g.mul(
-                g.binary("div", g.add(g.reshape(centres, *placed), reach), extent), g.constant(own, "float32")
-            )
-        )
+        shares = g.binary("div", g.add(g.reshape(centres, *placed), reach), extent)
+        parts.append(g.mul(shares, g.constant(own, "float32")))
     boxes = g.reshape(g.add(*parts), 1, 1, -1, 4)
-    if attrs.get("clip"):
+    if attrs["clip"]:
         boxes = g.binary("minimum", g.binary("maximum", boxes, 0), 1)
-    variances = g.add(g.mul(boxes, 0), g.constant(attrs.get("variances") or [0.1], "float32"))
+    variances = g.add(g.mul(boxes, 0), g.constant(attrs["variances"] or [0.1], "float32"))
     return [g.reshape(g.concat([boxes, variances]), 1, 2, -1, 1)]
 
 

@@ -61,11 +61,9 @@ def _filtered(net: Network, node: Node, kind: str, filters: Tensor | None, **set
     (x, weight, *bias), (y,) = node.inputs, node.outputs
     if filters is None and weight.data is None:
         filters = net[weight]
-    arrays = (
-        net.weights(weight.data if filters is None else None),
-        net.weights(bias[0].data if bias else None),
-    )
-    layer = net.layer(kind, net[x], y.shape[1], weight.shape[2:], *arrays, **settings)
+    stored = net.weights(weight.data if filters is None else None)
+    offsets = net.weights(bias[0].data if bias else None)
+    layer = net.layer(kind, net[x], y.shape[1], weight.shape[2:], stored, offsets, **settings)
     if filters is not None:
         layer.set_input(1, filters)
     return layer.get_output(0)

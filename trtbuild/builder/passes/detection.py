@@ -53,13 +53,9 @@ def add_nms(graph: Graph, **settings: Any) -> Graph:
     return prune(g)
 
 
-def _head_reader(graph: Graph) -> Node:
-    return next(node for node in graph.nodes if node.op in ("decode", "detect"))
-
-
 def head_tensors(graph: Graph) -> dict[str, Value]:
     """What a head plan gives: what is to be decoded, and the outputs that need no decoding."""
-    node = _head_reader(graph)
+    node = next(node for node in graph.nodes if node.op in ("decode", "detect"))
     others = {name: y for name, y in graph.outputs.items() if y not in node.outputs}
     return dict(zip(HEAD_TENSORS, node.inputs, strict=False)) | others
 
@@ -123,12 +119,8 @@ def _candidates(g: Graph, head: list[Value], attrs: Mapping[str, Any]) -> Candid
     if attrs.get("decoded"):  # probabilities rank as their logits do
         scores = g.binary("maximum", logits, 0)
         logits = g.op("log", g.binary("div", g.add(scores, _TINY), g.add(g.sub(1, scores), _TINY)))
-        return Candidates(
-            g.take(box_logits, chosen),
-            g.where(g.binary("greater", scores, 0), logits, _PADDING_LOGIT),
-            labels,
-            [],
-        )
+        boxes = g.take(box_logits, chosen)
+        return Candidates(boxes, g.where(g.binary("greater", scores, 0), logits, _PADDING_LOGIT), labels, [])
     anchors, extra_logits = g.op("gather", g.pad_end(head[2], 0, shortfall), chosen, axis=0), head[3:]
     extras = [
         decode_extra(g, g.take(g.pad_end(x, 1, shortfall), chosen), anchors, attrs) for x in extra_logits
@@ -181,18 +173,10 @@ def _efficient_nms(g: Graph, candidates: Candidates, classes: int, attrs: Mappin
     own_class = g.op("equal", g.reshape(candidates.labels, 0, -1, 1), g.constant(np.arange(classes), "int32"))
     scores = g.where(own_class, g.reshape(g.op("sigmoid", candidates.logits), 0, -1, 1), 0)
     # Its thresholds include equality, and ours do not.
-    conf, iou = (
-        max(float(np.nextafter(np.float32(attrs[name]), 2, dtype=np.float32)), 1e-7)
-        for name in ("conf", "iou")
-    )
-    _, boxes, scores, labels = g.node(
-        "efficient_nms",
-        [candidates.boxes, scores],
-        conf=conf,
-        iou=iou,
-        max_det=attrs["max_det"],
-        agnostic=attrs["agnostic"],
-    )
+    settings = {name: attrs[name] for name in ("conf", "iou", "max_det", "agnostic")}
+    for name in ("conf", "iou"):
+        settings[name] = max(float(np.nextafter(np.float32(attrs[name]), 2, dtype=np.float32)), 1e-7)
+    _, boxes, scores, labels = g.node("efficient_nms", [candidates.boxes, scores], **settings)
     # At low thresholds it can return rejected rows, last, with the score -32768.
     return _masked(g, g.binary("greater", scores, 0), boxes, scores, labels)
 

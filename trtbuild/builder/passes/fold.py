@@ -43,12 +43,8 @@ def _fold_channel_arithmetic(graph: Graph) -> Graph:
             return None
         side = int(inputs[0].data is not None)
         x, constant, conv = inputs[side], inputs[1 - side], g.producer(inputs[side])
-        if (
-            not conv
-            or conv.op not in ("conv", "deconv")
-            or uses[node.inputs[side]] > 1
-            or constant.data is None
-        ):
+        is_only_reader = uses[node.inputs[side]] == 1
+        if not conv or conv.op not in ("conv", "deconv") or not is_only_reader or constant.data is None:
             return None
         (source, weight, *bias), channels = conv.inputs, x.shape[1]
         if (1,) * (4 - constant.rank) + constant.shape not in ((1, 1, 1, 1), (1, channels, 1, 1)):
@@ -64,17 +60,14 @@ def _fold_channel_arithmetic(graph: Graph) -> Graph:
         scales = bool((gain != 1).any())
         if (node.op == "div" and side) or (scales and weight.data is None):
             return None
-        folded = [
-            weight,
-            g.constant((bias[0].array if bias else 0) * gain + term, x.dtype, f"{g.scope} as bias"),
-        ]
+        offset = g.constant((bias[0].array if bias else 0) * gain + term, x.dtype, f"{g.scope} as bias")
         if scales:
-            folded[0] = g.constant(_scaled(conv, gain), x.dtype, f"{g.scope} as filter")
+            weight = g.constant(_scaled(conv, gain), x.dtype, f"{g.scope} as filter")
         # What FP16 cannot hold stays a layer of its own, which can run in FP32.
-        if not all(w.data is None or np.abs(w.data).max() <= _LARGEST_HALF for w in folded):
+        if not all(w.data is None or np.abs(w.data).max() <= _LARGEST_HALF for w in (weight, offset)):
             return None
         g.scope = conv.scope
-        return [g.op(conv.op, source, *folded, **conv.attrs)]
+        return [g.op(conv.op, source, weight, offset, **conv.attrs)]
 
     with np.errstate(all="ignore"):
         return prune(rewrite(graph, fold))

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection
 
-from trtbuild.builder.graph import Graph, Node, Value, prune, rewrite
-from trtbuild.builder.graph.core import Profile
+from trtbuild.builder.graph import Graph, Node, Profile, Value, prune, rewrite
 
 
 def as_one_image(graph: Graph) -> Graph:
@@ -13,12 +12,8 @@ def as_one_image(graph: Graph) -> Graph:
 
 def rebatch(graph: Graph, names: Collection[str], batch: tuple[int, int, int]) -> Graph:
     def new_input(g: Graph, old: Value) -> Value:
-        resized = (
-            Profile(*((size, *shape[1:]) for size, shape in zip(batch, old.profile, strict=True)))
-            if old.name in names
-            else old.profile
-        )
-        return g.input(old.name, old.dtype, resized)
+        shapes = ((size, *shape[1:]) for size, shape in zip(batch, old.profile, strict=True))
+        return g.input(old.name, old.dtype, Profile(*shapes) if old.name in names else old.profile)
 
     return rewrite(graph, input_rule=new_input)
 

@@ -6,7 +6,7 @@ values, into the convolutions that made them, provided that every reader of thos
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from trtbuild.builder.graph import Graph, Node, Trait, Value, prune, rewrite
 from trtbuild.builder.passes.filters import round_filters
@@ -27,22 +27,10 @@ def convolutions(graph: Graph) -> dict[str, Node]:
 
 def quantizable(graph: Graph, format: str) -> dict[str, Node]:
     """The convolutions that TensorRT has 8-bit kernels for, less the head's last."""
-    last = _last_layers(graph)
-    return {
-        name: node for name, node in convolutions(graph).items() if node not in last and _fits(node, format)
-    }
-
-
-def _last_layers(graph: Graph) -> set[Node]:
-    """The convolutions from which an output or a tap is reached without passing another."""
-    reached, last = {*graph.outputs.values(), *graph.taps.values()}, set()
-    for node in reversed(graph.nodes):
-        if not node.has(Trait.SHAPE_ONLY) and not reached.isdisjoint(node.outputs):
-            if node.op == "conv":
-                last.add(node)
-            else:
-                reached.update(node.inputs)
-    return last
+    ends = [*graph.outputs.values(), *graph.taps.values()]
+    last = _upstream(graph, ends, lambda node: node.op != "conv" and not node.has(Trait.SHAPE_ONLY))
+    inner = {name: node for name, node in convolutions(graph).items() if node.outputs[0] not in last}
+    return {name: node for name, node in inner.items() if _fits(node, format)}
 
 
 def _fits(conv: Node, format: str) -> bool:
@@ -56,13 +44,18 @@ def _fits(conv: Node, format: str) -> bool:
     return groups == 1 or depthwise or group_channels % 4 == filters // groups % 4 == 0
 
 
-def _origins(graph: Graph, values: Iterable[Value]) -> set[Value]:
-    """`values`, and every tensor that they hold copies from."""
+def _upstream(graph: Graph, values: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
+    """`values`, and every tensor that leads to them through such nodes alone."""
     found = set(values)
     for node in reversed(graph.nodes):
-        if node.has(Trait.COMMUTES) and node.outputs[0] in found:
+        if through(node) and not found.isdisjoint(node.outputs):
             found.update(node.inputs)
     return found
+
+
+def _origins(graph: Graph, values: Iterable[Value]) -> set[Value]:
+    """`values`, and every tensor that they hold copies from."""
+    return _upstream(graph, values, lambda node: node.has(Trait.COMMUTES))
 
 
 def scale_groups(graph: Graph, layers: Mapping[str, Node]) -> list[list[str]]:

@@ -12,20 +12,19 @@ class Reshapes:
 
     def follow(self, node: Node, x: Value) -> list[int]:
         """Scale each stated size by the input axes that it holds whole. `x` is the new input."""
-        shape, before, after = (
-            list(node.attrs["shape"]),
-            node.inputs[0].profile.opt,
-            node.outputs[0].profile.opt,
-        )
+        shape = list(node.attrs["shape"])
+        before, after = node.inputs[0].profile.opt, node.outputs[0].profile.opt
         free = shape.index(-1) if -1 in shape else None
         if not math.prod(before) or (free and after[free] == 1):  # the free axis waits for the growth
             return shape
         for axis, size in enumerate(node.attrs["shape"]):
             held = _held(after, axis, before)
-            self._remember([before[own] for own in held], [x.shape[own] for own in held])
+            old, new = tuple(before[own] for own in held), tuple(x.shape[own] for own in held)
+            if len(held) > 1 and -1 not in new:
+                self._merged[old] = new
             if size <= 0:
                 continue
-            factor = size // math.prod(before[own] for own in held)
+            factor = size // math.prod(old)
             sizes = [factor * math.prod(corner[own] for own in held) for corner in x.profile]
             if len(set(sizes)) == 1:
                 shape[axis] = sizes[0]
@@ -42,10 +41,6 @@ class Reshapes:
                 for axis, size in zip(parts, sizes, strict=True):
                     shape[axis] = size
         return shape
-
-    def _remember(self, old: list[int], new: list[int]) -> None:
-        if len(old) > 1 and -1 not in new:
-            self._merged[tuple(old)] = tuple(new)
 
     def _parted(self, node: Node, old: Shape) -> list[int]:
         if old not in self._merged:

@@ -1,8 +1,5 @@
 """Whether separate requests may share a batch."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-
 from trtbuild.builder.graph import Graph, Node, Value
 
 
@@ -12,15 +9,12 @@ def rows_are_independent(graph: Graph) -> bool:
     if len(batches) != 1 or len(set(batch := batches.pop())) < 2 or batch[0] != 1:
         return False
     batched = set(graph.inputs.values())
-    readers: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for x in node.inputs:
-            readers[x].append(node)
+    read_whole = {x for node in graph.nodes if not _picks_a_side(node) for x in node.inputs}
     for node in graph.nodes:
         own = [x in batched for x in node.inputs]
         if not any(own) or (node.op == "positions" and node.attrs["axis"] != 0):
             continue
-        if node.op == "shape" and _only_sides_are_read(node.outputs[0], readers):
+        if node.op == "shape" and node.outputs[0] not in read_whole:
             continue
         if not node.kind.keeps_rows(node, own) or any(_batch(y) != batch for y in node.outputs):
             return False
@@ -28,10 +22,9 @@ def rows_are_independent(graph: Graph) -> bool:
     return batched.issuperset(graph.outputs.values())
 
 
-def _only_sides_are_read(shape: Value, readers: Mapping[Value, list[Node]]) -> bool:
-    return all(
-        node.op == "slice" and node.attrs["start"] > 0 and node.attrs["size"] == 1 for node in readers[shape]
-    )
+def _picks_a_side(node: Node) -> bool:
+    """Of a shape, it takes one size that is not the batch."""
+    return bool(node.op == "slice" and node.attrs["start"] > 0 and node.attrs["size"] == 1)
 
 
 def _batch(x: Value) -> tuple[int, ...]:

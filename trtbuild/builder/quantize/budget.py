@@ -42,8 +42,8 @@ def calibrate(
     _log.info("Calibrating %s on %d image(s), and holding out %d", format, len(seen), len(held_out))
     tracer, costs = Tracer(graph, task, layers), {name: ScaleCosts(format) for name in layers}
     for batch in _batches(seen, preprocess):
-        for name, x in tracer.trace(batch).items():
-            costs[name].add(x)
+        for name, (values, gradient) in tracer.trace(batch).items():
+            costs[name].add(values, gradient)
     sensitivity = _sensitivity(layers, costs, _scales(graph, layers, costs, ()))
     worst_first = sorted(layers, key=lambda name: -sensitivity[name])
 

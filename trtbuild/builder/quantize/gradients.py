@@ -5,7 +5,7 @@ pass for each.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -17,11 +17,6 @@ from trtbuild.core.errors import InputError
 from trtbuild.core.tasks.task import Task
 
 
-class Traced(NamedTuple):
-    values: Tensor
-    gradient: Tensor
-
-
 class Tracer:
     def __init__(self, graph: Graph, task: Task, layers: Mapping[str, Node]) -> None:
         """`graph` is in FP32, and has no NMS."""
@@ -31,7 +26,7 @@ class Tracer:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def trace(self, images: NDArray[Any]) -> dict[str, Traced]:
+    def trace(self, images: NDArray[Any]) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's input, with its gradient."""
         read: dict[str, Tensor] = {}
 
@@ -50,4 +45,4 @@ class Tracer:
         signs = (torch.randint(2, y.shape, generator=self._random) * 2 - 1 for y in results)
         total = torch.stack([(y * sign).sum() for y, sign in zip(results, signs, strict=True)]).sum()
         gradients = torch.autograd.grad(total, [*read.values()], materialize_grads=True)
-        return {name: Traced(read[name].detach(), own) for name, own in zip(read, gradients, strict=True)}
+        return {name: (read[name].detach(), own) for name, own in zip(read, gradients, strict=True)}

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from trtbuild.builder.ops.quantized import FORMATS
 from trtbuild.builder.passes.filters import as_scale
-from trtbuild.builder.quantize.gradients import Traced
 
 _SCALES = as_scale(2 ** np.arange(-14, 9, 1 / 24))
 # A value's bin is the top of its FP16 form, so no range has to be known beforehand.
@@ -40,9 +39,10 @@ class ScaleCosts:
         self.format, self.peak = format, 0.0
         self.costs = np.zeros(len(_SCALES))
 
-    def add(self, x: Traced) -> None:
+    def add(self, values: Tensor, gradient: Tensor) -> None:
         errors, squared_errors = _errors(self.format)
-        values, gradient = (y.permute(0, 2, 3, 1).reshape(-1, y.shape[1]) for y in x)  # as they lie in memory
+        # As they lie in memory.
+        values, gradient = (y.permute(0, 2, 3, 1).reshape(-1, y.shape[1]) for y in (values, gradient))
         bins = (values.clamp(-65504, 65504).half().view(torch.int16).int() & 0xFFFF) >> _DROPPED_BITS
         counts = torch.bincount(bins.flatten(), minlength=_BINS).float()
         bins += torch.arange(values.shape[1], dtype=torch.int32) % _CHANNEL_SETS * _BINS

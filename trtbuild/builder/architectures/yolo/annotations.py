@@ -22,31 +22,45 @@ class Layer:
 def annotate(module: Module, layer: Layer, yolo26: bool = False) -> None:
     module.kind = layer.kind
     module.attrs["f"] = layer.sources
-    if layer.kind == "Conv":
-        module["conv"].attrs["stride"] = layer.stride
-    elif layer.kind == "SPPF":
-        module.attrs["add"] = layer.shortcut
-        module["cv1"]["act"].kind = "Identity" if layer.linear else ""
-    elif layer.kind == "Detect":
-        _head(module, len(layer.sources), "26" if yolo26 else "")
-    elif layer.kind == "C2PSA":
-        for unit in _numbered(module["m"], least=1):
-            _unit(unit, layer.shortcut, attends=True)
-    elif layer.kind in _BY_KIND:
-        _BY_KIND[layer.kind](module, layer)
-    elif "m" in module:
-        module.kind = "C2f_v2" if "cv0" in module else layer.kind
-        for unit in _numbered(module["m"]):
-            _unit(unit, layer.shortcut)
+    match layer.kind:
+        case "Conv":
+            module["conv"].attrs["stride"] = layer.stride
+        case "SPPF":
+            module.attrs["add"] = layer.shortcut
+            module["cv1"]["act"].kind = "Identity" if layer.linear else ""
+        case "SPPELAN":
+            for name in ("cv2", "cv3", "cv4"):
+                module[name].kind = "MaxPool2d"
+        case "ADown":  # YOLOv9's larger scales have a second convolution
+            module.kind = "ADown" if "cv2" in module else "AConv"
+            module["cv1"]["conv"].attrs["stride"] = 2
+        case "SCDown":
+            module["cv2"]["conv"].attrs["stride"] = 2
+            _depthwise(module["cv2"])
+            _linear(module["cv2"])
+        case "CBLinear":  # its maps double in width, from the first stage's 64 channels
+            total = module["conv"].tensors["bias"].size if "bias" in module["conv"].tensors else 64
+            module.attrs["c2s"] = [64 << stage for stage in range((total // 64).bit_length())]
+        case "CBFuse":  # the first of the five stages reads five others, and each later one reads one fewer
+            module.attrs["idx"] = [6 - len(layer.sources)] * (len(layer.sources) - 1)
+        case "PSA":
+            _attention(module, "Attention", "ffn")
+        case "C2PSA":
+            for unit in _numbered(module["m"], least=1):
+                _unit(unit, layer.shortcut, attends=True)
+        case "A2C2f":
+            _a2c2f(module, layer.area)
+        case "RepNCSPELAN4":
+            _elan(module)
+        case "Detect":
+            _head(module, len(layer.sources), "26" if yolo26 else "")
+        case _ if "m" in module:
+            module.kind = "C2f_v2" if "cv0" in module else layer.kind
+            for unit in _numbered(module["m"]):
+                _unit(unit, layer.shortcut)
 
 
-def _down(module: Module, layer: Layer) -> None:
-    """YOLOv9's. The larger scales have a second convolution."""
-    module.kind = "ADown" if "cv2" in module else "AConv"
-    module["cv1"]["conv"].attrs["stride"] = 2
-
-
-def _elan(module: Module, layer: Layer) -> None:
+def _elan(module: Module) -> None:
     for stage in (module["cv2"], module["cv3"]):
         stage.kind = "Conv"
         if "0" in stage or "1" in stage:
@@ -56,33 +70,7 @@ def _elan(module: Module, layer: Layer) -> None:
                 _linear(unit["cv1"]["conv1"], unit["cv1"]["conv2"])
 
 
-def _spp_elan(module: Module, layer: Layer) -> None:
-    for name in ("cv2", "cv3", "cv4"):
-        module[name].kind = "MaxPool2d"
-
-
-def _cb_linear(module: Module, layer: Layer) -> None:
-    """Its maps double in width, from the first stage's 64 channels."""
-    total = module["conv"].tensors["bias"].size if "bias" in module["conv"].tensors else 64
-    module.attrs["c2s"] = [64 << stage for stage in range((total // 64).bit_length())]
-
-
-def _cb_fuse(module: Module, layer: Layer) -> None:
-    """The first of the five stages reads five others, and each later one reads one fewer."""
-    module.attrs["idx"] = [6 - len(layer.sources)] * (len(layer.sources) - 1)
-
-
-def _sc_down(module: Module, layer: Layer) -> None:
-    module["cv2"]["conv"].attrs["stride"] = 2
-    _depthwise(module["cv2"])
-    _linear(module["cv2"])
-
-
-def _psa(module: Module, layer: Layer) -> None:
-    _attention(module, "Attention", "ffn")
-
-
-def _a2c2f(module: Module, layer: Layer) -> None:
+def _a2c2f(module: Module, area: int) -> None:
     for unit in _numbered(module["m"], least=1):
         if "0" not in unit and "1" not in unit:
             _unit(unit, shortcut=True)
@@ -90,19 +78,7 @@ def _a2c2f(module: Module, layer: Layer) -> None:
         _sequence(unit, "ABlock", "ABlock")
         for block in unit:
             _attention(block, "AAttn", "mlp")
-            block["attn"].attrs["area"] = layer.area
-
-
-_BY_KIND = {
-    "A2C2f": _a2c2f,
-    "ADown": _down,
-    "CBFuse": _cb_fuse,
-    "CBLinear": _cb_linear,
-    "PSA": _psa,
-    "RepNCSPELAN4": _elan,
-    "SCDown": _sc_down,
-    "SPPELAN": _spp_elan,
-}
+            block["attn"].attrs["area"] = area
 
 
 def _numbered(units: Module, least: int = 0) -> list[Module]:

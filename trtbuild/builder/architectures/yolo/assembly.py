@@ -112,13 +112,8 @@ class Assembly(Graph):
         channels, filters, *kernel = _stored_shape(layer, 4) or (x.shape[1], x.shape[1], 2, 2)
         if self._width_is_guessed(x):
             x = self._stand_in(x, channels)
-        attrs = {
-            "stride": kernel,
-            "padding": 0,
-            "output_padding": 0,
-            "dilation": 1,
-            "groups": 1,
-        } | layer.attrs
+        defaults = {"stride": kernel, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
+        attrs = defaults | layer.attrs
         before, extra = pair(attrs["padding"]), pair(attrs["output_padding"])
         pads = (*before, before[0] - extra[0], before[1] - extra[1])
         if min(pads) < 0 or pair(attrs["dilation"]) != (1, 1):
@@ -166,11 +161,8 @@ class Assembly(Graph):
         if not block.is_complete or not (others or lacking):
             return made
         del self.problems[noted:]  # they all follow from this
-        changes = [
-            f"{word} {', '.join(names)[:80]}"
-            for word, names in (("with", others), ("without", lacking))
-            if names
-        ]
+        differences = {"with": others, "without": lacking}
+        changes = [f"{word} {', '.join(names)[:80]}" for word, names in differences.items() if names]
         self.note_unknown(block, " and ".join(changes))
         return None
 
@@ -241,8 +233,6 @@ def _stored_shape(layer: Module, rank: int) -> tuple[int, ...] | None:
 def _filter_count(weight_shape: Sequence[int] | None, conv: Module, norm: Module | None) -> int | None:
     """The width that most of a convolution's tensors agree on, so that the odd one out gets the blame."""
     vectors = [*(norm.tensors.values() if norm else ()), conv.tensors.get("bias")]
-    votes = [
-        *(weight_shape or ())[:1],
-        *(len(v) for v in vectors if v is not None and v.ndim == 1 and len(v)),
-    ]
+    votes = [weight_shape[0]] if weight_shape else []
+    votes += [len(v) for v in vectors if v is not None and v.ndim == 1 and len(v)]
     return max(votes, key=votes.count, default=None)

@@ -33,9 +33,8 @@ def corners(g: Graph, centres: Value, sides: Value) -> Value:
 def decoded(g: Graph, boxes: Value, scores: Value, logits: Value, **attrs: bool) -> dict[str, Value]:
     """End a head that has made its own corners, in pixels, and its own probabilities."""
     g.taps = {"box_logits": boxes, "class_logits": logits, "class_scores": scores}
-    return dict(
-        zip(("bboxes", "scores"), g.node("decode", [boxes, scores], decoded=True, **attrs), strict=True)
-    )
+    boxes, scores = g.node("decode", [boxes, scores], decoded=True, **attrs)
+    return {"bboxes": boxes, "scores": scores}
 
 
 def logit(g: Graph, shares: Value, least: float) -> Value:

@@ -50,10 +50,8 @@ def pose(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: M
 
 def oriented(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: Module) -> Outputs:
     """Each anchor also turns its box."""
-    rows = [
-        *_boxes_and_classes(g, levels, head),
-        g.reshape(grids.rows(g, _branch(g, levels, head["cv4"])), 0, -1),
-    ]
+    rows = _boxes_and_classes(g, levels, head)
+    rows.append(g.reshape(grids.rows(g, _branch(g, levels, head["cv4"])), 0, -1))
     return _decode(g, levels, strides, head, rows, extra="angles", direct=head.kind == "OBB26")
 
 

@@ -75,7 +75,9 @@ def assemble(
     except (GraphError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
         if isinstance(error, InputError) and not isinstance(error, GraphError):
             raise
-        _note_unknown_layers(g, layers)
+        for layer in layers:  # wiring stopped early, so name the unknown layers that it did not reach
+            if layer.kind not in (*BLOCKS, *HEADS, *JOINS, ""):
+                g.note_unknown(layer)
         if not (g.problems or g.unknown):  # otherwise it follows from a stand-in
             plain = isinstance(error, GraphError)
             g.problems.append(str(error) if plain else f"{g.scope} has an unusable setting ({error})")
@@ -84,9 +86,8 @@ def assemble(
     g.raise_problems()
     # A classifier joins no maps of different strides, so it takes any size, unless it cuts them into areas.
     any_size = classifies and not any(layer.kind == "A2C2f" for layer in layers)
-    return Yolo(
-        g, HEADS[layers[-1].kind].task, 1 if any_size else largest_stride(g), family, transform, is_grey
-    )
+    stride = 1 if any_size else largest_stride(g)
+    return Yolo(g, HEADS[layers[-1].kind].task, stride, family, transform, is_grey)
 
 
 def _channels(layers: list[Module]) -> int:
@@ -116,18 +117,14 @@ def _wire(g: Assembly, layers: list[Module], image: Value) -> None:
     for layer in layers:
         g.scope = layer.path
         sources = layer.attrs.get("f", -1)
-        inputs: list[Any] = (
-            [outputs[i] for i in (sources if isinstance(sources, list | tuple) else [sources])]
-            if outputs
-            else [image]
-        )
+        sources = sources if isinstance(sources, list | tuple) else [sources]
+        inputs: list[Any] = [outputs[i] for i in sources] if outputs else [image]
         if layer.kind in HEADS and layer is layers[-1]:
             strides = layer.attrs.get("stride")
             if not strides or min(strides) <= 0:
                 strides = [_NOMINAL_SIDE / x.shape[2] for x in inputs]
-            g.outputs = (
-                g.checked(layer, functools.partial(HEADS[layer.kind].wire, g, inputs, strides, layer)) or {}
-            )
+            wire = functools.partial(HEADS[layer.kind].wire, g, inputs, strides, layer)
+            g.outputs = g.checked(layer, wire) or {}
         elif layer.kind in JOINS:
             made = g.checked(layer, functools.partial(JOINS[layer.kind], g, inputs, layer))
             outputs.append(made or g.guessed(inputs[0]))
@@ -135,10 +132,3 @@ def _wire(g: Assembly, layers: list[Module], image: Value) -> None:
             outputs.append(apply(g, inputs[0], layer))
     if not (g.outputs or g.problems or g.unknown):
         g.problems.append(f"{layers[-1].path} is a {layers[-1].kind}, and the last layer must be a head")
-
-
-def _note_unknown_layers(g: Assembly, layers: list[Module]) -> None:
-    """Wiring stopped early, so name the unknown layers that it did not reach."""
-    for layer in layers:
-        if layer.kind not in (*BLOCKS, *HEADS, *JOINS, ""):
-            g.note_unknown(layer)

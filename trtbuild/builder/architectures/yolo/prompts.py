@@ -9,7 +9,7 @@ from trtbuild.builder.architectures.yolo import grids
 from trtbuild.builder.architectures.yolo.assembly import Assembly, pair
 from trtbuild.builder.architectures.yolo.attention import swapped
 from trtbuild.builder.architectures.yolo.detr import attend
-from trtbuild.builder.architectures.yolo.layers import apply, conv
+from trtbuild.builder.architectures.yolo.layers import apply, conv, stages
 from trtbuild.builder.graph import Value
 from trtbuild.builder.ops.transformers import SMALLEST_NORM
 from trtbuild.core.errors import InputError
@@ -26,10 +26,8 @@ def hold_prompts(g: Assembly, root: Module) -> None:
 
 def c2f_attention(g: Assembly, x: Value, block: Module) -> Value:
     """`C2f`, with one more stage that the prompts weigh."""
-    made = g.split(conv(g, x, block["cv1"]), parts=2)
-    for unit in [*block["m"], block["attn"]]:
-        made.append(apply(g, made[-1], unit))
-    return conv(g, g.concat(made), block["cv2"])
+    halves = g.split(conv(g, x, block["cv1"]), parts=2)
+    return conv(g, stages(g, halves, [*block["m"], block["attn"]]), block["cv2"])
 
 
 def prompt_gate(g: Assembly, x: Value, block: Module) -> Value:
@@ -56,12 +54,11 @@ def pooling_attention(g: Assembly, levels: Sequence[Value], block: Module) -> Va
     # Every image starts from the same prompts, and gets its own from here on.
     guide = g.add(guide, g.mul(g.slice(g.slice(cells, 1, 0, 1), 2, 0, 1), 0))
     keys, values = apply(g, cells, block["key"]), apply(g, cells, block["value"])
-    change = g.linear(
-        attend(g, apply(g, guide, block["query"]), keys, values, block.attrs["nh"]), block["proj"]
-    )
-    g.guide = g.add(
-        guide, g.mul(change, g.tensor(block, "scale", (1,))) if "scale" in block.tensors else change
-    )
+    queries = apply(g, guide, block["query"])
+    change = g.linear(attend(g, queries, keys, values, block.attrs["nh"]), block["proj"])
+    if "scale" in block.tensors:
+        change = g.mul(change, g.tensor(block, "scale", (1,)))
+    g.guide = g.add(guide, change)
     return levels[0]
 
 
@@ -98,10 +95,8 @@ def _patch_maxima(g: Assembly, x: Value, pool: Module) -> Value:
     for count in pair(pool.attrs["output_size"])[::-1]:
         starts = g.mul(g.constant(np.arange(count)[:, None], "float32"), side := grids.extent(g, x, 3))
         cells = g.mul(g.op("positions", x, axis=3), count)
-        after, before = (
-            g.op("greater", g.add(cells, count), starts),
-            g.op("greater", g.add(starts, side), cells),
-        )
+        after = g.op("greater", g.add(cells, count), starts)
+        before = g.op("greater", g.add(starts, side), cells)
         inside = g.where(g.op("logical_and", after, before), g.op("unsqueeze", x, axis=3), -np.inf)
         x = swapped(g, g.op("reduce_max", inside, axis=4))
     return x

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -47,43 +46,28 @@ def _dilation(g: Graph, x: Value, taps: Value, operator: ops.Dilation2D) -> Valu
     if not taps.is_static:
         raise GraphError(f"{g.scope} (Dilation2D): without its plugin, the filter needs a fixed shape")
     if operator.same_padding:
-        pads = Window(kernel, strides, "same", rates).pads_for(x.profile.max[1:3])
-        if follows_size := [i for i in range(2) if x.shape[1 + i] == -1 and strides[i] > 1]:
-            x, pads = _pad_same_dynamically(g, x, operator, kernel, follows_size, pads)
+        window = Window(kernel, strides, "same", rates)
+        pads = list(window.pads_for(x.profile.max[1:3]))
+        for i in range(2):
+            if x.shape[1 + i] == -1 and strides[i] > 1:
+                x = _pad_same_dynamically(g, x, 1 + i, strides[i], window.spans[i] - 1)
+                pads[i] = pads[2 + i] = 0
         x = g.op("pad", x, before=(0, *pads[:2], 0), after=(0, *pads[2:], 0), value=-math.inf)
     views = []
     for i, j in itertools.product(*map(range, kernel)):
-        before, after = (
-            (i * rates[0], j * rates[1]),
-            ((kernel[0] - 1 - i) * rates[0], (kernel[1] - 1 - j) * rates[1]),
-        )
+        before = i * rates[0], j * rates[1]
+        after = (kernel[0] - 1 - i) * rates[0], (kernel[1] - 1 - j) * rates[1]
         view = g.op("crop", x, before=(0, *before, 0), after=(0, *after, 0), steps=(1, *strides, 1))
         views.append(g.add(view, g.slice(g.slice(taps, 0, i, 1), 1, j, 1)))
     lowest = g.constant(np.finfo(x.dtype).min, x.dtype)
     return functools.reduce(functools.partial(g.binary, "maximum"), [*views, lowest])
 
 
-def _pad_same_dynamically(
-    g: Graph,
-    x: Value,
-    operator: ops.Dilation2D,
-    kernel: tuple[int, ...],
-    axes: list[int],
-    pads: Sequence[int],
-) -> tuple[Value, Sequence[int]]:
+def _pad_same_dynamically(g: Graph, x: Value, axis: int, stride: int, extra: int) -> Value:
     """With a stride, SAME's leading pad follows the size: pad by the most, and gather from the right start."""
-    remaining = list(pads)
-    for i in axes:
-        axis, stride, extra = 1 + i, operator.strides[i], (kernel[i] - 1) * operator.rates[i]
-        last = g.sub(g.slice(g.op("shape", x), 0, axis, 1), 1)
-        remainder = g.sub(last, g.mul(g.binary("div", last, stride), stride))
-        leading = g.binary("div", g.binary("maximum", g.sub(extra, remainder), 0), 2)
-        wanted = g.cast(g.op("positions", g.pad_end(x, axis, extra), axis=axis), "int32")
-        x = g.op(
-            "gather",
-            g.pad_axis(x, axis, extra, extra, -math.inf),
-            g.add(wanted, g.sub(extra, leading)),
-            axis=axis,
-        )
-        remaining[i] = remaining[2 + i] = 0
-    return x, tuple(remaining)
+    last = g.sub(g.slice(g.op("shape", x), 0, axis, 1), 1)
+    remainder = g.sub(last, g.mul(g.binary("div", last, stride), stride))
+    leading = g.binary("div", g.binary("maximum", g.sub(extra, remainder), 0), 2)
+    wanted = g.cast(g.op("positions", g.pad_end(x, axis, extra), axis=axis), "int32")
+    padded = g.pad_axis(x, axis, extra, extra, -math.inf)
+    return g.op("gather", padded, g.add(wanted, g.sub(extra, leading)), axis=axis)

@@ -100,9 +100,8 @@ def _expand(g: Graph, node: Node, inputs: list[Value]) -> list[Value]:
 
 
 def has_kernel(node: Node) -> bool:
-    return node.inputs[0].dtype in FLOATS and all(
-        0 not in x.profile.min for x in (*node.inputs, *node.outputs)
-    )
+    is_empty = any(0 in x.profile.min for x in (*node.inputs, *node.outputs))
+    return node.inputs[0].dtype in FLOATS and not is_empty
 
 
 def _record(

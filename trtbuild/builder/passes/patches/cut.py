@@ -32,12 +32,10 @@ def choose_stage(graph: Graph, grid: tuple[int, int], count: int | None = None) 
     if count and possible:
         nearest = [*[n for n in possible if n < count][-1:], *[n for n in possible if n > count][:1]]
         fix = f"The nearest patch_layers that works is {' or '.join(map(str, nearest))}"
+    elif tileable:
+        fix = "Use fewer patches or a larger size"
     else:
-        fix = (
-            "Use fewer patches or a larger size"
-            if tileable
-            else "Leave out patches, or give patches=1x1 in a rebuild"
-        )
+        fix = "Leave out patches, or give patches=1x1 in a rebuild"
     raise InputError(f"{asked} cannot apply: {cause}. {fix}. `trtbuild inspect` numbers the layers.")
 
 
