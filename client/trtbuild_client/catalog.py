@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import AsyncGenerator, Callable, Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from trtbuild_client import errors
 from trtbuild_client.records import (
@@ -125,9 +125,8 @@ class Catalog(Calls):
 
         def is_whole(saved: Path) -> bool:
             with saved.open("rb") as content:
-                return (
-                    stored is not None and hashlib.file_digest(content, "sha256").hexdigest() == stored.sha256
-                )
+                digest = hashlib.file_digest(content, "sha256").hexdigest()
+            return stored is not None and digest == stored.sha256
 
         return await self._download(f"/v1/engines/{segment(engine.id)}/plan", {"file": file}, path, is_whole)
 
@@ -153,7 +152,8 @@ class Catalog(Calls):
                 async with session.open("GET", route, query) as response:
                     async for chunk in session.wire.chunks(response):
                         file.write(chunk)
-                await session.wire.run(lambda: _sync(file))
+                file.flush()
+                await session.wire.run(lambda: os.fsync(file.fileno()))
             if not await session.wire.run(lambda: is_whole(partial)):
                 raise errors.TransportError(f"The download arrived damaged, so {path} was not written.")
 
@@ -177,11 +177,6 @@ class Catalog(Calls):
             if page.next is None:
                 return
             query["cursor"] = page.next
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
 
 
 def _is_whole_zip(path: Path) -> bool:

@@ -1,10 +1,8 @@
 """The two clients."""
 
-import os
 from collections.abc import Generator
 from contextlib import contextmanager
-from ssl import SSLContext
-from typing import ClassVar, Self, Unpack
+from typing import Self, Unpack
 
 from trtbuild_client.blocking import call, each, finish
 from trtbuild_client.catalog import Catalog
@@ -12,33 +10,11 @@ from trtbuild_client.frames import AsyncStream
 from trtbuild_client.inference import Inference, Thresholds
 from trtbuild_client.jobs import AnyJob, Jobs
 from trtbuild_client.progress import Report
-from trtbuild_client.session import Calls, Session
-from trtbuild_client.wires import AsyncWire, BlockingWire, Wire
+from trtbuild_client.session import Calls
+from trtbuild_client.wires import AsyncWire, BlockingWire
 
 
-class _Connected(Calls):
-    _wire: ClassVar[type[Wire]]
-
-    def __init__(
-        self,
-        url: str | None = None,
-        api_key: str | None = None,
-        *,
-        timeout: float | None = 120,
-        retries: int = 5,
-        ssl: SSLContext | None = None,
-        trust_env: bool = True,
-    ) -> None:
-        """`url` and `api_key` default to `TRTBUILD_URL` and `TRTBUILD_API_KEY`.
-
-        `timeout` is how many seconds the server may stay silent. `trust_env=False` ignores `HTTP_PROXY`.
-        """
-        url = url or os.environ.get("TRTBUILD_URL") or "http://localhost:8000"
-        api_key = os.environ.get("TRTBUILD_API_KEY") if api_key is None else api_key
-        self._session = Session(self._wire, url, api_key, timeout, retries, ssl, trust_env)
-
-
-class AsyncClient(_Connected, Jobs, Catalog, Inference):
+class AsyncClient(Jobs, Catalog, Inference):
     """A trtbuild service, for asyncio."""
 
     _wire = AsyncWire
@@ -68,7 +44,7 @@ class Stream:
         return self._async.outstanding
 
 
-class Client(_Connected):
+class Client(Calls):
     """A trtbuild service. Calls block, and threads may share a client."""
 
     _wire = BlockingWire

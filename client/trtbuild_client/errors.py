@@ -31,9 +31,8 @@ class JobError(ClientError):
         self.job = job
 
     def __str__(self) -> str:
-        return f"{self.job.id} ended as {self.job.status}" + (
-            f": {self.job.error}" if self.job.error else "."
-        )
+        cause = f": {self.job.error}" if self.job.error else "."
+        return f"{self.job.id} ended as {self.job.status}{cause}"
 
 
 class ServiceError(ClientError):

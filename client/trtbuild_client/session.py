@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import os
 import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from ssl import PROTOCOL_TLS_CLIENT, SSLContext
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -125,21 +126,18 @@ class Session:
             "ping_timeout": self.timeout,
             "close_timeout": min(self.timeout or 10, 10),
         } | ({"ssl": self._ssl} if self._ssl and url.scheme == "https" else {})
-        is_open = False
-        try:
-            async with self.wire.connect(
-                str(url).replace("http", "ws", 1), self.timeout, **settings
-            ) as socket:
-                is_open = True
-                yield socket
-        except (OSError, WebSocketException) as error:
-            if is_open:
-                raise
-            if isinstance(error, InvalidStatus):
-                answer = error.response
-                headers = httpx.Headers(list(answer.headers.raw_items()))
-                raise refusal(answer.status_code, headers, bytes(answer.body)) from None
-            raise (self.silence() if isinstance(error, TimeoutError) else self._unreachable(error)) from error
+        connecting = self.wire.connect(str(url).replace("http", "ws", 1), self.timeout, **settings)
+        async with AsyncExitStack() as stack:
+            try:
+                socket = await stack.enter_async_context(connecting)
+            except InvalidStatus as error:
+                headers = httpx.Headers(list(error.response.headers.raw_items()))
+                raise refusal(error.response.status_code, headers, bytes(error.response.body)) from None
+            except TimeoutError as error:
+                raise self.silence() from error
+            except (OSError, WebSocketException) as error:
+                raise self._unreachable(error) from error
+            yield socket
 
     def silence(self) -> errors.TimeLimitError:
         return errors.TimeLimitError(
@@ -158,9 +156,27 @@ class Session:
 
 
 class Calls:
-    """A group of routes."""
+    """The base of both clients, and of each group of routes."""
 
-    _session: Session
+    _wire: ClassVar[type[Wire]]
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: float | None = 120,
+        retries: int = 5,
+        ssl: SSLContext | None = None,
+        trust_env: bool = True,
+    ) -> None:
+        """`url` and `api_key` default to `TRTBUILD_URL` and `TRTBUILD_API_KEY`.
+
+        `timeout` is how many seconds the server may stay silent. `trust_env=False` ignores `HTTP_PROXY`.
+        """
+        url = url or os.environ.get("TRTBUILD_URL") or "http://localhost:8000"
+        api_key = os.environ.get("TRTBUILD_API_KEY") if api_key is None else api_key
+        self._session = Session(self._wire, url, api_key, timeout, retries, ssl, trust_env)
 
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -201,9 +217,8 @@ def refusal(status: int, headers: httpx.Headers, body: bytes) -> errors.ServiceE
         detail = body[:300].decode(errors="replace").strip() or httpx.codes.get_reason_phrase(status)
     if "location" in headers:
         detail = f"The server redirects to {headers['location']}. Give the client that server's URL."
-    return errors.error_for(
-        status, detail, headers.get("x-request-id"), _seconds(headers.get("retry-after", ""))
-    )
+    retry_after = _seconds(headers.get("retry-after", ""))
+    return errors.error_for(status, detail, headers.get("x-request-id"), retry_after)
 
 
 def _seconds(retry_after: str) -> float | None:

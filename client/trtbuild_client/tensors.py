@@ -33,10 +33,8 @@ def encode(inputs: Mapping[str, ArrayLike], outputs: Iterable[str]) -> tuple[byt
     if wanted := [{"name": name} for name in outputs]:
         request["outputs"] = wanted
     head = json.dumps(request).encode()
-    return b"".join([head, *blocks]), {
-        HEADER_LENGTH: str(len(head)),
-        "Content-Type": "application/octet-stream",
-    }
+    headers = {HEADER_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
+    return b"".join([head, *blocks]), headers
 
 
 def decode(body: bytes, headers: Mapping[str, str]) -> dict[str, NDArray[Any]]:

@@ -63,12 +63,9 @@ def _function(kernel: Kernel, context_id: int) -> Any:
     from cuda.bindings import driver
 
     device, attributes = _call(driver.cuCtxGetDevice), driver.CUdevice_attribute
-    major = _call(
-        driver.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-    )
-    minor = _call(
-        driver.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-    )
+    ask = functools.partial(_call, driver.cuDeviceGetAttribute)
+    major = ask(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = ask(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     module = _call(driver.cuModuleLoadData, compile_source(kernel.source(), f"sm_{major}{minor}"))
     return _call(driver.cuModuleGetFunction, module, b"run")
 

@@ -72,16 +72,11 @@ def selection_steps(
     numbers = anchors, most_rows, most_candidates, capacity, most_rivals, keys_at, rivals_at
     width = vector_width(head.dtype, head.classes)
     settings = {name.upper(): value for name, value in vars(head).items() if name != "dtype"}
-    launches = [
-        Launch(
-            replace(kernel(name, head.dtype, width, **defines), headers=("common", "candidates")),
-            blocks,
-            (*range(7), WORKSPACE),
-            numbers,
-        )
-        for name, blocks, defines in (
-            ("candidates", batch * ceil_div(anchors, THREADS), {"CLASSES": head.classes}),
-            ("suppress", batch, settings),
-        )
-    ]
-    return [Fill(WORKSPACE, 4 * batch, 0), *launches], rivals_at + batch * most_rivals * _SHAPE_BYTES
+
+    def launch(name: str, blocks: int, **defines: int) -> Launch:
+        variant = replace(kernel(name, head.dtype, width, **defines), headers=("common", "candidates"))
+        return Launch(variant, blocks, (*range(7), WORKSPACE), numbers)
+
+    find = launch("candidates", batch * ceil_div(anchors, THREADS), CLASSES=head.classes)
+    steps: list[Step] = [Fill(WORKSPACE, 4 * batch, 0), find, launch("suppress", batch, **settings)]
+    return steps, rivals_at + batch * most_rivals * _SHAPE_BYTES

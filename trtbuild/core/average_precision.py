@@ -98,11 +98,10 @@ def _score_class(
     counted = [x for x in truth.anns.values() if not x["iscrowd"] and x.get("num_keypoints") != 0]
     if not counted:
         return None
-    evaluator = (
-        _RotatedEvaluator(truth, found, "bbox")
-        if overlap == "rotated"
-        else COCOeval_faster(truth, found, overlap, rle_iou_max_workers=1)
-    )
+    if overlap == "rotated":
+        evaluator = _RotatedEvaluator(truth, found, "bbox")
+    else:
+        evaluator = COCOeval_faster(truth, found, overlap, rle_iou_max_workers=1)
     settings = evaluator.params
     settings.areaRng, settings.areaRngLbl = settings.areaRng[:1], settings.areaRngLbl[:1]
     settings.maxDets = [max(len(found.anns), 1)]  # COCO's own 100 would cap the score of dense scenes

@@ -70,15 +70,14 @@ def read_coco(file: Path, model_info: ModelInfo, images: Path | None) -> Dataset
                 raise InputError(f"the image_id {record.image_id!r} is not in `images`")
             if record.category_id not in categories:
                 raise InputError(f"the category_id {record.category_id!r} is not in `categories`")
-            annotations[record.image_id].append(
-                _annotation(record, classes.labels[record.category_id], model_info)
-            )
+            label = classes.labels[record.category_id]
+            annotations[record.image_id].append(_annotation(record, label, model_info))
         except InputError as error:
             raise InputError(f"{file}, annotations.{index}: {error}.") from None
-    arrays = _find_images(file, [portable_path(x.file_name) for x in document.images], images)
+    paths = _find_images(file, [portable_path(x.file_name) for x in document.images], images)
     examples = [
         Example(image, annotations[x.id], True, (x.height, x.width) if x.height and x.width else None)
-        for image, x in zip(arrays, document.images, strict=True)
+        for image, x in zip(paths, document.images, strict=True)
     ]
     return Dataset(examples, classes.names, classes.notes)
 
@@ -103,14 +102,10 @@ def _class_names(document: _Document) -> dict[int | str, str]:
 def _annotation(record: _Object, label: int, model_info: ModelInfo) -> Annotation:
     left, top, width, height = record.bbox
     box = (left, top, left + width, top + height)
-    if label >= len(
-        model_info.names
-    ):  # nothing will be matched with it, and its keypoints may be of another kind
-        points = (
-            np.ones((model_info.keypoints, 3))
-            if model_info.keypoints and any(record.keypoints or ())
-            else None
-        )
+    if label >= len(model_info.names):
+        # Nothing will be matched with it, and its keypoints may be of another kind.
+        has_points = model_info.keypoints and any(record.keypoints or ())
+        points = np.ones((model_info.keypoints, 3)) if has_points else None
         return Annotation(label, box, keypoints=points, crowd=bool(record.iscrowd))
     polygons, mask, keypoints = [], None, None
     if isinstance(outline := record.segmentation, _Runs):
@@ -153,10 +148,10 @@ def _find_images(file: Path, names: list[Path], images: Path | None) -> list[Pat
     forms = [names, bare] if len(set(bare)) == len(set(names)) else [names]
     choices = ([folder / name for name in form] for form in forms for folder in folders if folder.is_dir())
     missing = names
-    for arrays in choices:
-        absent = [name for name, image in zip(names, arrays, strict=True) if not image.is_file()]
+    for paths in choices:
+        absent = [name for name, image in zip(names, paths, strict=True) if not image.is_file()]
         if not absent:
-            return arrays
+            return paths
         missing = min(missing, absent, key=len)
     raise InputError(
         f"{len(missing)} of the {len(names)} images in {file} are not {f'in {images}' if images else 'near it'}: "

@@ -15,6 +15,7 @@ from trtbuild.evaluation.dataset import portable_path, read_lines, some
 from trtbuild.evaluation.splits import CONTENTS, holds_dataset, matching, usual_split
 
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
+_IN_ANY_CASE = ("path", "names", "nc", "kpt_shape")
 _NAMES_KEY = re.compile(rb"""\bnames["']? *:""", re.IGNORECASE)
 _USUAL_FILES = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
 
@@ -28,12 +29,8 @@ class DatasetYaml:
     def read(cls, file: Path) -> Self:
         if not isinstance(settings := read_yaml(file), dict):
             raise InputError(f"{file} is not a dataset's YAML: it needs the keys `val` and `names`.")
-        keys = (
-            key.lower() if key.lower() in ("path", "names", "nc", "kpt_shape") else key for key in settings
-        )
-        return cls(
-            file, {key: x for key, x in zip(keys, settings.values(), strict=True) if x not in _NOTHING}
-        )
+        given = {key: x for key, x in settings.items() if x not in _NOTHING}
+        return cls(file, {key.lower() if key.lower() in _IN_ANY_CASE else key: x for key, x in given.items()})
 
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:

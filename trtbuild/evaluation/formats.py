@@ -1,7 +1,9 @@
 """`read_dataset`: tell a dataset's format from its path, and read it."""
 
 import os
+from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from trtbuild.core.bundle.text import YAML_SUFFIXES
@@ -12,7 +14,6 @@ from trtbuild.evaluation.coco_json import read_coco
 from trtbuild.evaluation.dataset import Annotation, Dataset, Example, ModelInfo, some
 from trtbuild.evaluation.dataset_yaml import DatasetYaml
 from trtbuild.evaluation.splits import choose_split, dataset_root, subfolders, usual_split
-from trtbuild.evaluation.unmatched import settle
 from trtbuild.evaluation.yolo import check_one_split, read_yolo
 
 
@@ -39,9 +40,8 @@ def read_dataset(
     elif kind in YAML_SUFFIXES:
         dataset = _described(DatasetYaml.read(path), model_info, split)
     elif kind == ".txt":
-        dataset = read_yolo(
-            [_absolute(path)], model_info, _yaml_around(_absolute(path).parent, path.name), []
-        )
+        listing = _absolute(path)
+        dataset = read_yolo([listing], model_info, _yaml_around(listing.parent, path.name), [])
     elif kind == "folder":
         dataset = _folder(path, model_info, split)
     else:
@@ -49,10 +49,31 @@ def read_dataset(
     if not dataset.examples:
         lack = f"There are no images in {path}{f' for the split {split}' if split else ''}."
         raise InputError(" ".join([lack, *dataset.notes]))
-    dataset = settle(dataset, model_info, strict=strict)
+    dataset = _settled(dataset, model_info, strict=strict)
     if not any(not x.crowd for example in dataset.examples for x in example.annotations):
         raise InputError(" ".join([f"{path} has no labelled object of the model's classes.", *dataset.notes]))
     return dataset
+
+
+def _settled(dataset: Dataset, model_info: ModelInfo, *, strict: bool) -> Dataset:
+    """Report the labels that have no image, or a class that the model lacks. Only `strict` keeps them."""
+    known, notes = len(model_info.names), list(dataset.notes)
+    fate = "They count as missed." if strict else "They are not scored: --strict counts them as missed."
+    labels = (x.label for example in dataset.examples for x in example.annotations if not x.crowd)
+    if lacking := Counter(label for label in labels if label >= known):
+        names = some(repr(dataset.names[label]) for label, _ in lacking.most_common())
+        notes.append(f"The model has no class named {names}, with {lacking.total()} label(s). {fate}")
+    if dataset.orphans:
+        count = sum(len(orphan.annotations) for orphan in dataset.orphans)
+        files = some((orphan.image.name for orphan in dataset.orphans), 3)
+        notes.append(f"There is no image for {files}, with {count} label(s). {fate}")
+    if strict:
+        return replace(dataset, notes=notes, strict=True)
+    examples = [
+        replace(example, annotations=[x for x in example.annotations if x.label < known])
+        for example in dataset.examples
+    ]
+    return Dataset([x for x in examples if x.annotations or model_info.detector], model_info.names, notes)
 
 
 def _absolute(path: Path) -> Path:

@@ -46,12 +46,8 @@ class Report:
             self._named(label) | {"objects": x.objects, "map50_95": x.ap50_95, "map50": x.ap50}
             for label, x in scores.classes.items()
         ]
-        return {
-            "objects": scores.objects,
-            "map50_95": scores.map50_95,
-            "map50": scores.map50,
-            "classes": classes,
-        }
+        overall = {"objects": scores.objects, "map50_95": scores.map50_95, "map50": scores.map50}
+        return overall | {"classes": classes}
 
     def _named(self, label: int) -> dict[str, Any]:
         return {"label": label, "name": self.names[label]}

@@ -21,11 +21,9 @@ def read_yolo(
     """Each source is a folder of images, or a list of them. `notes` are those so far."""
     roots = [description.root] if description else []
     folders = [source for source in sources if source.is_dir()]
-    found = [
-        x
-        for source in sources
-        for x in (image_files(source) if source in folders else listed_images(source, roots))
-    ]
+    found = []
+    for source in sources:
+        found += image_files(source) if source in folders else listed_images(source, roots)
     nested = _other_datasets(folders, found)
     if nested:
         notes.append(
@@ -39,9 +37,8 @@ def read_yolo(
             f"No image has a label file: {images[0]} would have {_label_places(images[0])[0]}. "
             "For COCO labels, give the JSON file."
         )
-    names = (description and description.names) or _listed_names(
-        next(filter(None, files)).parent, sources[0], notes
-    )
+    labels = next(filter(None, files)).parent
+    names = (description and description.names) or _listed_names(labels, sources[0], notes)
     if not names:
         notes.append(
             "The dataset has no class names, so its numbers are taken as the model's own labels. "

@@ -39,14 +39,12 @@ class LabelFormat:
             raise InputError("a rotated box is a class and four corners (x1 y1 ... x4 y4), with no angle")
         label = self.labels[int(index)]
         if len(values) <= 5:  # a last number that is left over, here and below, is a confidence
-            annotation = Annotation(label, _box(values))
-        elif self.keypoints:
-            annotation = Annotation(label, _box(values), keypoints=self._keypoints(values[4:]))
-        else:
-            polygon = np.reshape(_shares(values[: len(values) // 2 * 2]), (-1, 2))
-            (left, top), (right, bottom) = polygon.min(axis=0), polygon.max(axis=0)
-            annotation = Annotation(label, (left, top, right, bottom), [polygon])
-        return annotation
+            return Annotation(label, _box(values))
+        if self.keypoints:
+            return Annotation(label, _box(values), keypoints=self._keypoints(values[4:]))
+        polygon = np.reshape(_shares(values[: len(values) // 2 * 2]), (-1, 2))
+        (left, top), (right, bottom) = polygon.min(axis=0), polygon.max(axis=0)
+        return Annotation(label, (left, top, right, bottom), [polygon])
 
     def _keypoints(self, values: tuple[float, ...]) -> np.ndarray:
         count = self.keypoints

@@ -22,7 +22,7 @@ from trtbuild_plugins.ops.base import MAX_RANK, Operator, Shape, require
 class SimpleUpsample(Operator):
     """out[t * U + u] = x[t] + bias[u], for x [T,C] and bias [U,C]."""
 
-    input_count: ClassVar[int | None] = 2
+    input_count = 2
 
     def check(self, shapes: Sequence[Shape]) -> None:
         x, bias = shapes
@@ -40,11 +40,8 @@ class SimpleUpsample(Operator):
         width = vector_width(dtype, channels)
         count = frames * channels // width
         numbers = (count, factor, *divisor(channels // width))
-        return (
-            [Launch(kernel("upsample", dtype, width), ceil_div(count, THREADS), (0, 1, 2), numbers)]
-            if count
-            else []
-        )
+        launch = Launch(kernel("upsample", dtype, width), ceil_div(count, THREADS), (0, 1, 2), numbers)
+        return [launch] if count else []
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Stack(Operator):
     """Join inputs of one shape along a new axis."""
 
     axis: int = 0
-    input_count: ClassVar[int | None] = None
+    input_count = None
     MAX_INPUTS: ClassVar[int] = 500  # their addresses must fit in a kernel's 4 KB of arguments
 
     def position(self, rank: int) -> int:
@@ -73,10 +70,8 @@ class Stack(Operator):
         return [(*shape[:axis], len(shapes), *shape[axis:])]
 
     def steps(self, shapes: Sequence[Shape], dtype: str) -> list[Step]:
-        inner, total = (
-            math.prod(shapes[0][self.position(len(shapes[0])) :]),
-            len(shapes) * math.prod(shapes[0]),
-        )
+        inner = math.prod(shapes[0][self.position(len(shapes[0])) :])
+        total = len(shapes) * math.prod(shapes[0])
         if not total:
             return []
         width = vector_width(dtype, total)
@@ -84,11 +79,5 @@ class Stack(Operator):
         variant = kernel(
             "stack", dtype, width, INPUTS=len(shapes), ITEMS=items, CONTIGUOUS=inner % width == 0
         )
-        return [
-            Launch(
-                variant,
-                ceil_div(count, THREADS * items),
-                tuple(range(len(shapes) + 1)),
-                (count, *divisor(inner)),
-            )
-        ]
+        buffers, numbers = tuple(range(len(shapes) + 1)), (count, *divisor(inner))
+        return [Launch(variant, ceil_div(count, THREADS * items), buffers, numbers)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from trtbuild_plugins.launch import (
     THREADS,
@@ -25,10 +25,10 @@ _TILE_FRAMES, _LANES, _SECTION_TILES = 256, 8, 32
 class PoolingModuleNoProj(Operator):
     """The running mean of x [T,C], continued from count [1] and mean [1,C]. Returns it and the new state."""
 
-    input_count: ClassVar[int | None] = 3
-    output_count: ClassVar[int] = 3
-    fp32_inputs: ClassVar[tuple[int, ...]] = (1, 2)  # FP16 stops counting at 2048
-    fp32_outputs: ClassVar[tuple[int, ...]] = (1, 2)
+    input_count = 3
+    output_count = 3
+    fp32_inputs = (1, 2)  # FP16 stops counting at 2048
+    fp32_outputs = (1, 2)
 
     def check(self, shapes: Sequence[Shape]) -> None:
         x, count, mean = shapes
@@ -58,7 +58,7 @@ class Dilation2D(Operator):
     strides: Shape = (1, 1)
     rates: Shape = (1, 1)
     same_padding: int = 0
-    input_count: ClassVar[int | None] = 2
+    input_count = 2
 
     def check(self, shapes: Sequence[Shape]) -> None:
         x, taps = shapes
@@ -97,11 +97,5 @@ class Dilation2D(Operator):
         count = batch * strips * out[1] * vectors
         pads = (max(extra, 0) // 2 for extra in overhang)
         numbers = (count, *size, out[0], *pads, *divisor(vectors), *divisor(out[1]), *divisor(strips))
-        return [
-            Launch(
-                kernel("dilation", dtype, width, ROWS=rows, **geometry),
-                ceil_div(count, THREADS),
-                (0, 1, 2),
-                numbers,
-            )
-        ]
+        variant = kernel("dilation", dtype, width, ROWS=rows, **geometry)
+        return [Launch(variant, ceil_div(count, THREADS), (0, 1, 2), numbers)]

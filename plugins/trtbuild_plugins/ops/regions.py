@@ -68,11 +68,8 @@ class Region(NamedTuple):
     def launch(self, dtype: str, source: int, target: int) -> Launch:
         source_offset, target_offset, (*outer, inner) = self.simplified()
         rows = next((a for a in outer if a.source_step == 1 and a.size >= _SMALLEST_TILED_SIDE), None)
-        if (
-            rows
-            and inner.target_step == 1
-            and min(inner.size, abs(inner.source_step)) >= _SMALLEST_TILED_SIDE
-        ):
+        is_wide = min(inner.size, abs(inner.source_step)) >= _SMALLEST_TILED_SIDE
+        if rows and is_wide and inner.target_step == 1:
             outer.remove(rows)
             axes = [*outer, _in_groups(rows, _TILE), _in_groups(inner, _TILE)]
             variant, per_block = kernel("strided", dtype, 1, RANK=len(axes), TILED=True), 1
@@ -80,14 +77,10 @@ class Region(NamedTuple):
         else:
             aligned = [inner.size, target_offset, *(a.target_step for a in outer)]
             width = vector_width(dtype, *aligned) if inner.target_step == 1 else 1
-            contiguous = (
-                inner.source_step == 1
-                and vector_width(dtype, source_offset, *(a.source_step for a in outer)) >= width
-            )
-            axes, items = (
-                [*outer, _in_groups(inner, width)],
-                items_per_thread(dtype, width, self.elements // width),
-            )
+            source_width = vector_width(dtype, source_offset, *(a.source_step for a in outer))
+            contiguous = inner.source_step == 1 and source_width >= width
+            axes = [*outer, _in_groups(inner, width)]
+            items = items_per_thread(dtype, width, self.elements // width)
             variant = kernel(
                 "strided", dtype, width, RANK=len(axes), TILED=False, ITEMS=items, CONTIGUOUS=contiguous
             )

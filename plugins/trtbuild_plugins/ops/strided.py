@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class TensorAsStrided(Operator):
     sizes: Shape
     strides: Shape
     storage_offset: int = 0
-    static: ClassVar[bool] = True
+    static = True
 
     def region(self) -> Region:
         packed = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
@@ -66,8 +66,8 @@ class Raster(Operator):
     shape: Shape
     regions: Shape
     """Eleven for each input: source offset and 3 strides, destination offset and 3 strides, 3 sizes."""
-    input_count: ClassVar[int | None] = None
-    static: ClassVar[bool] = True
+    input_count = None
+    static = True
 
     @classmethod
     def from_rows(cls, shape: Sequence[int], regions: Sequence[Sequence[int]]) -> Self:
@@ -78,10 +78,8 @@ class Raster(Operator):
 
     def parts(self) -> dict[int, Region]:
         """By input, leaving out the empty ones."""
-        rows = (
-            self.regions[start : start + _REGION_LENGTH]
-            for start in range(0, len(self.regions), _REGION_LENGTH)
-        )
+        starts = range(0, len(self.regions), _REGION_LENGTH)
+        rows = (self.regions[start : start + _REGION_LENGTH] for start in starts)
         parts = (Region(row[0], row[4], tuple(map(Axis, row[8:], row[1:4], row[5:8]))) for row in rows)
         return {index: region for index, region in enumerate(parts) if region.elements}
 

@@ -17,7 +17,7 @@ from trtbuild.builder.frontends.checkpoints.containers import (
 from trtbuild.builder.frontends.pytorch.files import is_model_folder, refuse_saved_program
 from trtbuild.builder.frontends.rebuild import from_stored_graph, inherit
 from trtbuild.builder.frontends.source import Source
-from trtbuild.core.bundle.files import Bundle, is_bundle, read_manifest, read_source
+from trtbuild.core.bundle.files import Bundle, is_bundle, read_manifest, source_files, source_name
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.options import BuildOptions, NamesFile, Needs
 from trtbuild.core.bundle.text import decode_text, read_names
@@ -118,7 +118,7 @@ class Identified:
             )
         if old:
             options = inherit(old, options)
-            model = model.source if isinstance(model, Bundle) else read_source(model)[1]
+            model = model.source if isinstance(model, Bundle) else source_files(model)[source_name(old)]
         if self._format == "ONNX":
             require_onnx()
             from trtbuild.builder.frontends.onnx.read import from_onnx

@@ -26,6 +26,7 @@ MANIFEST = "manifest.json"
 FILES = (PLAN, SOURCE, ONNX_SOURCE, MANIFEST, HEAD_PLAN, SELF_CHECK)
 # The files that a bundle can do without, and what is lost with each.
 _OPTIONAL = {HEAD_PLAN: "its thresholds are the built ones", SELF_CHECK: "it does not check itself at load"}
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")  # a name from a manifest must not lead out of the folder
 _log = logging.getLogger("trtbuild.bundle")
 
 
@@ -87,31 +88,19 @@ class Bundle:
             manifest = _parse_manifest(as_read := read(MANIFEST), path)
             main = PLAN, source_name(manifest)
             plan, source = (_checked(read, manifest, name) for name in main)
-            others = [name for name in manifest.files if name not in main and _is_plain(name)]
-            for name in [name for name in others if name in _OPTIONAL and not _holds(Path(path), name)]:
-                _log.warning(
-                    "%s has no %s, so %s. Copy that file too, or rebuild it.", path, name, _OPTIONAL[name]
-                )
-                others.remove(name)
-            return cls(
-                manifest, plan, source, {name: _checked(read, manifest, name) for name in others}, as_read
-            )
-
-
-def _is_plain(name: str) -> bool:
-    """A name from a manifest must not lead out of the folder."""
-    return bool(re.fullmatch(r"\w[\w.-]*", name))
+            others = {}
+            for name in manifest.files:
+                if name in _OPTIONAL and not _holds(Path(path), name):
+                    lost = _OPTIONAL[name]
+                    _log.warning("%s has no %s, so %s. Copy that file too, or rebuild it.", path, name, lost)
+                elif name not in main and _PLAIN_NAME.fullmatch(name):
+                    others[name] = _checked(read, manifest, name)
+            return cls(manifest, plan, source, others, as_read)
 
 
 def read_manifest(path: Path) -> Manifest:
     with _files_of(path) as read:
         return _parse_manifest(read(MANIFEST), path)
-
-
-def read_source(path: Path) -> tuple[Manifest, bytes]:
-    files = source_files(path)
-    manifest = _parse_manifest(files[MANIFEST], path)
-    return manifest, files[source_name(manifest)]
 
 
 def source_files(path: Path) -> dict[str, bytes]:

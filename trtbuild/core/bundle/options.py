@@ -21,15 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from trtbuild.core.bundle.notation import (
-    Side,
-    is_names_file,
-    parse_colours,
-    parse_grid,
-    parse_names,
-    parse_shapes,
-    parse_size,
-)
+from trtbuild.core.bundle import notation
 from trtbuild.core.bundle.preprocess import Fit
 from trtbuild.core.bundle.tensors import MAX_TOP_K
 from trtbuild.core.errors import InputError, listed
@@ -45,7 +37,7 @@ class NamesFile(tuple[str]):
 
 
 def _names_or_file(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    return NamesFile([os.fsdecode(given).strip()]) if is_names_file(given) else validate(given)
+    return NamesFile([os.fsdecode(given).strip()]) if notation.is_names_file(given) else validate(given)
 
 
 def _heads() -> list[str]:
@@ -58,12 +50,14 @@ def _known_head(name: str) -> str:
     return name
 
 
-Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
-Names = Annotated[tuple[str, ...], BeforeValidator(parse_names)]
-Shapes = Annotated[dict[str, tuple[Side, ...]], BeforeValidator(parse_shapes)]
-Grid = Annotated[tuple[int, int], BeforeValidator(parse_grid)]
-Colours = Annotated[tuple[float, float, float], BeforeValidator(parse_colours)]
-Spreads = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(parse_colours)]
+Size = Annotated[tuple[int, int], BeforeValidator(notation.parse_size)]
+Names = Annotated[tuple[str, ...], BeforeValidator(notation.parse_names)]
+Shapes = Annotated[dict[str, tuple[notation.Side, ...]], BeforeValidator(notation.parse_shapes)]
+Grid = Annotated[tuple[int, int], BeforeValidator(notation.parse_grid)]
+Colours = Annotated[tuple[float, float, float], BeforeValidator(notation.parse_colours)]
+Spreads = Annotated[
+    tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(notation.parse_colours)
+]
 Flavor = Literal["tensorrt", "rtx"]
 
 
@@ -291,12 +285,9 @@ class BuiltOptions(BuildOptions):
 def _describe(fault: Mapping[str, Any]) -> str:
     name = str(fault["loc"][0]) if fault["loc"] else ""
     if fault["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(name, BuildOptions.model_fields, n=1)
-        hint = (
-            f"did you mean {close[0]}?"
-            if close
-            else f"the options are {', '.join(BuildOptions.model_fields)}"
-        )
+        known = BuildOptions.model_fields
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
         return f"{name!r} is not an option; {hint}"
     if fault["type"] == "value_error":
         return f"{name}: {fault['ctx']['error']}".removeprefix(": ")

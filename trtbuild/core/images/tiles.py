@@ -29,8 +29,8 @@ class Tiling:
                 raise InputError("overlap is for tiles. Give tile too, such as 640.")
             return None
         try:
-            size = (0, 0) if isinstance(tile, bool) else parse_size(tile)
-        except (InputError, ValueError, TypeError):
+            size = parse_size(tile)
+        except InputError:
             size = (0, 0)
         if min(size) < SMALLEST_TILE:
             raise InputError(

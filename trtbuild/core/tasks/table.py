@@ -9,8 +9,7 @@ from .detect import Detect
 from .obb import Obb
 from .pose import Pose
 from .segment import Segment
-from .task import Task
-from .tensors import Tensors
+from .task import Task, Tensors
 
 TASKS: dict[str, Task] = {
     task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify())

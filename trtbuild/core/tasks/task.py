@@ -67,6 +67,15 @@ class Task:
         return [outputs[name] for name in self.outputs]
 
 
+class Tensors(Task):
+    """A model that takes and gives raw tensors."""
+
+    name = "tensors"
+
+    def gives_results(self, manifest: Manifest) -> bool:
+        return False
+
+
 def caption(result: Result, row: int) -> tuple[str, int]:
     """A row's text, and the label that colours it."""
     label = int(result.labels[row])
