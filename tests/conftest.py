@@ -141,6 +141,7 @@ def coco_sample(coco, full):
 def ultralytics():
     with warnings.catch_warnings(action="ignore"):
         module = pytest.importorskip("ultralytics", reason="the oracle extra is not installed")
+    import ultralytics.data.augment
     import ultralytics.nn.tasks  # noqa: F401
 
     module.settings.update(sync=False)

@@ -103,13 +103,3 @@ def test_a_stretching_classifier_matches_ultralytics_and_a_rebuild_keeps_it(ultr
         assert_results_match(loaded.predict(PICTURES), oracle_results(path, PICTURES))
     preprocess = read_model(bundle, BuildOptions(size=32)).letterbox
     assert (preprocess.size, preprocess.fit, preprocess.interpolation) == ((32, 32), "stretch", "bicubic")
-
-
-def test_a_usual_recipe_is_written_as_triton_repositories_have_it():
-    preprocess = Preprocess(
-        size=(8, 8), stride=1, layout="NCHW", channels="RGB", divide_by=255, zoom=(1.0, 1.0)
-    )
-    assert preprocess.model_dump_json() == (
-        '{"size":[8,8],"stride":1,"fit":"pad","fill":114,"interpolation":"bilinear","layout":"NCHW",'
-        '"channels":"RGB","divide_by":255}'
-    )

@@ -71,6 +71,13 @@ def test_a_later_releases_bundle_opens_serves_is_copied_whole_and_rebuilds(bundl
         trtbuild.build(folder, sparsity=True)
 
 
+def test_too_few_names_in_an_edited_manifest_are_named(bundle, tmp_path):
+    path = bundle.save(tmp_path / "b") / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"names": ["one"]}))
+    with pytest.raises(trtbuild.InputError, match="has 1 names, and the model has 3 classes"):
+        trtbuild.load(path.parent, "cpu")
+
+
 def test_saving_never_removes_other_files(bundle, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for path, message in ((tmp_path, r"other files \(notes.txt\)"), (tmp_path / "notes.txt", "is a file")):
