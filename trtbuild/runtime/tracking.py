@@ -7,9 +7,9 @@ import numpy as np
 
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import InputError
+from trtbuild.core.install import require_extra
 from trtbuild.core.tasks import task_for
 from trtbuild.core.tasks.results import Result
-from trtbuild.runtime.video import require_extra
 
 _STARTS_A_TRACK = 0.25
 _LEAST_IOU = 0.2
@@ -23,7 +23,7 @@ class Tracker:
     def __init__(self, manifest: Manifest) -> None:
         if not task_for(manifest).has_boxes:
             raise InputError("Tracking needs boxes, and this model gives none. Turn track off.")
-        require_extra("edgefirst", "Tracking")
+        require_extra("video", "Tracking", "edgefirst")
         from edgefirst.tracker import ByteTrack
 
         self._tracks = ByteTrack(_STARTS_A_TRACK, _LEAST_IOU, _KALMAN_GAIN, _FRAMES_REMEMBERED + 1)

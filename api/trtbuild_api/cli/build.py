@@ -11,7 +11,7 @@ from trtbuild import BuildOptions
 from trtbuild.core.bundle.files import check_destination
 from trtbuild_api.cli.flags import Weights
 from trtbuild_api.cli.progress import show_progress
-from trtbuild_api.cli.reports import all_notes, patch_rows, quantization_rows, verification_rows
+from trtbuild_api.cli.reports import note_rows, patch_rows, quantization_rows, verification_rows
 from trtbuild_api.output import say, tell
 
 _SCHEMAS = BuildOptions.model_json_schema()["properties"]
@@ -57,14 +57,9 @@ def build(
         bundle = trtbuild.build(model, weights=weights, calibration=calibration or None, **options)
     bundle.save(output)
     manifest = bundle.manifest
-    for heading, text in (
-        *quantization_rows(manifest),
-        *patch_rows(manifest.patches),
-        *verification_rows(manifest),
-    ):
+    rows = *quantization_rows(manifest), *patch_rows(manifest.patches), *verification_rows(manifest)
+    for heading, text in (*rows, *note_rows(manifest)):
         tell(f"{heading}: {text}")
-    for note in all_notes(manifest):
-        tell(f"Note: {note}")
     say(str(output))
 
 

@@ -12,28 +12,17 @@ import typer
 
 import trtbuild
 from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
-from trtbuild_api.cli.flags import (
-    THRESHOLDS,
-    Agnostic,
-    AsJson,
-    BundlePath,
-    Device,
-    Iou,
-    MaxDet,
-    Overlap,
-    Size,
-    Tile,
-)
+from trtbuild_api.cli import flags
 from trtbuild_api.cli.progress import with_progress
 from trtbuild_api.output import describe_device, one_line, say, tell
 
 _HEADINGS = {"map50_95": "mAP50-95", "map50": "mAP50", "top1": "top-1", "top5": "top-5"}
-_GATE = "Pass or fail"
+_gate = functools.partial(typer.Option, rich_help_panel="Pass or fail")
 _NOT_PASSED = 3  # 1 is an error, and 2 a mistyped command
 
 
 def evaluate(
-    bundle: BundlePath,
+    bundle: flags.BundlePath,
     data: Annotated[
         Path,
         typer.Argument(help="A dataset's YAML, a YOLO-format folder, COCO JSON, or a folder for each class."),
@@ -50,47 +39,28 @@ def evaluate(
             help="Count as missed the labels that have no readable image, or a class the model lacks.",
         ),
     ] = False,
-    as_json: AsJson = False,
-    size: Size = None,
-    device: Device = "auto",
-    conf: Annotated[
-        float | None, typer.Option(help="The lowest score.", show_default="0.001", rich_help_panel=THRESHOLDS)
-    ] = None,
-    iou: Iou = None,
-    max_det: MaxDet = None,
-    agnostic: Agnostic = None,
-    multi_label: Annotated[
-        bool | None, typer.Option(help="Let one box have several classes.", rich_help_panel=THRESHOLDS)
-    ] = None,
-    tile: Tile = None,
-    overlap: Overlap = None,
+    as_json: flags.AsJson = False,
+    size: flags.Size = None,
+    device: flags.Device = "auto",
+    conf: Annotated[float | None, flags.threshold(help="The lowest score.", show_default="0.001")] = None,
+    iou: flags.Iou = None,
+    max_det: flags.MaxDet = None,
+    agnostic: flags.Agnostic = None,
+    multi_label: Annotated[bool | None, flags.threshold(help="Let one box have several classes.")] = None,
+    tile: flags.Tile = None,
+    overlap: flags.Overlap = None,
     min_map: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=1, help="Fail under this mAP50-95, or a classifier's top-1.", rich_help_panel=_GATE
-        ),
+        float | None, _gate(min=0, max=1, help="Fail under this mAP50-95, or a classifier's top-1.")
     ] = None,
     against: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="BUNDLE", help="Fail if it is worse than this one. Sets --strict.", rich_help_panel=_GATE
-        ),
+        Path | None, _gate(metavar="BUNDLE", help="Fail if it is worse than this one. Sets --strict.")
     ] = None,
     max_drop: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=1, help="How much worse it may be overall.", show_default="0", rich_help_panel=_GATE
-        ),
+        float | None, _gate(min=0, max=1, help="How much worse it may be overall.", show_default="0")
     ] = None,
     max_class_drop: Annotated[
         float | None,
-        typer.Option(
-            min=0,
-            max=1,
-            help="How much worse any one class may be.",
-            show_default=str(MAX_CLASS_DROP),
-            rich_help_panel=_GATE,
-        ),
+        _gate(min=0, max=1, help="How much worse any one class may be.", show_default=str(MAX_CLASS_DROP)),
     ] = None,
 ) -> None:
     """Measure accuracy on labelled images.
@@ -153,10 +123,9 @@ def evaluate(
         )
     for note in report.notes:
         tell(f"Note: {one_line(note)}")
+    outcome = "Its labels count as missed" if strict else "It is not in the figures"
     for reason in report.skipped:
-        tell(
-            f"error: {one_line(reason)} {'Its labels count as missed' if strict else 'It is not in the figures'}."
-        )
+        tell(f"error: {one_line(reason)} {outcome}.")
     if as_json:
         remarks = {"strict": strict, "notes": warnings + report.notes, "skipped": report.skipped}
         if verdict:
@@ -189,13 +158,9 @@ def _print_verdict(verdict: Verdict) -> None:
     if verdict.baseline is not None:
         changes = [("all", verdict.score, verdict.baseline)]
         changes += [(f"  {one_line(x.name)}", x.score, x.baseline) for x in verdict.classes]
-        heading = [
-            f"{verdict.metric.replace('_', ' ')} {_HEADINGS[verdict.figure]}",
-            "this",
-            "other",
-            "change",
-        ]
-        _print_rows([heading, *([name, f"{a:.4f}", f"{b:.4f}", f"{a - b:+.4f}"] for name, a, b in changes)])
+        rows = [[name, f"{a:.4f}", f"{b:.4f}", f"{a - b:+.4f}"] for name, a, b in changes]
+        figure = f"{verdict.metric.replace('_', ' ')} {_HEADINGS[verdict.figure]}"
+        _print_rows([[figure, "this", "other", "change"], *rows])
     say("")
     for line in [f"Failed: {one_line(why)}" for why in verdict.failures] or ["Passed."]:
         say(line)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from trtbuild_api.cli.flags import AsJson, Weights
 from trtbuild_api.cli.reports import manifest_rows, table, total_rows
 from trtbuild_api.output import one_line, say
 
-_TRY = "Options to try"
+_to_try = partial(typer.Option, rich_help_panel="Options to try")
 
 
 def inspect(
@@ -20,15 +21,11 @@ def inspect(
     layers: Annotated[bool, typer.Option(help="Show the table of layers.")] = True,
     plot: Annotated[Path | None, typer.Option(help="Plot memory by layer into this image file.")] = None,
     weights: Weights = None,
-    patches: Annotated[str | None, typer.Option(help="A grid, as 4x4.", rich_help_panel=_TRY)] = None,
-    patch_layers: Annotated[
-        str | None, typer.Option(help="How many layers run in patches.", rich_help_panel=_TRY)
-    ] = None,
-    size: Annotated[str | None, typer.Option(help="640, or 384x640.", rich_help_panel=_TRY)] = None,
-    shapes: Annotated[
-        str | None, typer.Option(help="Input shapes, as x:1x224x224x3.", rich_help_panel=_TRY)
-    ] = None,
-    precision: Annotated[str | None, typer.Option(help="fp32 or fp16.", rich_help_panel=_TRY)] = None,
+    patches: Annotated[str | None, _to_try(help="A grid, as 4x4.")] = None,
+    patch_layers: Annotated[str | None, _to_try(help="How many layers run in patches.")] = None,
+    size: Annotated[str | None, _to_try(help="640, or 384x640.")] = None,
+    shapes: Annotated[str | None, _to_try(help="Input shapes, as x:1x224x224x3.")] = None,
+    precision: Annotated[str | None, _to_try(help="fp32 or fp16.")] = None,
 ) -> None:
     """Show what is in a bundle, and what each layer costs.
 

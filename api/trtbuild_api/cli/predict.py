@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,61 +12,36 @@ import trtbuild
 from trtbuild.core.tasks import task_for
 from trtbuild.core.tasks.task import Task
 from trtbuild.runtime.video.addresses import names_video
-from trtbuild_api.cli.flags import (
-    THRESHOLDS,
-    Agnostic,
-    AsJson,
-    BundlePath,
-    Device,
-    Iou,
-    MaxDet,
-    Overlap,
-    Size,
-    Tile,
-)
+from trtbuild_api.cli import flags
 from trtbuild_api.output import describe_device, one_line, say, tell
 
-_FILES = "Files to write"
+_saved = partial(typer.Option, metavar="DIR", rich_help_panel="Files to write")
 
 
 def predict(
-    bundle: BundlePath,
+    bundle: flags.BundlePath,
     images: Annotated[
         list[str],
         typer.Argument(metavar="SOURCE...", help="Images, folders of them, videos, stream URLs or cameras."),
     ],
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
     track: Annotated[bool, typer.Option("--track", help="Give each object in a video an id.")] = False,
-    save: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Drawn images and videos.", rich_help_panel=_FILES)
-    ] = None,
-    save_crops: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A JPEG of each box, by class.", rich_help_panel=_FILES)
-    ] = None,
-    save_yolo: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A YOLO label file for each image.", rich_help_panel=_FILES),
-    ] = None,
-    save_coco: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="COCO JSON for all the images.", rich_help_panel=_FILES),
-    ] = None,
-    size: Size = None,
-    device: Device = "auto",
-    conf: Annotated[
-        float | None, typer.Option(help="Keep what scores above this.", rich_help_panel=THRESHOLDS)
-    ] = None,
-    iou: Iou = None,
-    max_det: MaxDet = None,
+    save: Annotated[Path | None, _saved(help="Drawn images and videos.")] = None,
+    save_crops: Annotated[Path | None, _saved(help="A JPEG of each box, by class.")] = None,
+    save_yolo: Annotated[Path | None, _saved(help="A YOLO label file for each image.")] = None,
+    save_coco: Annotated[Path | None, _saved(metavar="FILE", help="COCO JSON for all the images.")] = None,
+    size: flags.Size = None,
+    device: flags.Device = "auto",
+    conf: Annotated[float | None, flags.threshold(help="Keep what scores above this.")] = None,
+    iou: flags.Iou = None,
+    max_det: flags.MaxDet = None,
     classes: Annotated[
         list[str] | None,
-        typer.Option(
-            help="Names or labels to keep. Split them by commas, or repeat this.", rich_help_panel=THRESHOLDS
-        ),
+        flags.threshold(help="Names or labels to keep. Split them by commas, or repeat this."),
     ] = None,
-    agnostic: Agnostic = None,
-    tile: Tile = None,
-    overlap: Overlap = None,
+    agnostic: flags.Agnostic = None,
+    tile: flags.Tile = None,
+    overlap: flags.Overlap = None,
 ) -> None:
     """Run a bundle on images, videos or cameras.
 

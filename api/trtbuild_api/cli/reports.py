@@ -21,12 +21,8 @@ def table(analysis: "Analysis") -> Iterator[str]:
     for row in analysis.layers:
         tiled = analysis.patches and row.number <= analysis.patches.layers
         figures = row.multiply_adds, row.live_bytes, row.patched_multiply_adds, row.patched_live_bytes
-        words = [
-            f"{'*' if tiled else ''}{row.number}",
-            one_line(row.name),
-            row.op,
-            "x".join(map(str, row.shape)),
-        ]
+        number, shape = f"{'*' if tiled else ''}{row.number}", "x".join(map(str, row.shape))
+        words = [number, one_line(row.name), row.op, shape]
         lines.append(words + [f"{figure:,}" for figure in figures if figure is not None])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -75,17 +71,13 @@ def quantization_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 def verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     report = manifest.verification
     batches = f", at batch {', '.join(map(str, report.batches))}" if report.batches else ""
-    yield (
-        "Verification",
-        report.status + (f", with {report.samples} on {report.ran_on}{batches}" if report.ran_on else ""),
-    )
+    how = f", with {report.samples} on {report.ran_on}{batches}" if report.ran_on else ""
+    yield "Verification", report.status + how
     yield "Engine run", f"yes, on the {report.ran_on}" if report.engine_run else "no, not when it was built"
-    yield (
-        "Self-check",
-        "runs on the first load on each kind of GPU"
-        if manifest.self_check
-        else "none: the bundle keeps no answers",
-    )
+    if manifest.self_check:
+        yield "Self-check", "runs on the first load on each kind of GPU"
+    else:
+        yield "Self-check", "none: the bundle keeps no answers"
 
 
 def _detection_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -94,10 +86,8 @@ def _detection_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     settings = manifest.options.model_dump(include=shown)
     yield "Detection", ", ".join(f"{name}={value}" for name, value in settings.items())
     if not raw:
-        yield (
-            "Thresholds",
-            "any, for each request" if manifest.head_outputs else "built in: it has no head plan",
-        )
+        thresholds = "any, for each request" if manifest.head_outputs else "built in: it has no head plan"
+        yield "Thresholds", thresholds
     if manifest.objects_covered:
         yield "Crowds", f"the NMS in model.engine covers about {manifest.objects_covered} objects in an image"
 
@@ -114,11 +104,8 @@ def manifest_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
                 for a, b in zip(tensor.min_shape, tensor.max_shape, strict=True)
             )
             yield heading, f"{tensor.name} {tensor.dtype} [{', '.join(sides)}]"
-    if manifest.names:
-        yield (
-            "Classes",
-            f"{len(manifest.names)}: {', '.join(manifest.names[:10])}{', ...' * (len(manifest.names) > 10)}",
-        )
+    if names := manifest.names:
+        yield "Classes", f"{len(names)}: {', '.join(names[:10])}{', ...' * (len(names) > 10)}"
     if task_for(manifest).has_boxes:
         yield from _detection_rows(manifest)
     yield from quantization_rows(manifest)
@@ -128,9 +115,9 @@ def manifest_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from verification_rows(manifest)
     for check in report.checks:
         yield "Compared", f"{check.what}: {check.metric} {check.measured:.2g} (limit {check.limit:.2g})"
-    for note in all_notes(manifest):
+    yield from note_rows(manifest)
+
+
+def note_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for note in (*manifest.verification.notes, *manifest.assumptions, *manifest.notes):
         yield "Note", note
-
-
-def all_notes(manifest: Manifest) -> tuple[str, ...]:
-    return (*manifest.verification.notes, *manifest.assumptions, *manifest.notes)

@@ -32,12 +32,9 @@ class FreePaths:
         return path
 
 
-class Jpegs:
-    def __init__(self, inputs: Sequence[Path]) -> None:
-        self._paths = FreePaths(inputs)
-
+class Jpegs(FreePaths):
     def save(self, folder: Path, stem: str, image: Any) -> None:
-        write_file(self._paths.claim(folder, stem, ".jpg"), encode_jpeg(image))
+        write_file(self.claim(folder, stem, ".jpg"), encode_jpeg(image))
 
     def save_crops(self, folder: Path, stem: str, result: "trtbuild.Result", image: Any) -> None:
         for row, (name, crop) in enumerate(zip(result.names, result.crops(image), strict=True)):

@@ -54,9 +54,8 @@ class Address:
 
     @classmethod
     def of_upload(cls, file: IO[bytes], max_pixels: int) -> "Address":
-        options = _UPLOAD_OPTIONS | {
-            "max_pixels": str(2 * max_pixels + 65536)
-        }  # decoders count their padding
+        padded = 2 * max_pixels + 65536  # decoders count their padding
+        options = _UPLOAD_OPTIONS | {"max_pixels": str(padded)}
         return cls(file, "The video", options=options, max_pixels=max_pixels)
 
     @classmethod

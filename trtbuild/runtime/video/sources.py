@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from trtbuild.core.errors import InputError
-from trtbuild.runtime.video import require_extra
+from trtbuild.core.install import require_extra
 from trtbuild.runtime.video.addresses import Address, names_video
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class VideoSource(Source):
 
     def __init__(self, address: Address, reconnect: float = 0, name: str | None = None) -> None:
         """`name` tells it from other sources. With none, it is alone, and has to open at the first try."""
-        require_extra("av", "Reading a video")
+        require_extra("video", "Reading a video", "av")
         self._address, self._reconnect, self._name = address, reconnect, name
         self.is_live = bool(address.is_live)
         self._stopped, self._changed = threading.Event(), threading.Condition()
