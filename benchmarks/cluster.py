@@ -169,7 +169,7 @@ def steps(store: Store) -> dict[str, Callable[[], object]]:
     """What replicas and workers do again and again, with 100 workers and a full queue."""
     capabilities = list(local_capabilities())
     for number in range(WORKERS):
-        store.workers.announce(f"wrk_{number}", "host", capabilities, 1)
+        store.workers.announce(f"wrk_{number}", capabilities, 1)
     for number in range(WORKERS + QUEUED):
         store.builds.add(
             f"bld_q{number}", [NewPart(f"q{number}", capabilities[0].queue, {})], None, "a.pt", {}
@@ -180,7 +180,7 @@ def steps(store: Store) -> dict[str, Callable[[], object]]:
 
     def sweep() -> None:
         store.parts.expire()
-        store.parts.fail_unserved([x.queue for x in store.workers.recent_capabilities(600)], 600)
+        store.parts.fail_unserved(store.workers.recent_queues(600), 600)
         store.parts.to_send()
 
     def accept() -> None:
@@ -190,7 +190,7 @@ def steps(store: Store) -> dict[str, Callable[[], object]]:
     return {
         "a replica's poll": lambda: store.database.poll(1e9, 0),
         "resolving a name": lambda: store.engines.all_of("shapes"),
-        "a worker's heartbeat": lambda: store.workers.announce("wrk_0", "host", capabilities, 1),
+        "a worker's heartbeat": lambda: store.workers.announce("wrk_0", capabilities, 1),
         "renewing a lease": lambda: store.parts.renew(claim),
         "appending to a log": lambda: store.journal.append(claim.build_id, {"log": "a line\n"}),
         "dropping a repeated message": lambda: store.parts.claim("wrk_0", serial=claim.serial),

@@ -264,7 +264,7 @@ def test_a_reader_of_the_journal_gets_each_run_once(store):
 def test_workers_are_listed_while_they_speak(store):
     build = add(store)
     for worker in ("busy", "leaving", "busy"):
-        store.workers.announce(worker, "host", [CAPABILITY], 2)
+        store.workers.announce(worker, [CAPABILITY], 2)
     store.parts.claim("busy")
     store.workers.leave("leaving")
     (listed,) = store.workers.page(None, 9).items
@@ -275,8 +275,8 @@ def test_workers_are_listed_while_they_speak(store):
     )
     age(store, WorkerRow, seen_at=datetime.now(UTC) - timedelta(hours=2))
     assert (store.workers.page(None, 9).items, store.workers.live_capabilities()) == ([], set())
-    assert (store.workers.recent_capabilities(3 * 3600), store.workers.recent_capabilities(60)) == (
-        {CAPABILITY},
+    assert (store.workers.recent_queues(3 * 3600), store.workers.recent_queues(60)) == (
+        {CAPABILITY.queue},
         set(),
     )
 

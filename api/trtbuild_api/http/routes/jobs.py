@@ -49,9 +49,7 @@ async def accepted(
     """202 for a job that was submitted. With `wait` it is 200 once the job has ended, unless the server stops first."""
     service = await _service(request)
     service.builds.wake()
-    response.headers["Location"] = (
-        f"/v1/{'builds' if jobs is service.store.builds else 'evaluations'}/{job.id}"
-    )
+    response.headers["Location"] = f"/v1/{jobs.noun}s/{job.id}"
     if wait:
         with WhileConnected(request):  # the job itself goes on
             job = await service.watches.wait(jobs, job)

@@ -41,9 +41,8 @@ async def prune_store(
     dry_run: Annotated[bool, Query(description="Remove nothing, and answer with what would go.")] = False,
 ) -> Pruned:
     """Remove old builds with their logs, and the engines that only they had. What names need is spared."""
-    pruned = await asyncio.to_thread(
-        service.store.freeing, lambda: prune(service.store, rule, dry_run=dry_run)
-    )
+    store = service.store
+    pruned = await asyncio.to_thread(store.reserve.draw_on, lambda: prune(store, rule, dry_run=dry_run))
     for engine_id in () if dry_run else pruned.engine_ids:
         service.inference.engines.drop(engine_id)
     return pruned

@@ -23,8 +23,8 @@ def _download(content: bytes, filename: str, media_type: str) -> Response:
 @router.delete("/{ref}", status_code=204)
 async def delete_engine(ref: str, service: Running) -> None:
     """Refused with 409 while a name points at the engine. Its evaluations go with it."""
-    store = service.store
-    service.inference.engines.drop(await asyncio.to_thread(store.freeing, lambda: store.engines.delete(ref)))
+    engine_id = await asyncio.to_thread(service.store.reserve.draw_on, service.store.engines.delete, ref)
+    service.inference.engines.drop(engine_id)
 
 
 @router.get("/{ref}/plan", response_class=Response, responses=returns("application/octet-stream"))

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import socket
 import threading
 import time
 from contextlib import suppress
@@ -48,7 +47,7 @@ class Worker:
         # A receiver keeps Celery's own set-up off.
         signals.setup_logging.connect(lambda **_: None, weak=False)
         signals.worker_ready.connect(self._on_ready)
-        signals.worker_shutting_down.connect(self._on_shutdown)
+        signals.worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
         threading.Thread(target=self._exit_in_time, daemon=True).start()
         # Threads are enough: each build is a child process anyway.
         app.Worker(
@@ -95,16 +94,9 @@ class Worker:
                 _log.warning("Cannot take an overdue part: %s", error)
 
     def _on_ready(self, **_: Any) -> None:
-        _log.info(
-            "Worker %s can build %s",
-            self._id,
-            ", ".join(x.queue for x in self._capabilities),
-        )
+        _log.info("Worker %s can build %s", self._id, ", ".join(x.queue for x in self._capabilities))
         for thread in (*self._takers, self._heart):
             thread.start()
-
-    def _on_shutdown(self, **_: Any) -> None:
-        self._stopping.set()
 
     def _exit_in_time(self) -> None:
         """Celery's shutdown talks to the broker, and goes on trying if that is frozen."""
@@ -123,13 +115,7 @@ class Worker:
             with suppress(OSError):
                 (settings.data_dir / "worker-alive").touch()
             try:
-                workers.announce(
-                    self._id,
-                    socket.gethostname(),
-                    self._capabilities,
-                    settings.parallel_builds,
-                    self._evaluates,
-                )
+                workers.announce(self._id, self._capabilities, settings.parallel_builds, self._evaluates)
             except Exception as error:
                 _log.warning("Cannot announce this worker: %s", error)
             self._stopping.wait(min(settings.lease_seconds / 4, 5))

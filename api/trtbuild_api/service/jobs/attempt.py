@@ -38,9 +38,7 @@ async def run_attempt(
     # In a shared store the lease runs out, and another attempt follows.
     seconds = settings.max_build_seconds if settings.is_shared else math.inf
     try:
-        held = (
-            handover.held.pop((claim.build_id, claim.options.get("target", "")), None) if handover else None
-        )
+        held = handover and handover.held.pop((claim.build_id, claim.options.get("target", "")), None)
         async with aclosing(held or Child(JobFolder(store.files.scratch()), settings)) as child:
             reporter = _Reporter(store, settings, claim, child.job)
             if claim.evaluated_id:
@@ -57,8 +55,9 @@ async def run_attempt(
     except Exception as error:
         _log.exception("Job %s failed outside its child process", claim.build_id)
         reason = f"The server could not run or store the {'evaluation' if claim.evaluated_id else 'build'}: {error}"
-    fail = functools.partial(store.parts.fail, claim, reason)
-    await _patiently(store.freeing, fail, seconds=seconds, despite=Exception)
+    await _patiently(
+        store.reserve.draw_on, store.parts.fail, claim, reason, seconds=seconds, despite=Exception
+    )
 
 
 async def _while_leased(job: Awaitable[Answer], reporter: "_Reporter") -> Answer:

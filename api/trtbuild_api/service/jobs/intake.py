@@ -122,15 +122,13 @@ class Intake:
             await asyncio.to_thread(job.remove)
 
     def live_capabilities(self) -> set[Capability]:
-        return (
-            self._store.workers.live_capabilities()
-            if self._settings.broker_url
-            else set(local_capabilities())
-        )
+        if self._settings.broker_url:
+            return self._store.workers.live_capabilities()
+        return set(local_capabilities())
 
     def _evaluation_queues(self) -> set[str]:
         if self._settings.broker_url:
-            return self._store.workers.evaluation_queues(live=True)
+            return self._store.workers.live_queues()
         return set(evaluation_queues(self._settings, local_capabilities()))
 
     async def on_storage(self, call: Callable[..., Answer], *arguments: Any) -> Answer:

@@ -37,14 +37,7 @@ class Child:
         """Start the process, and wait until it has found nothing wrong."""
         job = self.job
         job.order.write_text(json.dumps(order))
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "trtbuild_api.service.jobs.child",
-            str(job.path),
-            str(job.inputs),
-        ]
+        command = [sys.executable, "-P", "-m", f"{__package__}.child", str(job.path), str(job.inputs)]
         environment = {name: value for name, value in os.environ.items() if not _SECRETS.fullmatch(name)}
         with job.log.open("ab") as log:
             # Its own session, so that Ctrl-C reaches the server alone and the build is queued again, not failed.

@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 import random
-import socket
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -40,6 +39,7 @@ class BuildQueue:
             self._dispatcher = Dispatcher(store, settings)
         self._capabilities = [] if self._dispatcher else list(local_capabilities())
         self._evaluates = evaluation_queues(settings, self._capabilities)
+        self._queues = [*(x.queue for x in self._capabilities), *self._evaluates]
         observe.QUEUE_DEPTH.labels("builds").set_function(self._depth)
 
     def start(self, after_poll: Callable[[], Awaitable[None]]) -> None:
@@ -78,7 +78,7 @@ class BuildQueue:
 
     async def cancel(self, jobs: Jobs[Record], job_id: str) -> Record:
         """Another machine's attempt stops when it next renews its lease."""
-        job = await asyncio.to_thread(self._store.freeing, lambda: jobs.cancel(job_id))
+        job = await asyncio.to_thread(self._store.reserve.draw_on, jobs.cancel, job_id)
         for task in [task for task, own in self._running.items() if own == job_id]:
             task.cancel()
             await asyncio.wait([task])
@@ -101,14 +101,11 @@ class BuildQueue:
     async def _clear(self) -> None:
         await asyncio.sleep(_CLEAR_SECONDS * random.uniform(0.5, 1.5))  # replicas start together
         await asyncio.to_thread(self._store.leftovers.clear)
-        if not self._settings.database_url:
-            await asyncio.to_thread(self._store.reserve.refill)
+        await asyncio.to_thread(self._store.reserve.refill)
 
     async def _build(self) -> None:
         self._has_work.clear()
-        queues = (
-            [*(x.queue for x in self._capabilities), *self._evaluates] if self._settings.is_shared else None
-        )
+        queues = self._queues if self._settings.is_shared else None
         claiming = asyncio.create_task(asyncio.to_thread(self._store.parts.claim, self._id, queues=queues))
         try:
             claim = await asyncio.shield(claiming)
@@ -143,22 +140,15 @@ class BuildQueue:
     def _sweep(self) -> None:
         store, seconds = self._store, self._settings.worker_wait_seconds
         store.parts.expire()
-        capabilities = store.workers.recent_capabilities(seconds)
-        served = [*(x.queue for x in capabilities), *store.workers.evaluation_queues(live=False)]
-        store.parts.fail_unserved(served, seconds)
+        store.parts.fail_unserved(store.workers.recent_queues(seconds), seconds)
 
     async def _heartbeat(self) -> None:
         await asyncio.sleep(self._settings.lease_seconds / 4)
         await asyncio.to_thread(self._announce)
 
     def _announce(self) -> None:
-        self._store.workers.announce(
-            self._id,
-            socket.gethostname(),
-            self._capabilities,
-            self._settings.parallel_builds,
-            self._evaluates,
-        )
+        slots = self._settings.parallel_builds
+        self._store.workers.announce(self._id, self._capabilities, slots, self._evaluates)
 
 
 async def _repeat(step: Callable[[], Awaitable[None]]) -> None:

@@ -20,7 +20,7 @@ from trtbuild_api.service.problems import (
     printable,
 )
 from trtbuild_api.service.schemas import UNFINISHED, Build, Evaluation, Page, Status
-from trtbuild_api.service.store.database import Database, batches, newest_first, now, utc
+from trtbuild_api.service.store.database import Database, batches, newest_first, now
 from trtbuild_api.service.store.files import Files, engine_key, uploads_key
 from trtbuild_api.service.store.history import announcement, make_move, plan_move, refusal
 from trtbuild_api.service.store.tables import (
@@ -63,7 +63,7 @@ NOTHING_KNOWN = About()
 class Jobs(ABC, Generic[Record]):
     """What builds and evaluations have in common."""
 
-    _noun: str
+    noun: str
     _which: sa.ColumnElement[bool]
 
     def __init__(self, database: Database, files: Files) -> None:
@@ -71,16 +71,16 @@ class Jobs(ABC, Generic[Record]):
 
     def get(self, job_id: str) -> Record:
         with self._database.reading() as session:
-            return self._describe(_job_row(session, job_id, self._noun, self._which))
+            return self._describe(_job_row(session, job_id, self.noun, self._which))
 
     def cancel(self, job_id: str) -> Record:
         with changing(self._database, self._files) as session:
-            row = _job_row(session, job_id, self._noun, self._which)
+            row = _job_row(session, job_id, self.noun, self._which)
             if row.status in UNFINISHED:
                 end(session, row, "cancelled")
             elif row.status != "cancelled":
                 raise ConflictError(
-                    f"{self._noun.title()} {job_id} has already {row.status}, so it cannot be cancelled."
+                    f"{self.noun.title()} {job_id} has already {row.status}, so it cannot be cancelled."
                 )
             return self._describe(row)
 
@@ -96,7 +96,7 @@ class Jobs(ABC, Generic[Record]):
 
 
 class Builds(Jobs[Build]):
-    _noun, _which = "build", _IS_BUILD
+    noun, _which = "build", _IS_BUILD
 
     def add(
         self,
@@ -152,15 +152,11 @@ class Builds(Jobs[Build]):
             return session.scalar(sa.select(sa.func.count()).where(BuildRow.status == "queued")) or 0
 
     def _describe(self, row: BuildRow) -> Build:
-        copied = ("id", "status", "name", "filename", "options", "cached", "error", "move")
-        origin = ("source_sha256", "weights_sha256", "rebuilt_from")
-        return Build(
-            **{name: getattr(row, name) for name in (*copied, *origin)},
+        return row.to(
+            Build,
             tags=sorted(tag.tag for tag in row.tags),
             engine_ids=[engine.id for engine in sorted(row.engines, key=lambda engine: engine.serial)],
             as_uploaded=any(engine.as_uploaded for engine in row.engines),
-            created_at=utc(row.created_at),
-            finished_at=utc(row.finished_at) if row.finished_at else None,
         )
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any
 
 from trtbuild_api.service.problems import printable
+from trtbuild_api.service.schema_base import Aspect
 from trtbuild_api.service.schemas import Change
 
 _MOST_CLASSES_SHOWN = 3
@@ -15,14 +16,12 @@ def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Chan
     return [Change(what=what, message=printable(message)) for what, message in _differences(old, new)]
 
 
-def _differences(
-    old: Mapping[str, Any], new: Mapping[str, Any]
-) -> Iterator[tuple[Literal["task", "classes", "inputs", "outputs"], str]]:
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[Aspect, str]]:
     if old["task"] != new["task"]:
         yield "task", f"The task changes from {old['task']} to {new['task']}."
     if old["names"] != new["names"]:
         yield "classes", _class_change(old["names"], new["names"])
-    sides: tuple[Literal["inputs", "outputs"], ...] = ("inputs", "outputs")
+    sides: tuple[Aspect, ...] = ("inputs", "outputs")
     for side in sides:
         before, after = (", ".join(map(_tensor, manifest[side])) for manifest in (old, new))
         if before != after:

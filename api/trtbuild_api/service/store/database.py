@@ -19,22 +19,17 @@ from trtbuild import InputError
 from trtbuild_api.service.problems import DamagedError, UnavailableError
 from trtbuild_api.service.store.breaker import CircuitBreaker
 from trtbuild_api.service.store.space import writing_to
-from trtbuild_api.service.store.tables import StateRow
+from trtbuild_api.service.store.tables import Moment, StateRow
 
 _WRITE_LOCK = sa.select(sa.func.pg_advisory_xact_lock(0x74727462))
 _STATEMENT_SECONDS, _IDLE_SECONDS, _BULK_SECONDS, _MIGRATION_SECONDS = 5, 4, 60, 600
 _UNREACHABLE = "The database cannot be reached."
 _OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
-_RECOVER = (
-    "Stop the server. Then restore the file from a backup, or run `trtbuild recover --data-dir {}` "
-    "to list the stored engines again."
-)
 
 
 class Database:
     def __init__(self, location: Path | str, lease_seconds: float = 30) -> None:
         self._file = location if isinstance(location, Path) else None
-        self._is_server = self._file is None
         # A frozen holder of a lease must lose its locks well before the lease runs out.
         self._idle_seconds = min(_IDLE_SECONDS, lease_seconds / 2)
         self._breaker = CircuitBreaker(_UNREACHABLE, *_OUTAGES)
@@ -75,8 +70,8 @@ class Database:
     @contextmanager
     def writing(self, *, alone: bool = True, bulk: bool = False) -> Iterator[Session]:
         """One writer at a time, across all machines. A change that needs no earlier read need not be `alone`."""
-        with nullcontext() if self._is_server else self._write_lock, self.reading(bulk=bulk) as session:
-            if alone and self._is_server:
+        with self._write_lock if self._file else nullcontext(), self.reading(bulk=bulk) as session:
+            if alone and not self._file:
                 session.execute(_WRITE_LOCK)
             yield session
             session.commit()
@@ -115,7 +110,7 @@ class Database:
             state, moment = session.get_one(StateRow, 1), now(session)
         if state.revision != self._shared_revision:
             self._shared_revision, self.revision = state.revision, next(self._revisions)
-        waited = (moment - utc(state.swept_at)).total_seconds()
+        waited = (moment - state.swept_at).total_seconds()
         if waited < sweep_seconds:
             return False
         # After an outage everyone looks dead. Give them time to speak before anything expires.
@@ -136,11 +131,7 @@ def now(session: Session) -> datetime:
     """By the database's clock: machines' own clocks disagree."""
     if session.get_bind().dialect.name == "sqlite":
         return datetime.now(UTC)
-    return utc(session.execute(sa.select(sa.func.clock_timestamp())).scalar_one())
-
-
-def utc(moment: datetime) -> datetime:
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)  # SQLite drops the zone
+    return session.execute(sa.select(sa.func.clock_timestamp(type_=Moment()))).scalar_one()
 
 
 def batches(ids: Sequence[str], size: int = 500) -> Iterator[Sequence[str]]:
@@ -160,37 +151,45 @@ def newest_first(
 
 def open_database(location: Path | str) -> sa.Engine:
     """Open an SQLite file or a PostgreSQL URL, and bring its schema up to date."""
-    engine = _sqlite(location) if isinstance(location, Path) else _postgresql(location)
-    shown = location if isinstance(location, Path) else f"{engine.url.database} at {engine.url.host}"
-    config = Config()
+    if isinstance(location, Path):
+        engine = _sqlite(location)
+        with _opening(str(location)), _using(location), engine.begin() as connection:
+            if connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
+                raise DamagedError(_fault(location, "is damaged"))
+            _migrate(connection)
+        return engine
+    from trtbuild_api.service.store.postgres import create_engine, limit
+
+    engine = create_engine(location)
+    with _opening(f"{engine.url.database} at {engine.url.host}"), engine.begin() as connection:
+        limit(connection, _MIGRATION_SECONDS, _BULK_SECONDS)
+        connection.execute(_WRITE_LOCK)  # replicas start together
+        _migrate(connection)
+    return engine
+
+
+def _migrate(connection: sa.Connection) -> None:
+    config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    command.upgrade(config, "head")
+
+
+@contextmanager
+def _opening(shown: str) -> Iterator[None]:
     try:
-        with (
-            _using(location) if isinstance(location, Path) else nullcontext(),
-            engine.begin() as config.attributes["connection"],
-        ):
-            _prepare(config.attributes["connection"], location)
-            command.upgrade(config, "head")
+        yield
     except CommandError as error:
         raise InputError(f"{shown} was written by a newer trtbuild ({error}). Upgrade this one.") from error
     except sa.exc.DBAPIError as error:
         reason = str(error.orig).strip().splitlines()[0]
         raise InputError(f"Cannot open the database {shown}: {reason}.") from error
-    return engine
-
-
-def _prepare(connection: sa.Connection, location: Path | str) -> None:
-    if isinstance(location, str):
-        from trtbuild_api.service.store.postgres import limit
-
-        limit(connection, _MIGRATION_SECONDS, _BULK_SECONDS)
-        connection.execute(_WRITE_LOCK)  # replicas start together
-    elif connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
-        raise DamagedError(_fault(location, "is damaged"))
 
 
 def _fault(file: Path, reason: str) -> str:
-    return f"The database {file} {reason}. {_RECOVER.format(shlex.quote(str(file.parent)))}"
+    return (
+        f"The database {file} {reason}. Stop the server. Then restore the file from a backup, or run "
+        f"`trtbuild recover --data-dir {shlex.quote(str(file.parent))}` to list the stored engines again."
+    )
 
 
 @contextmanager
@@ -202,15 +201,6 @@ def _using(file: Path) -> Iterator[None]:
         if getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             raise DamagedError(_fault(file, "is damaged")) from error
         raise
-
-
-def _postgresql(url: str) -> sa.Engine:
-    # The rest of such a password would be taken for the host: looked up, and shown in errors.
-    if url.partition("://")[2].partition(":")[2].count("@") > 1:
-        raise InputError("TRTBUILD_DATABASE_URL has more than one @. In a password, write it as %40.")
-    from trtbuild_api.service.store.postgres import create_engine
-
-    return create_engine(url)
 
 
 def _sqlite(path: Path) -> sa.Engine:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service.ids import is_well_formed
 from trtbuild_api.service.problems import ConflictError, NotFoundError
 from trtbuild_api.service.schemas import UNFINISHED, Engine, Page
 from trtbuild_api.service.store.builds import changing, end, leave_over, matching, remove_jobs
-from trtbuild_api.service.store.database import Database, batches, newest_first, revise, utc
+from trtbuild_api.service.store.database import Database, batches, newest_first, revise
 from trtbuild_api.service.store.evaluations import latest_scores
 from trtbuild_api.service.store.files import Files, engine_key
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, NameRow, TagRow, build_engines
@@ -123,14 +122,12 @@ def _describe(session: Session, rows: Sequence[EngineRow]) -> list[Engine]:
         tags[engine_id].add(tag)
     scores = latest_scores(session, ids)
     return [
-        Engine(
-            id=row.id,
+        row.to(
+            Engine,
             names=sorted(filter(None, names[row.id])),
             build_ids=list(dict.fromkeys(builds[row.id])),
             tags=sorted(filter(None, tags[row.id])),
             evaluation=scores.get(row.id),
-            created_at=utc(row.created_at),
-            manifest=Manifest.model_validate(row.manifest),
         )
         for row in rows
     ]

@@ -9,14 +9,14 @@ from sqlalchemy.orm import Session
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.schemas import Evaluation, Page, Status
 from trtbuild_api.service.store.builds import Jobs, NewPart, changing
-from trtbuild_api.service.store.database import now, utc
+from trtbuild_api.service.store.database import now
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, PartRow
 
 _IS_EVALUATION = BuildRow.evaluated_id.is_not(None)
 
 
 class Evaluations(Jobs[Evaluation]):
-    _noun, _which = "evaluation", _IS_EVALUATION
+    noun, _which = "evaluation", _IS_EVALUATION
 
     def add(
         self, job_id: str, part: NewPart, engine_id: str, filename: str, sha256: str, options: dict[str, Any]
@@ -55,9 +55,4 @@ def latest_scores(session: Session, engine_ids: Collection[str]) -> dict[str, Ev
 
 
 def _describe(row: BuildRow) -> Evaluation:
-    copied = ("id", "status", "filename", "options", "score", "error")
-    return Evaluation.model_validate(
-        {name: getattr(row, name) for name in copied}
-        | {"engine_id": row.evaluated_id, "dataset_sha256": row.source_sha256}
-        | {"created_at": utc(row.created_at), "finished_at": row.finished_at and utc(row.finished_at)}
-    )
+    return row.to(Evaluation, engine_id=row.evaluated_id, dataset_sha256=row.source_sha256)

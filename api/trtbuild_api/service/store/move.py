@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from trtbuild import InputError
 from trtbuild.core.errors import listed
 from trtbuild_api.service.schemas import UNFINISHED
-from trtbuild_api.service.store.database import revise, utc
+from trtbuild_api.service.store.database import revise
 from trtbuild_api.service.store.files import engine_key, uploads_key
 from trtbuild_api.service.store.store import Store
 from trtbuild_api.service.store.tables import Base, BuildRow, EngineRow, NameRow
@@ -80,10 +80,7 @@ def _batches(session: Session, name: str) -> Iterator[list[dict[str, Any]]]:
     table = Base.metadata.tables[name]
     query = sa.select(*(column for column in table.c if column.name != "serial")).order_by(*table.primary_key)
     for rows in session.execute(query.execution_options(yield_per=_BATCH)).mappings().partitions():
-        yield [
-            {key: utc(x) if x and key.endswith(("_at", "_until")) else x for key, x in row.items()}
-            for row in rows
-        ]
+        yield list(map(dict, rows))
 
 
 def _rekeyed(table: str, row: dict[str, Any], taken: set[str]) -> dict[str, Any]:

@@ -1,8 +1,5 @@
 """Names: each points at one build, and remembers those before it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, selectinload
 
@@ -10,7 +7,7 @@ from trtbuild_api.service.ids import check_name, is_well_formed
 from trtbuild_api.service.problems import ConflictError, NotFoundError, printable
 from trtbuild_api.service.schemas import Cause, MovedName, Name, NameHistory, Page, PastMove
 from trtbuild_api.service.store.builds import build_row
-from trtbuild_api.service.store.database import Database, newest_first, revise, utc
+from trtbuild_api.service.store.database import Database, newest_first, revise
 from trtbuild_api.service.store.history import UNDOABLE, make_move, plan_move, refusal
 from trtbuild_api.service.store.tables import BuildRow, MoveRow, NameRow
 from trtbuild_api.service.targets import serves
@@ -33,7 +30,7 @@ class Names:
     ) -> MovedName:
         """What is `None` stays as it is. The protection that the name had decides about this move."""
         check_name(name)
-        with self._changing(dry_run) as session:
+        with self._database.writing() as session:
             build = _name_row(session, name).build if build_id is None else build_row(session, build_id)
             moved = _move(session, name, build, "put", force, dry_run)
             if protected is not None:
@@ -44,7 +41,7 @@ class Names:
 
     def roll_back(self, name: str, *, force: bool = False, dry_run: bool = False) -> MovedName:
         """Undo the latest move that is not undone yet."""
-        with self._changing(dry_run) as session:
+        with self._database.writing() as session:
             row = _name_row(session, name)
             moves = sa.select(MoveRow).where(MoveRow.name == name, UNDOABLE).order_by(MoveRow.serial.desc())
             if (last := session.scalar(moves.limit(1))) is None or last.previous_build_id is None:
@@ -57,14 +54,14 @@ class Names:
                     f"The name {name} was at {last.previous_build_id} before, whose engine has been deleted. "
                     f"Choose another build from GET /v1/names/{name}, and PUT it there."
                 )
-            last.undone = True
+            last.undone = not dry_run
             return _move(session, name, build, "rollback", force, dry_run)
 
     def get(self, name: str, cursor: int | None = None, limit: int = 50) -> NameHistory:
         with self._database.reading() as session:
             row, moves = _name_row(session, name), sa.select(MoveRow).filter_by(name=name)
             rows, following = newest_first(session, moves, MoveRow.serial, cursor, limit)
-            history = [PastMove.model_validate(vars(x) | {"moved_at": utc(x.moved_at)}) for x in rows]
+            history = [x.to(PastMove) for x in rows]
             return NameHistory(**dict(_name(name, row.build, row.protected)), history=history, next=following)
 
     def page(self, cursor: str | None, limit: int) -> Page[Name]:
@@ -80,13 +77,6 @@ class Names:
                 raise ConflictError(f"The name {name} is protected. To delete it, add ?force=true.")
             session.delete(row)
             revise(session)
-
-    @contextmanager
-    def _changing(self, dry_run: bool) -> Iterator[Session]:
-        with self._database.writing() as session:
-            yield session
-            if dry_run:
-                session.rollback()
 
 
 def _move(

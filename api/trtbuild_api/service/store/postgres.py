@@ -39,6 +39,9 @@ def limit(connection: sa.Connection, statement_seconds: float, idle_seconds: flo
 
 
 def create_engine(url: str) -> sa.Engine:
+    # The rest of such a password would be taken for the host: looked up, and shown in errors.
+    if url.partition("://")[2].partition(":")[2].count("@") > 1:
+        raise InputError("TRTBUILD_DATABASE_URL has more than one @. In a password, write it as %40.")
     try:
         parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
     except (sa.exc.ArgumentError, ValueError):

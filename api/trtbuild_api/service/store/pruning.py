@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild_api.service.schemas import UNFINISHED, Pruned, PruneRule
 from trtbuild_api.service.store.builds import changing, remove_jobs
-from trtbuild_api.service.store.database import batches, now, utc
+from trtbuild_api.service.store.database import batches, now
 from trtbuild_api.service.store.engines import remove_engines
 from trtbuild_api.service.store.history import UNDOABLE
 from trtbuild_api.service.store.store import Store
@@ -78,7 +78,7 @@ def _old_builds(
     seen, old = Counter[bool](), []
     for build, ended_at in session.execute(query.order_by(BuildRow.serial.desc())):
         seen[build in with_engines] += 1
-        if seen[build in with_engines] > (rule.keep or 0) and utc(ended_at) <= before and build not in spared:
+        if seen[build in with_engines] > (rule.keep or 0) and ended_at <= before and build not in spared:
             old.append(build)
     return old[::-1]
 
@@ -91,7 +91,7 @@ def _old_evaluations(session: Session, engines: set[str], before: datetime | Non
         for job, engine, status, ended_at in session.execute(
             query.where(BuildRow.evaluated_id.is_not(None)).order_by(BuildRow.serial)
         )
-        if engine in engines or (status != "succeeded" and before and ended_at and utc(ended_at) <= before)
+        if engine in engines or (status != "succeeded" and before and ended_at and ended_at <= before)
     ]
 
 

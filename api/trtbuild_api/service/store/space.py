@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trtbuild_api.service.problems import DiskFullError
 
@@ -31,15 +31,17 @@ def writing_to(folder: Path) -> Iterator[None]:
 class Reserve:
     """SQLite must write to open a database or to delete a row. This file gives up the room for that."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / "reserve"
+    def __init__(self, folder: Path, *, is_needed: bool) -> None:
+        self._file, self._bytes = folder / "reserve", _RESERVE_BYTES if is_needed else 0
 
-    def draw_on(self, action: Callable[[], Answer]) -> Answer:
-        """Repeat `action` with more room, until it fits or the reserve is spent."""
+    def draw_on(self, action: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Repeat `action` with more room, until it fits or the reserve is spent. Then take back what room there is."""
         while True:
             try:
                 with writing_to(self._file.parent):
-                    return action()
+                    answer = action(*arguments)
+                self.refill()
+                return answer
             except DiskFullError:
                 if not (size := self._size()):
                     raise
@@ -48,7 +50,7 @@ class Reserve:
     def refill(self) -> None:
         with suppress(OSError):
             spare = shutil.disk_usage(self._file.parent).free - _STEP_BYTES
-            if (count := min(_RESERVE_BYTES - self._size(), spare)) > 0:
+            if (count := min(self._bytes - self._size(), spare)) > 0:
                 with self._file.open("ab") as file:
                     file.write(os.urandom(count))  # zeros would take no room on a compressed disk
 

@@ -1,7 +1,6 @@
 """`Store`: the records and the files, opened together."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from trtbuild_api.service.store.journal import Journal
 from trtbuild_api.service.store.leftovers import Leftovers
 from trtbuild_api.service.store.names import Names
 from trtbuild_api.service.store.parts import Parts
-from trtbuild_api.service.store.space import Answer, Reserve, writing_to
+from trtbuild_api.service.store.space import Reserve, writing_to
 from trtbuild_api.service.store.workers import Workers
 
 _log = logging.getLogger("trtbuild_api.storage")
@@ -33,17 +32,9 @@ class Store:
         if settings.database_url or settings.storage_url:
             require_extra("cluster", "A cluster", "boto3", "celery", "psycopg", "redis")
             _refuse_half_a_move(folder, settings)
-        self.reserve = Reserve(folder)
-        self.reserve.draw_on(lambda: self._open(folder, settings))
-        if not settings.database_url:
-            self.reserve.refill()
-
-    def freeing(self, action: Callable[[], Answer]) -> Answer:
-        """Run something that deletes, which must work on a full disk too."""
-        answer = self.reserve.draw_on(action)
-        if self.database.engine.dialect.name == "sqlite":
-            self.reserve.refill()
-        return answer
+        self.reserve = Reserve(folder, is_needed=not settings.database_url)
+        """Run whatever deletes through this, so that it works on a full disk too."""
+        self.reserve.draw_on(self._open, folder, settings)
 
     def _open(self, folder: Path, settings: Settings) -> None:
         with ExitStack() as stack:

@@ -1,14 +1,31 @@
 """The schema. Every change to it needs a revision in `migrations/versions`."""
 
-from datetime import datetime
-from typing import Any, ClassVar
+from datetime import UTC, datetime
+from typing import Any, ClassVar, TypeVar
 
 import sqlalchemy as sa
+from pydantic import BaseModel
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Moment(sa.TypeDecorator[datetime]):
+    """A time that is read in UTC. SQLite drops the zone, and PostgreSQL gives its own."""
+
+    impl, cache_ok = sa.DateTime(timezone=True), True
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
 class Base(DeclarativeBase):
-    type_annotation_map: ClassVar = {datetime: sa.DateTime(timezone=True)}
+    type_annotation_map: ClassVar = {datetime: Moment}
+
+    def to(self, model: type[Model], **others: Any) -> Model:
+        """The record that has this row's columns of the same names, and `others`."""
+        columns = {name: getattr(self, name) for name in model.model_fields if name in self.__table__.c}
+        return model.model_validate(columns | others)
 
 
 build_engines = sa.Table(
