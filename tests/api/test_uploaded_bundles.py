@@ -73,7 +73,7 @@ def test_a_damaged_plan_is_rebuilt(server, files, has_its_hash, reason):
 def test_a_manifest_with_too_few_names_is_rebuilt(server, files):
     manifest = json.loads(files["manifest.json"]) | {"names": ["one"]}
     build, log, _ = upload(server, files | {"manifest.json": json.dumps(manifest).encode()}, name="edited")
-    assert (build["as_uploaded"], "do not fit the model" in log) == (False, True)
+    assert (build["as_uploaded"], "has 1 names" in log) == (False, True)
     assert server.predict("edited", shapes.encode(IMAGE)).status_code == 200
 
 
