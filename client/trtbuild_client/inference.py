@@ -26,8 +26,6 @@ class Thresholds(TypedDict, total=False):
     classes: Iterable[int | str] | int | str | None
     agnostic: bool | None
     size: Size | None
-    tile: Size | None
-    overlap: float | None
 
 
 class Inference(Calls):
@@ -35,11 +33,14 @@ class Inference(Calls):
         self,
         ref: str,
         images: Image | Iterable[Image],
+        *,
+        tile: Size | None = None,
+        overlap: float | None = None,
         **thresholds: Unpack[Thresholds],
     ) -> list[Result]:
         """A result for each image: a path, a file's bytes, an RGB array or a Pillow image."""
         path, listed = f"/v1/engines/{segment(ref)}/predict", one_or_many(images)
-        query = _query({**thresholds})
+        query = _query({**thresholds, "tile": tile, "overlap": overlap})
         if not listed:
             return []
         parts = await self._session.wire.run(lambda: [("image", image_file(image)) for image in listed])
@@ -60,11 +61,18 @@ class Inference(Calls):
             return tensors.decode(*answer)
 
     async def video(
-        self, ref: str, file: File, *, track: bool = False, **thresholds: Unpack[Thresholds]
+        self,
+        ref: str,
+        file: File,
+        *,
+        track: bool = False,
+        tile: Size | None = None,
+        overlap: float | None = None,
+        **thresholds: Unpack[Thresholds],
     ) -> AsyncGenerator[Result]:
         """Upload a video, and yield each frame's result as it arrives."""
         session, path = self._session, f"/v1/engines/{segment(ref)}/video"
-        query = _query({**thresholds, "track": track})
+        query = _query({**thresholds, "track": track, "tile": tile, "overlap": overlap})
         async with AsyncExitStack() as stack:
             parts = [file_part("video", file, stack.enter_context(ExitStack()))]
             response = await session.retrying(
@@ -83,10 +91,19 @@ class Inference(Calls):
 
     @asynccontextmanager
     async def stream(
-        self, ref: str, *, track: bool = True, **thresholds: Unpack[Thresholds]
+        self,
+        ref: str,
+        *,
+        track: bool = True,
+        tile: Size | None = None,
+        overlap: float | None = None,
+        **thresholds: Unpack[Thresholds],
     ) -> AsyncGenerator[AsyncStream]:
         """A WebSocket for one camera's frames, with a tracker of its own."""
-        path, query = f"/v1/engines/{segment(ref)}/stream", _query({**thresholds, "track": track})
+        path, query = (
+            f"/v1/engines/{segment(ref)}/stream",
+            _query({**thresholds, "track": track, "tile": tile, "overlap": overlap}),
+        )
 
         async def attempt() -> tuple[AsyncStream, AsyncExitStack]:
             async with AsyncExitStack() as stack:
