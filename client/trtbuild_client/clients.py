@@ -7,7 +7,7 @@ from typing import Self, Unpack
 from trtbuild_client.blocking import call, each, finish
 from trtbuild_client.catalog import Catalog
 from trtbuild_client.frames import AsyncStream
-from trtbuild_client.inference import Inference, Thresholds
+from trtbuild_client.inference import FrameOptions, Inference
 from trtbuild_client.jobs import AnyJob, Jobs
 from trtbuild_client.progress import Report
 from trtbuild_client.session import Calls
@@ -88,7 +88,9 @@ class Client(Calls):
         return finish(self._async.cancel(job))
 
     @contextmanager
-    def stream(self, ref: str, *, track: bool = True, **thresholds: Unpack[Thresholds]) -> Generator[Stream]:
+    def stream(
+        self, ref: str, *, track: bool = True, **thresholds: Unpack[FrameOptions]
+    ) -> Generator[Stream]:
         """A WebSocket for one camera's frames, with a tracker of its own."""
         manager = self._async.stream(ref, track=track, **thresholds)
         stream = finish(manager.__aenter__())

@@ -28,6 +28,11 @@ class Thresholds(TypedDict, total=False):
     size: Size | None
 
 
+class FrameOptions(Thresholds, total=False):
+    tile: Size | None
+    overlap: float | None
+
+
 class Inference(Calls):
     async def predict(
         self,
@@ -61,18 +66,11 @@ class Inference(Calls):
             return tensors.decode(*answer)
 
     async def video(
-        self,
-        ref: str,
-        file: File,
-        *,
-        track: bool = False,
-        tile: Size | None = None,
-        overlap: float | None = None,
-        **thresholds: Unpack[Thresholds],
+        self, ref: str, file: File, *, track: bool = False, **thresholds: Unpack[FrameOptions]
     ) -> AsyncGenerator[Result]:
         """Upload a video, and yield each frame's result as it arrives."""
         session, path = self._session, f"/v1/engines/{segment(ref)}/video"
-        query = _query({**thresholds, "track": track, "tile": tile, "overlap": overlap})
+        query = _query({**thresholds, "track": track})
         async with AsyncExitStack() as stack:
             parts = [file_part("video", file, stack.enter_context(ExitStack()))]
             response = await session.retrying(
@@ -91,18 +89,12 @@ class Inference(Calls):
 
     @asynccontextmanager
     async def stream(
-        self,
-        ref: str,
-        *,
-        track: bool = True,
-        tile: Size | None = None,
-        overlap: float | None = None,
-        **thresholds: Unpack[Thresholds],
+        self, ref: str, *, track: bool = True, **thresholds: Unpack[FrameOptions]
     ) -> AsyncGenerator[AsyncStream]:
         """A WebSocket for one camera's frames, with a tracker of its own."""
         path, query = (
             f"/v1/engines/{segment(ref)}/stream",
-            _query({**thresholds, "track": track, "tile": tile, "overlap": overlap}),
+            _query({**thresholds, "track": track}),
         )
 
         async def attempt() -> tuple[AsyncStream, AsyncExitStack]:

@@ -87,7 +87,7 @@ class Bundle:
         with _files_of(Path(path)) as read:
             manifest = _parse_manifest(as_read := read(MANIFEST), path)
             for y in manifest.head_outputs or ():  # no hash covers the manifest, and people edit its names
-                if y.name == "class_logits" and y.shape[-1] != len(manifest.names):
+                if y.name == "class_logits" and y.shape[-1] > len(manifest.names):
                     counts = f"{len(manifest.names)} names, and the model has {y.shape[-1]} classes"
                     raise InputError(f"{MANIFEST} in {path} has {counts}.")
             main = PLAN, source_name(manifest)
