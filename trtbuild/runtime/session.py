@@ -49,14 +49,15 @@ class Session:
     def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
         """In order, and in the same batches every time. It reads only far enough ahead to keep the GPU busy."""
         runner, size = self.runner, 1 if request.tiling else self.manifest.options.max_batch
+        groups: Iterable[list[PendingImage]]
         is_list = isinstance(sources, (list, tuple))
-        # An iterator may fill one buffer again and again, and is read before the last image has run.
-        taken = (runner.take(x, f"Image {i}", not is_list) for i, x in enumerate(sources))
-        groups: Iterable[list[PendingImage]] = iter(lambda: list(itertools.islice(taken, size)), [])
-        if isinstance(sources, (list, tuple)) and len(sources) <= size and not request.tiling:
-            groups = [images := list(taken)]
-            if sum(map(callable, images)) <= 1:  # nothing could overlap, and waking a thread takes time
-                return self._run_here(images, request)
+        if isinstance(sources, (list, tuple)) and 0 < len(sources) <= size and not request.tiling:
+            groups = [images := [runner.take(x, f"Image {i}") for i, x in enumerate(sources)]]
+            if len(images) == 1 or sum(map(callable, images)) <= 1:  # nothing could overlap
+                return runner.predict(_jobs(map(_decoded, images), request), request.preprocess, len(images))
+        else:  # an iterator may fill one buffer again and again, and is read before the last image has run
+            taken = (runner.take(x, f"Image {i}", not is_list) for i, x in enumerate(sources))
+            groups = iter(lambda: list(itertools.islice(taken, size)), [])
         if runner.slots == 1:
             return [result for group in groups for result in self._run_here(group, request)]
         if not is_list:  # its code may wait for the whole device, which CUDA forbids during a capture
@@ -118,11 +119,9 @@ class Session:
         self.runner.close()
 
     def _batches(self, images: list[Image], request: Request) -> list[list[ImageJob]]:
-        preprocess, thresholds, tiling = request
-        if tiling and len(windows := tiling.windows(images[0].height, images[0].width)) > 1:
+        if request.tiling and len(windows := request.tiling.windows(images[0].height, images[0].width)) > 1:
             images = list(map(self.runner.share(images[0]).window, windows))
-        jobs = [ImageJob(x, Placement.of(x.height, x.width, preprocess), thresholds) for x in images]
-        size = self.manifest.options.max_batch
+        jobs, size = _jobs(images, request), self.manifest.options.max_batch
         return [jobs[first : first + size] for first in range(0, len(jobs), size)]
 
     def _run_here(self, images: Sequence[PendingImage], request: Request) -> list[Result]:
@@ -187,6 +186,11 @@ def _settle(answer: Answer, outcome: Any) -> None:
 
 def _decoded(image: PendingImage) -> Image:
     return image() if callable(image) else image
+
+
+def _jobs(images: Iterable[Image], request: Request) -> list[ImageJob]:
+    preprocess, thresholds, _ = request
+    return [ImageJob(x, Placement.of(x.height, x.width, preprocess), thresholds) for x in images]
 
 
 def _kept(request: Request, results: list[Result] | Exception) -> list[Result]:

@@ -3,6 +3,7 @@
 All that differs between calls is data, in a table in pinned memory, so one CUDA graph serves each input shape.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -119,10 +120,12 @@ class Staging:
             self._stream.wait_for(image.written)
             origin, *walk = image.view.window(source)
             return image.block.address + origin, weights, *walk, False, *area
-        pixels = image.pixels()[source.top : source.bottom, source.left : source.right]
+        pixels = image.pixels()
+        if source != (0, 0, image.width, image.height):
+            pixels = pixels[source.top : source.bottom, source.left : source.right]
         height, width, _ = pixels.shape
-        paired = (
-            not weights and height > 2 * to.height
+        paired = not weights and height > 2 * (
+            bottom - top
         )  # the linear filter skips rows, and those are not sent
         address = self._put(pixels, paired_rows(height, to.height) if paired else None)
         return address, weights, 3 * width, 3, 1, height, width, paired, *area
@@ -130,7 +133,7 @@ class Staging:
     def _put(self, values: NDArray[np.uint8], rows: NDArray[np.intp] | None = None) -> int:
         """Stage them, or only those rows, if there is room. Returns where they will be on the device."""
         shape = values.shape if rows is None else (len(rows), *values.shape[1:])
-        start, self._used = self._used, self._used + aligned(values.size // len(values) * shape[0])
+        start, self._used = self._used, self._used + aligned(math.prod(shape))
         if self._used <= self.size:
             staged = np.ndarray(shape, np.uint8, self._pinned, start)
             if rows is None:
