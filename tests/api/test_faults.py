@@ -90,6 +90,7 @@ def test_sigterm_answers_a_waiting_client_and_a_lost_database_is_not_ready(tmp_p
             held()
             server.process.terminate()
             answer = waiting.result()
+            server.process.wait(180)  # or the build could still end before the server stops it
         assert (answer.status_code, answer.headers["location"]) == (202, f"/v1/builds/{answer.json()['id']}")
     (server.data_dir / "trtbuild.db").write_bytes(b"")
     with Server(tmp_path) as server:
