@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from trtbuild.runtime.device.gpu import call, gpus
 from trtbuild.runtime.device.images import DeviceImage
 from trtbuild.runtime.device.staging import Staging
 from trtbuild.runtime.device.stream import Stream
+from trtbuild.runtime.request import Request
 from trtbuild.runtime.runner import ImageJob
 from trtbuild.serving import Devices
 from trtbuild_plugins.cuda import CudaError
@@ -97,20 +99,21 @@ def test_a_warm_predict_is_one_launch_and_one_wait_whatever_the_image(nms, built
     assert bool(work["bytes device to host"]) == (nms == "native")
 
 
-def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu, on_cpu):
+def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu, on_cpu, monkeypatch):
     preprocess = built.manifest.letterbox
     whole = DeviceImage.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
     asked = [
         {"conf": 0.001, "iou": 0.95, "max_det": 20},
         {"classes": [int(SCENES[1][2][0])], "agnostic": True},
     ]
-    jobs = [
-        ImageJob(image, Placement.of(200, 260, preprocess), Thresholds.of(built.manifest, **own))
-        for image, own in zip(
-            [HostImage(PICTURES[0]), whole.window(Window(260, 0, 520, 200))], asked, strict=True
-        )
-    ]
-    found = on_gpu._session.runner.predict(jobs, preprocess, 2)
+    session, jobs = on_gpu._session, []
+    images = HostImage(PICTURES[0]), whole.window(Window(260, 0, 520, 200))
+    with monkeypatch.context() as patch:
+        patch.setattr(session.queue, "submit", jobs.append)
+        for image, own in zip(images, asked, strict=True):
+            session.submit([image], Request(preprocess, Thresholds.of(built.manifest, **own), None), Future())
+    assert jobs[0].kind == jobs[1].kind
+    found = session.runner.predict(jobs[0].payload + jobs[1].payload, preprocess, 2)
     assert_equal(found, [on_cpu.predict(x, **own)[0] for x, own in zip(PICTURES, asked, strict=False)])
     assert len(found[0]) > len(on_cpu.predict(PICTURES[0])[0])
     with pytest.raises(trtbuild.InputError, match="not inside a 520x200"):

@@ -148,6 +148,9 @@ def test_a_damaged_plan_is_an_error(bundle):
     damaged = dataclasses.replace(bundle, _others=bundle._others | {"head.engine": bundle.head_plan[:5000]})
     with pytest.raises(trtbuild.DeviceError, match="cannot load the plan"):
         trtbuild.load(damaged)
+    whole = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, nms="native", verify=False)
+    with pytest.raises(trtbuild.DeviceError, match="cannot load the plan"):
+        trtbuild.load(dataclasses.replace(whole, plan=whole.plan[:5000]))
 
 
 def test_doctor_runs_an_engine():

@@ -78,7 +78,9 @@ def test_unknown_buffers_are_refused(relu):
 def test_the_decoder_reuses_its_blocks(simulated):
     decoder = JpegDecoder(gpus()[0])
     for width in (250, 260, 255):
-        assert decoder.decode(shapes.encode(shapes.scene(0, 200, width)[0], "JPEG"), MIB).width == width
+        image = decoder.decode(shapes.encode(shapes.scene(0, 200, width)[0], "JPEG"), MIB)
+        assert (image.height, image.width) == (200, width)
+        del image  # frees its block for the next
     assert (simulated.counts()["cuMemAlloc"], simulated.counts()["cuMemFree"]) == (1, 0)
 
 

@@ -194,6 +194,8 @@ def test_requests_to_a_head_plan_are_never_joined():
     session, manifest = trtbuild.load(built, "cpu")._session, built.manifest
     tensors = {"images": np.zeros(manifest.letterbox.input_shape(1), manifest.inputs[0].dtype)}
     answers = Future(), Future()
-    session.queue.submit(*(session.tensor_job(tensors, answer) for answer in answers))
+    jobs = [session.tensor_job(tensors, answer) for answer in answers]
+    assert jobs[0].kind != jobs[1].kind
+    session.queue.submit(*jobs)
     for answer in answers:
         np.testing.assert_array_equal(answer.result(60)["anchors"], session.infer(tensors)["anchors"])
