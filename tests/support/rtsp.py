@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import av
 import psutil
+import pytest
 
 from tests.support import videos
 from tests.support.server import wait_for
@@ -15,6 +16,10 @@ from tests.support.services import PASSWORD, program, tethered
 @contextmanager
 def media_server(folder, scheme):
     """Gives its URL, with the password that it asks for."""
+    try:
+        mediamtx = program("mediamtx")
+    except FileNotFoundError:
+        pytest.skip("needs conda-forge's mediamtx, on PATH or in TRTBUILD_TEST_SERVICES")
     off = ("rtsp", "rtmp", "hls", "webrtc", "srt", "api", "metrics", "pprof", "playback")
     user = {"user": "viewer", "pass": PASSWORD, "permissions": [{"action": x} for x in ("publish", "read")]}
     settings = dict.fromkeys(off, False) | {
@@ -25,7 +30,7 @@ def media_server(folder, scheme):
         "paths": {"all_others": {}},
     }
     (folder / "mediamtx.yml").write_text(json.dumps(settings))
-    with (folder / "log").open("w") as log, tethered([program("mediamtx")], log, cwd=folder) as process:
+    with (folder / "log").open("w") as log, tethered([mediamtx], log, cwd=folder) as process:
 
         def listening():
             assert process.poll() is None, (folder / "log").read_text()

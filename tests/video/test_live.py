@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.rtsp import Camera, media_server
 from tests.support.server import wait_for
-from tests.support.services import PASSWORD, program
+from tests.support.services import PASSWORD
 from trtbuild import InputError
 from trtbuild.runtime.video import decoding
 from trtbuild.runtime.video.sources import sources_of
@@ -20,10 +20,6 @@ from trtbuild.runtime.video.sources import sources_of
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    try:
-        program("mediamtx")
-    except FileNotFoundError:
-        pytest.skip("needs conda-forge's mediamtx, on PATH or in TRTBUILD_TEST_SERVICES")
     with media_server(tmp_path_factory.mktemp("rtsp"), "rtsp") as address:
         yield address
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import shapes, videos
 from tests.support.rtsp import Camera, media_server
-from tests.support.services import PASSWORD, program
+from tests.support.services import PASSWORD
 from tests.support.tls import Front, certificate, running
 from trtbuild import InputError
 from trtbuild.runtime.video import tls
@@ -106,10 +106,6 @@ def front(known, monkeypatch):
 @pytest.fixture(scope="module")
 def cameras(tmp_path_factory):
     """The plain port behind each scheme, with a camera at `/live/a`."""
-    try:
-        program("mediamtx")
-    except FileNotFoundError:
-        pytest.skip("needs conda-forge's mediamtx, on PATH or in TRTBUILD_TEST_SERVICES")
     with media_server(tmp_path_factory.mktemp("cameras"), "rtsp") as rtsp, ExitStack() as stack:
         rtmp = stack.enter_context(media_server(tmp_path_factory.mktemp("cameras"), "rtmp"))
         for url in (f"{rtsp}/live/a", live_url("rtmp", "127.0.0.1", urlsplit(rtmp).port)):
