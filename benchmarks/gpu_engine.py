@@ -33,9 +33,8 @@ def onnx_route(toolchain: Toolchain, side: int) -> Engine:
 
 
 def measure() -> Iterator[Ratio]:
-    side, runs, rounds = (
-        (64, 2, 1) if is_simulated() else (640, 200, 7)
-    )  # a rehearsal only shows that it runs
+    # A rehearsal only shows that it runs.
+    side, runs, rounds = (64, 2, 1) if is_simulated() else (640, 200, 7)
     toolchain = resolve_toolchain(trtbuild.BuildOptions())
     kit, gpu = toolchain.kit, toolchain.gpu
     assert gpu is not None

@@ -47,7 +47,7 @@ class Session:
         self._decoders = Threads(_DECODING_THREADS, "trtbuild-decode")
 
     def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
-        """In order, and in the same batches every time. It reads only far enough ahead to keep the GPU busy."""
+        """In order, and split into the same groups every time. It reads only far enough ahead to keep the GPU busy."""
         runner, size = self.runner, 1 if request.tiling else self.manifest.options.max_batch
         groups: Iterable[list[PendingImage]]
         is_list = isinstance(sources, (list, tuple))

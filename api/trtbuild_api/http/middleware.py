@@ -37,9 +37,8 @@ class RequestMiddleware:
         observe.request_id.set(own_id.decode())
         context = scope["context"] = RequestContext(service, self._silences, headers, own_id, receive, send)
         try:
-            check_access(
-                service, method, path, headers
-            )  # browsers let any site open a WebSocket to any other
+            # Browsers let any site open a WebSocket to any other.
+            check_access(service, method, path, headers)
             if is_socket:
                 context.status = 101
                 await self._app(scope, receive, send)

@@ -68,9 +68,8 @@ class JpegDecoder:
         if mode not in ("RGB", "L") or width * height > max_pixels:
             return None
         with self._gpu.current():
-            if not self._size_agrees(
-                content, height, width
-            ):  # the buffer's size must not rest on another parser
+            # The buffer's size must not rest on another parser.
+            if not self._size_agrees(content, height, width):
                 return None
             block, planes = self._blocks.device(3 * width * height), _Planes()
             planes.channel[0], planes.pitch[0] = block.address, 3 * width

@@ -124,9 +124,8 @@ class Staging:
         if source != (0, 0, image.width, image.height):
             pixels = pixels[source.top : source.bottom, source.left : source.right]
         height, width, _ = pixels.shape
-        paired = not weights and height > 2 * (
-            bottom - top
-        )  # the linear filter skips rows, and those are not sent
+        # The linear filter skips rows, and those are not sent.
+        paired = not weights and height > 2 * (bottom - top)
         address = self._put(pixels, paired_rows(height, to.height) if paired else None)
         return address, weights, 3 * width, 3, 1, height, width, paired, *area
 

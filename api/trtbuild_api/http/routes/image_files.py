@@ -124,9 +124,8 @@ def _text(name: bytes | None) -> str:
 def _from_json(body: bytes, limits: Limits) -> list[ImageFile]:
     if len(body) > MOST_JSON_BYTES:
         raise LimitError(f"The request has over {MOST_JSON_BYTES // MIB} MiB of JSON. {_HOW_TO_SEND}")
-    if (
-        body.count(b",") > 2 * limits.max_images + 1000
-    ):  # such as pixels as numbers, which are costly to parse
+    # So many values, such as pixels as numbers, are costly to parse.
+    if body.count(b",") > 2 * limits.max_images + 1000:
         raise InputError(_JSON_SHAPE)
     try:
         given = Base64Images.model_validate_json(body.decode("utf-8-sig")).image

@@ -72,9 +72,8 @@ class Served:
         index, answer = self._least_busy(), _Answer(self._inbox)
         try:
             job = self._sessions[index].tensor_job(tensors, answer)
-            if not self._unsent[
-                index
-            ]:  # requests that the event loop has already read go together, at no wait
+            # Requests that the event loop has already read go together, at no wait.
+            if not self._unsent[index]:
                 self._inbox.loop.call_soon(self._send, index)
             self._unsent[index].append(job)
             return await answer.future, self._sessions[index].runner.device
