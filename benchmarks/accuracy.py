@@ -48,7 +48,7 @@ def peer() -> tuple[Predict, ModelInfo]:
     def predict(images: list[HostImage]) -> list[trtbuild.Result]:
         (image,) = (x.pixels() for x in images)
         bgr = np.ascontiguousarray(image[..., ::-1])
-        (found,) = model.predict(bgr, rect=False, conf=CONF, iou=IOU, verbose=False, device="cpu")
+        (found,) = model.predict(bgr, conf=CONF, iou=IOU, verbose=False, device="cpu")
         rows = found.boxes.data.numpy()
         result = trtbuild.Result(
             boxes=rows[:, :4],

@@ -22,7 +22,7 @@ def predictor(side: str) -> Callable[[Path], object]:
     else:
         from ultralytics import YOLO
 
-        predict = functools.partial(YOLO(weights()).predict, rect=False, verbose=False, device="cpu")
+        predict = functools.partial(YOLO(weights()).predict, verbose=False, device="cpu")
     predict(photos()[0])
     return predict
 
@@ -39,7 +39,7 @@ def milliseconds_an_image(side: str, threads: int, images: int) -> float:
 
 def measure(rounds: int = 5, images: int = 32) -> Iterator[Ratio]:
     print(
-        f"  Both: FP32 in torch at 640x640, {images} JPEG files one at a time, and the same threads for torch"
+        f"  Both: FP32 in torch with no options, {images} JPEG files one at a time, and the same threads for torch"
     )
     print(f"  and OpenCV. Medians of {rounds} turns, after one to warm up.")
     spawn = multiprocessing.get_context("spawn")

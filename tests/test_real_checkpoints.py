@@ -21,7 +21,7 @@ def oracle(ultralytics, data, coco_sample):
 
     @functools.cache
     def detections(name, path):
-        return model(name).predict(path, rect=False, verbose=False, device="cpu")[0].boxes.data.numpy()
+        return model(name).predict(path, verbose=False, device="cpu")[0].boxes.data.numpy()
 
     return lambda name, paths=coco_sample: [detections(name, path) for path in paths]
 

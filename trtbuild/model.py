@@ -4,7 +4,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -53,18 +53,23 @@ class Model:
         multi_label: bool | None = None,
         tile: Any = None,
         overlap: float | None = None,
+        channels: Literal["rgb", "bgr"] = "rgb",
     ) -> list[Result]:
-        """One result for each image: a path, a file's bytes, or an RGB array on the host or the GPU.
+        """One result for each image: a path, a file's bytes, or an array on the host or the GPU.
 
+        `channels` is the order in arrays: OpenCV's are `bgr`.
         `size` is for dynamic engines. The thresholds default to the built ones. `classes` are names or labels.
         `tile` also runs each image as tiles of that size, which repeat the share `overlap` (0.2) of each other.
         """
-        if size is conf is iou is max_det is classes is agnostic is multi_label is tile is overlap is None:
+        is_usual = (
+            size is conf is iou is max_det is classes is agnostic is multi_label is tile is overlap is None
+        )
+        if is_usual and channels == "rgb":
             request = self._usual_request
         else:
             wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
             wanted |= {"agnostic": agnostic, "multi_label": multi_label}
-            request = Request.of(self.manifest, size, tile, overlap, **wanted)
+            request = Request.of(self.manifest, size, tile, overlap, channels, **wanted)
         return self._open_session().predict(_each(images), request)
 
     def stream(
@@ -83,6 +88,7 @@ class Model:
         multi_label: bool | None = None,
         tile: Any = None,
         overlap: float | None = None,
+        channels: Literal["rgb", "bgr"] = "rgb",
     ) -> Generator[Any, None, None]:
         """A `Result` for each frame of a video file, a URL, a camera's number or an iterable of images.
 
@@ -91,7 +97,10 @@ class Model:
         """
         wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
         wanted |= {"agnostic": agnostic, "multi_label": multi_label}
-        session, request = self._open_session(), Request.of(self.manifest, size, tile, overlap, **wanted)
+        session, request = (
+            self._open_session(),
+            Request.of(self.manifest, size, tile, overlap, channels, **wanted),
+        )
         return Streams(session, request, sources_of(source, reconnect), track=track).results(with_frames)
 
     def infer(self, inputs: Mapping[str, TensorLike], *, on_device: bool = False) -> dict[str, Any]:

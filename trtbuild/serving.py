@@ -6,11 +6,14 @@ from contextlib import ExitStack, closing, suppress
 from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import DeviceError
+from trtbuild.core.images.placement import padded_sizes
 from trtbuild.core.tasks import gives_results
 from trtbuild.model import check_loadable, open_runner
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.device.jpeg import jpeg_decoder
 from trtbuild.runtime.session import Session
+
+_USUAL_IMAGES = ((1080, 1920), (480, 640))
 
 
 class Devices:
@@ -21,7 +24,7 @@ class Devices:
         self._jpeg = {gpu: jpeg_decoder(gpu) for gpu in gpus if gpu_jpeg}
 
     def load(self, bundle: Bundle) -> list[Session]:
-        """A session on each GPU that the plan was built for. No first request has to load or compile anything."""
+        """A session on each GPU that the plan was built for. It is warmed up for the usual inputs."""
         manifest, sessions = bundle.manifest, []
         fitting = [gpu for gpu in self._gpus if gpu.target in manifest.targets] or self._gpus[:1]
         devices: list[Gpu | None] = [*fitting] or [None]
@@ -31,6 +34,8 @@ class Devices:
                 runner.warm_up_infer()
                 if manifest.letterbox and gives_results(manifest):
                     runner.warm_up(manifest.letterbox)
+                    for size in padded_sizes(manifest.letterbox, _USUAL_IMAGES * bool(manifest.options.rect)):
+                        runner.warm_up(manifest.letterbox.at(size), [1])
                 sessions.append(Session(runner))
             on_failure.pop_all()
         return sessions

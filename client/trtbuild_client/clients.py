@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import contextmanager
-from typing import Self, Unpack
+from typing import Literal, Self, Unpack
 
 from trtbuild_client.blocking import call, each, finish
 from trtbuild_client.catalog import Catalog
@@ -89,10 +89,15 @@ class Client(Calls):
 
     @contextmanager
     def stream(
-        self, ref: str, *, track: bool = True, **thresholds: Unpack[FrameOptions]
+        self,
+        ref: str,
+        *,
+        track: bool = True,
+        channels: Literal["rgb", "bgr"] = "rgb",
+        **thresholds: Unpack[FrameOptions],
     ) -> Generator[Stream]:
         """A WebSocket for one camera's frames, with a tracker of its own."""
-        manager = self._async.stream(ref, track=track, **thresholds)
+        manager = self._async.stream(ref, track=track, channels=channels, **thresholds)
         stream = finish(manager.__aenter__())
         try:
             yield Stream(stream)

@@ -21,8 +21,8 @@ class AsyncStream:
     engine_id: str
     device: str
 
-    def __init__(self, session: Session, socket: Socket, track: bool) -> None:
-        self._session, self._socket, self._track = session, socket, track
+    def __init__(self, session: Session, socket: Socket, track: bool, channels: str) -> None:
+        self._session, self._socket, self._track, self._channels = session, socket, track, channels
         self.outstanding = 0
         """Frames that were sent, and whose results have not been received."""
 
@@ -38,7 +38,7 @@ class AsyncStream:
     async def send(self, frame: Image) -> None:
         from websockets.exceptions import ConnectionClosed
 
-        _, content = await self._session.wire.run(lambda: image_file(frame))
+        _, content = await self._session.wire.run(lambda: image_file(frame, self._channels))
         # If the server has closed the connection, `receive` gives the results that remain, and then its reason.
         with self._failures(), suppress(ConnectionClosed):
             await self._socket.send(content)
@@ -52,8 +52,8 @@ class AsyncStream:
             return Result.from_dict(checked(message), self.engine_id, self.device, tracked=self._track)
 
     @classmethod
-    async def _greeted(cls, session: Session, socket: Socket, track: bool) -> Self:
-        stream = cls(session, socket, track)
+    async def _greeted(cls, session: Session, socket: Socket, track: bool, channels: str) -> Self:
+        stream = cls(session, socket, track, channels)
         message = await stream._message()
         with understanding():
             stream.engine_id, stream.device = checked(message)["engine_id"], message["device"]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from numpy.typing import ArrayLike, NDArray
 
@@ -12,7 +12,7 @@ from trtbuild_client.frames import AsyncStream
 from trtbuild_client.records import Prediction
 from trtbuild_client.results import Result
 from trtbuild_client.session import Calls, checked, segment, understanding
-from trtbuild_client.uploads import File, Image, file_part, image_file, one_or_many
+from trtbuild_client.uploads import File, Image, checked_channels, file_part, image_file, one_or_many
 
 Size = int | str | tuple[int, int]
 
@@ -41,14 +41,18 @@ class Inference(Calls):
         *,
         tile: Size | None = None,
         overlap: float | None = None,
+        channels: Literal["rgb", "bgr"] = "rgb",
         **thresholds: Unpack[Thresholds],
     ) -> list[Result]:
-        """A result for each image: a path, a file's bytes, an RGB array or a Pillow image."""
+        """A result for each image: a path, a file's bytes, a Pillow image, or an array of those `channels`."""
+        checked_channels(channels)
         path, listed = f"/v1/engines/{segment(ref)}/predict", one_or_many(images)
         query = _query({**thresholds, "tile": tile, "overlap": overlap})
         if not listed:
             return []
-        parts = await self._session.wire.run(lambda: [("image", image_file(image)) for image in listed])
+        parts = await self._session.wire.run(
+            lambda: [("image", image_file(image, channels)) for image in listed]
+        )
         answer = await self._session.record(
             Prediction, "POST", path, query=query, files=parts, repeatable=True
         )
@@ -89,9 +93,15 @@ class Inference(Calls):
 
     @asynccontextmanager
     async def stream(
-        self, ref: str, *, track: bool = True, **thresholds: Unpack[FrameOptions]
+        self,
+        ref: str,
+        *,
+        track: bool = True,
+        channels: Literal["rgb", "bgr"] = "rgb",
+        **thresholds: Unpack[FrameOptions],
     ) -> AsyncGenerator[AsyncStream]:
         """A WebSocket for one camera's frames, with a tracker of its own."""
+        checked_channels(channels)
         path, query = (
             f"/v1/engines/{segment(ref)}/stream",
             _query({**thresholds, "track": track}),
@@ -100,7 +110,7 @@ class Inference(Calls):
         async def attempt() -> tuple[AsyncStream, AsyncExitStack]:
             async with AsyncExitStack() as stack:
                 socket = await stack.enter_async_context(self._session.connect(path, query))
-                return await AsyncStream._greeted(self._session, socket, track), stack.pop_all()
+                return await AsyncStream._greeted(self._session, socket, track, channels), stack.pop_all()
 
         stream, opened = await self._session.retrying(attempt, repeatable=True)
         async with opened:

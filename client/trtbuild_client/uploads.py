@@ -26,7 +26,13 @@ def one_or_many(given: Any) -> list[Any]:
     return [given] if is_one else list(given)
 
 
-def image_file(image: Image) -> tuple[str, bytes]:
+def checked_channels(channels: str) -> str:
+    if channels not in ("rgb", "bgr"):
+        raise ValueError(f"channels must be 'rgb' or 'bgr', not {channels!r:.40}.")
+    return channels
+
+
+def image_file(image: Image, channels: str = "rgb") -> tuple[str, bytes]:
     """A name for the server's messages, and the content. Pixels go as PNG, which loses nothing."""
     if isinstance(image, bytes):
         return "image", image
@@ -35,8 +41,10 @@ def image_file(image: Image) -> tuple[str, bytes]:
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8 or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (3, 4))):
             raise ValueError(
-                f"An image array is uint8, as [height, width, 3] in RGB order, not {image.dtype} {image.shape}."
+                f"An image array is uint8, as [height, width, 3], not {image.dtype} {image.shape}."
             )
+        if channels == "bgr" and image.ndim == 3:
+            image = image[..., [2, 1, 0, 3][: image.shape[2]]]
         image = PIL.Image.fromarray(image)
     if not isinstance(image, PIL.Image.Image):
         raise TypeError(f"An image is a path, bytes, an array or a Pillow image, not {type(image).__name__}.")

@@ -28,7 +28,7 @@ def requests(ultralytics, data, coco, thorough):
     for index, path in enumerate(coco if thorough else coco[1:11]):
         wanted = THRESHOLDS[index % len(THRESHOLDS)]
         every = {"conf": 0.25, "iou": 0.7, "classes": None} | wanted  # it remembers the last call's
-        (result,) = model.predict(path, rect=False, verbose=False, device="cpu", **every)
+        (result,) = model.predict(path, verbose=False, device="cpu", **every)
         asked.append((path.read_bytes(), wanted, result.boxes.data.numpy()))
     return asked
 

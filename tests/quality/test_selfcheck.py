@@ -86,7 +86,7 @@ def test_calibration_images_stay_out_of_the_bundle(bundle):
         shapes.WEIGHTS, **shapes.OPTIONS, max_batch=4, calibration=[shapes.scene(3)[0]]
     )
     assert calibrated.files()[SELF_CHECK] == bundle.files()[SELF_CHECK]
-    assert len(bundle.files()[SELF_CHECK]) < 200_000
+    assert len(bundle.files()[SELF_CHECK]) < 5 * 70_000  # three square inputs, a wide one and a tall one
 
 
 def test_a_detector_that_sees_nothing_in_the_drawn_images_is_still_checked(simulated, monkeypatch):

@@ -3,6 +3,7 @@
 import gc
 import threading
 from concurrent.futures import Future
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,10 +13,10 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import assert_finds, assert_same, rows
 from tests.support.graphs import document, node
+from tests.support.server import wait_for
 from trtbuild.core.images.image import HostImage, Window
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.preprocessing import preprocessed
-from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.device.buffers import DriverAllocator
 from trtbuild.runtime.device.gpu import call, gpus
 from trtbuild.runtime.device.images import DeviceImage
@@ -100,7 +101,6 @@ def test_a_warm_predict_is_one_launch_and_one_wait_whatever_the_image(nms, built
 
 
 def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu, on_cpu, monkeypatch):
-    preprocess = built.manifest.letterbox
     whole = DeviceImage.of(OnDevice(np.hstack(PICTURES[:2])), "It", gpus()[0])
     asked = [
         {"conf": 0.001, "iou": 0.95, "max_det": 20},
@@ -111,9 +111,9 @@ def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu
     with monkeypatch.context() as patch:
         patch.setattr(session.queue, "submit", jobs.append)
         for image, own in zip(images, asked, strict=True):
-            session.submit([image], Request(preprocess, Thresholds.of(built.manifest, **own), None), Future())
+            session.submit([image], Request.of(built.manifest, **own), Future())
     assert jobs[0].kind == jobs[1].kind
-    found = session.runner.predict(jobs[0].payload + jobs[1].payload, preprocess, 2)
+    found = session.runner.predict(jobs[0].payload + jobs[1].payload, jobs[0].kind, 2)
     assert_equal(found, [on_cpu.predict(x, **own)[0] for x, own in zip(PICTURES, asked, strict=False)])
     assert len(found[0]) > len(on_cpu.predict(PICTURES[0])[0])
     with pytest.raises(trtbuild.InputError, match="not inside a 520x200"):
@@ -122,7 +122,10 @@ def test_jobs_with_different_thresholds_and_a_window_share_a_batch(built, on_gpu
 
 def test_only_the_rows_that_scaling_reads_are_sent(on_gpu):
     picture = np.random.default_rng(0).integers(0, 256, (1001, 701, 3), np.uint8)
-    runner, expected = on_gpu._session.runner, preprocessed([picture], on_gpu.manifest.letterbox)[0]
+    runner, expected = (
+        on_gpu._session.runner,
+        preprocessed([picture], on_gpu.manifest.letterbox.at((160, 128)))[0],
+    )
     on_gpu.predict(picture)
 
     def look(slot):
@@ -153,15 +156,50 @@ def test_batches_overlap_and_an_iterator_may_reuse_its_buffer(on_gpu, on_cpu, mo
     assert_equal(on_gpu.predict(map(frame.write, PICTURES[:4])), expected)
 
 
-def test_no_graph_is_captured_while_the_callers_iterator_runs(built, simulated, monkeypatch):
-    threads, capture = [], Stream.capture
-    monkeypatch.setattr(
-        Stream, "capture", lambda *x: threads.append(threading.current_thread()) or capture(*x)
-    )
+def test_no_graph_is_captured_while_the_callers_iterator_runs(built, on_cpu, simulated):
+    def pictures():
+        yield from PICTURES[:2]
+        wait_for(lambda: (simulated.counts() - before)["cuStreamSynchronize"] >= 2)  # its set-up, and its run
+        assert not (simulated.counts() - before)["cuStreamBeginCapture"]
+
     with trtbuild.load(built, "cuda") as loaded:
-        threads.clear()
-        assert len(loaded.predict(iter(PICTURES[:4]))) == 4
-    assert threads == [threading.current_thread()]  # for the second slot
+        before = simulated.counts()
+        assert_equal(loaded.predict(pictures()), on_cpu.predict(PICTURES[:2]))
+        for _ in range(2):
+            assert_equal(loaded.predict(PICTURES[:2]), on_cpu.predict(PICTURES[:2]))
+        work = simulated.counts() - before
+    assert work["cuStreamBeginCapture"] == work["cuGraphLaunch"] == 1
+
+
+def test_no_graph_is_captured_while_the_body_of_a_loop_over_a_stream_runs(built, simulated):
+    def pictures():
+        yield PICTURES[0]
+        assert in_body.wait(60)
+        yield PICTURES[0].swapaxes(0, 1)
+
+    in_body = threading.Event()
+    with trtbuild.load(built, "cuda") as loaded, closing(loaded.stream(pictures())) as results:
+        next(results)
+        before = simulated.counts()
+        in_body.set()
+        wait_for(lambda: (simulated.counts() - before)["cuStreamSynchronize"] >= 2)
+        assert not (simulated.counts() - before)["cuStreamBeginCapture"]
+        assert next(results).width == len(PICTURES[0])
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_arrays_from_opencv_give_what_rgb_gives(on_device, on_gpu, on_cpu):
+    swapped = [np.ascontiguousarray(x[..., ::-1]) for x in PICTURES[:2]]
+    arrays, expected = [*map(OnDevice, swapped)] if on_device else swapped, on_cpu.predict(PICTURES[:2])
+    for model in [on_gpu] if on_device else [on_gpu, on_cpu]:
+        assert_equal(model.predict(arrays, channels="bgr"), expected)
+        assert_equal(model.predict(shapes.encode(PICTURES[0]), channels="bgr"), expected[:1])
+        assert_equal(model.predict(arrays, channels="bgr", tile=128), on_cpu.predict(PICTURES[:2], tile=128))
+        results, frames = zip(*model.stream(arrays, channels="bgr", with_frames=True), strict=True)
+        assert_equal(results, expected)
+        np.testing.assert_array_equal(frames, PICTURES[:2])
+    with pytest.raises(trtbuild.InputError, match="channels must be 'rgb' or 'bgr', not 'BRG'"):
+        on_cpu.predict(swapped, channels="BRG")
 
 
 def test_a_capture_that_a_kernel_cannot_join_runs_without_a_graph(built, on_cpu, simulated, monkeypatch):

@@ -107,7 +107,7 @@ def test_cupy_arrays(on_gpu):
 
 
 def test_dynamic_sizes_share_a_bounded_cache_of_graphs(monkeypatch):
-    monkeypatch.setattr(slot, "MAX_CUDA_GRAPHS", 2)
+    monkeypatch.setattr(slot, "MOST_BINDINGS", 2)
     built = trtbuild.build(
         shapes.WEIGHTS, **shapes.OPTIONS, min_size=96, max_size=192, input="uint8_bgr", verify=False
     )

@@ -9,6 +9,7 @@ from trtbuild.builder.compiler import compile_graph, graph_network, resolve_tool
 from trtbuild.builder.compiler.plan import load_graph_plan
 from trtbuild.builder.ops import load_graph
 from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.passes.sizes import down_to_stride
 from trtbuild.builder.reference.executor import ReferenceExecutor
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
@@ -45,9 +46,10 @@ def rtx_network(graph):
     return graph_network(graph, resolve_toolchain(BuildOptions(flavor="rtx", target="sm89")))
 
 
-def network_of(bundle):
-    manifest = bundle.manifest
-    return rtx_network(for_tensorrt(load_graph(bundle.source), manifest.options, manifest.quantization))
+def network_of(bundle, every_size=False):
+    manifest, graph = bundle.manifest, load_graph(bundle.source)
+    graph = down_to_stride(graph, manifest.letterbox.stride) if every_size else graph
+    return rtx_network(for_tensorrt(graph, manifest.options, manifest.quantization))
 
 
 def without_head_plan(manifest):
@@ -58,6 +60,6 @@ def without_head_plan(manifest):
 @contextmanager
 def read_back_model(bundle):
     """A `Model` that runs the bundle's TensorRT network, read back."""
-    with network_of(bundle) as net:
+    with network_of(bundle, bundle.manifest.options.rect) as net:
         network = ReadBack(read_network(net.trt, net.definition))
         yield trtbuild.Model(CpuRunner(without_head_plan(bundle.manifest), network.infer))

@@ -7,16 +7,13 @@ from trtbuild.core.images.boxes import pairwise_iou
 
 
 def oracle_results(path, pictures, **settings):
-    """`images` are paths or RGB arrays. `nms=False` picks the end-to-end branches, where there are any."""
+    """`images` are paths or RGB arrays. Its masks are at the image's size, as ours are."""
     from ultralytics import YOLO
 
     model = YOLO(path)
-    settings = {"nms": False if hasattr(model.model.model[-1], "one2one_cv2") else None} | settings
     sources = (np.ascontiguousarray(p[..., ::-1]) if isinstance(p, np.ndarray) else p for p in pictures)
     return [
-        model.predict(source, rect=False, retina_masks=True, verbose=False, device="cpu", **settings)[
-            0
-        ].numpy()
+        model.predict(source, retina_masks=True, verbose=False, device="cpu", **settings)[0].numpy()
         for source in sources
     ]
 

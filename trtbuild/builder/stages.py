@@ -158,7 +158,8 @@ def _compile(
     source: Source, signature: Signature, toolchain: Toolchain, *, is_head: bool, reports: bool
 ) -> _Built:
     with source.define(toolchain, head=is_head) as net:
-        plan = compile_network(net, {x.name: x.profile for x in signature.inputs}, toolchain, reports)
+        inputs = (is_head and signature.head_inputs) or signature.inputs
+        plan = compile_network(net, {x.name: x.profile for x in inputs}, toolchain, reports)
         reads_back = source.options.verify and not toolchain.gpu
         network = read_network(net.trt, net.definition) if reads_back else None
         return _Built(plan, network, net.taps, net.plugins)
@@ -178,6 +179,7 @@ def _bundle(prepared: Prepared, signature: Signature, built: _Built, head: _Buil
         task=source.task,
         options=source.options,
         requested=source.requested,
+        defaults=source.defaults,
         batched_inputs=source.batched_inputs,
         names=source.options.names or (),
         letterbox=source.letterbox,

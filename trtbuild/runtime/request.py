@@ -1,11 +1,14 @@
 """What a caller wants done with each of its images."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.notation import parse_size
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.errors import InputError
+from trtbuild.core.images.image import Image
+from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.tiles import Tiling
 from trtbuild.core.tasks import gives_results, task_for
 from trtbuild.core.tasks.thresholds import Thresholds
@@ -15,10 +18,23 @@ class Request(NamedTuple):
     preprocess: Preprocess
     thresholds: Thresholds
     tiling: Tiling | None
+    rect: bool
+    bgr: bool
+    """The order of the channels in its arrays."""
+
+    def place(self, image: Image) -> tuple[Preprocess, Placement]:
+        """The input that this image gets, whatever shares its batch, and where it lies in it."""
+        return _place(image.height, image.width, self.preprocess, self.rect)
 
     @classmethod
     def of(
-        cls, manifest: Manifest, size: Any = None, tile: Any = None, overlap: Any = None, **thresholds: Any
+        cls,
+        manifest: Manifest,
+        size: Any = None,
+        tile: Any = None,
+        overlap: Any = None,
+        channels: str = "rgb",
+        **thresholds: Any,
     ) -> Self:
         """From `predict`'s keywords. Raises `InputError` for one that this bundle cannot honour."""
         wanted, tiling = (
@@ -27,13 +43,24 @@ class Request(NamedTuple):
         )
         if manifest.letterbox is None or not gives_results(manifest):
             raise InputError("This engine returns raw tensors, not detections. Use infer, or /v2 over HTTP.")
+        if channels not in ("rgb", "bgr"):
+            raise InputError(f"channels must be 'rgb' or 'bgr', not {channels!r:.40}.")
         if tiling and not task_for(manifest).has_boxes:
             raise InputError(f"tile is for models that find boxes, and this one is for {manifest.task}.")
         return cls(
             manifest.letterbox if size is None else _at_size(manifest, manifest.letterbox, size),
             wanted,
             tiling,
+            bool(manifest.options.rect),
+            channels == "bgr",
         )
+
+
+@functools.lru_cache(256)
+def _place(height: int, width: int, preprocess: Preprocess, rect: bool) -> tuple[Preprocess, Placement]:
+    at = Placement.of(height, width, preprocess)
+    at = at.trimmed(preprocess.stride) if rect else at
+    return preprocess.at(at.size), at
 
 
 def _at_size(manifest: Manifest, preprocess: Preprocess, size: Any) -> Preprocess:
@@ -43,4 +70,4 @@ def _at_size(manifest: Manifest, preprocess: Preprocess, size: Any) -> Preproces
         allowed = " to ".join(f"{h}x{w}" for h, w in dict.fromkeys([low, high]))
         raise InputError(f"The size {size[0]}x{size[1]} is outside what this engine takes, {allowed}.")
     check_multiple("size", size, preprocess.stride)
-    return preprocess.model_copy(update={"size": size})
+    return preprocess.at(size)

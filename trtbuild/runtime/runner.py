@@ -25,6 +25,7 @@ from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.selection.cpu import select
 from trtbuild.runtime.selection.rows import Selected, as_outputs, kernel_head, result_of_rows
 from trtbuild.runtime.tensors import Outputs, TensorLike
+from trtbuild.runtime.user_code import UserCode
 
 PendingImage = Image | Callable[[], Image]
 """An image, or the work of decoding one, which any thread may do."""
@@ -47,6 +48,7 @@ class Runner(ABC):
         self.manifest, self.device = manifest, device
         self.most_rows = manifest.options.max_batch if manifest.batchable else 1
         """Of a batch that separate requests share."""
+        self.user_code = UserCode()
 
     @property
     @abstractmethod
@@ -66,10 +68,14 @@ class Runner(ABC):
     def warm_up_infer(self) -> None:  # noqa: B027
         """Likewise for `infer`."""
 
-    def take(self, source: Any, label: str, copy: bool = False) -> PendingImage:
-        """From what a caller gave, on the caller's thread. With `copy`, the caller may then reuse its array."""
+    def take(self, source: Any, label: str, copy: bool = False, bgr: bool = False) -> PendingImage:
+        """From what a caller gave, on the caller's thread. With `copy`, the caller may then reuse its array.
+
+        `bgr` is the order of an array's channels. Everything else states its own.
+        """
         if isinstance(source, np.ndarray):
-            return open_image(source.copy() if copy else source, label)
+            image = open_image(source.copy() if copy else source, label)
+            return image.swapped() if bgr else image
         if isinstance(source, (str, os.PathLike)):
             return functools.partial(self.decode, read_bytes(Path(source)), str(source))
         if isinstance(source, (bytes, bytearray, memoryview)):

@@ -10,13 +10,12 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.images.image import Image
-from trtbuild.core.images.placement import Placement
 from trtbuild.core.tasks.merging import merged, without_prototypes
 from trtbuild.core.tasks.results import Result
 from trtbuild.runtime.batching import Batcher, Client, Job
@@ -38,6 +37,11 @@ class Answer(Protocol):
     def set_exception(self, exception: BaseException, /) -> None: ...
 
 
+class _Batch(NamedTuple):
+    preprocess: Preprocess
+    jobs: list[ImageJob]
+
+
 class Session:
     """Any thread may call it."""
 
@@ -47,21 +51,24 @@ class Session:
         self._decoders = Threads(_DECODING_THREADS, "trtbuild-decode")
 
     def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
-        """In order, and split into the same groups every time. It reads only far enough ahead to keep the GPU busy."""
+        """In order. It reads only far enough ahead to keep the GPU busy."""
         runner, size = self.runner, 1 if request.tiling else self.manifest.options.max_batch
-        groups: Iterable[list[PendingImage]]
-        is_list = isinstance(sources, (list, tuple))
+        groups: Iterable[Sequence[PendingImage]]
         if isinstance(sources, (list, tuple)) and 0 < len(sources) <= size and not request.tiling:
-            groups = [images := [runner.take(x, f"Image {i}") for i, x in enumerate(sources)]]
+            groups = [
+                images := [runner.take(x, f"Image {i}", False, request.bgr) for i, x in enumerate(sources)]
+            ]
             if len(images) == 1 or sum(map(callable, images)) <= 1:  # nothing could overlap
-                return runner.predict(_jobs(map(_decoded, images), request), request.preprocess, len(images))
+                groups = [decoded := list(map(_decoded, images))]
+                if len(batches := self._batches(decoded, request)) == 1:
+                    return runner.predict(batches[0].jobs, batches[0].preprocess, len(images))
         else:  # an iterator may fill one buffer again and again, and is read before the last image has run
-            taken = (runner.take(x, f"Image {i}", not is_list) for i, x in enumerate(sources))
+            lends = not isinstance(sources, (list, tuple))
+            sources = runner.user_code.each(sources) if lends else sources
+            taken = (runner.take(x, f"Image {i}", lends, request.bgr) for i, x in enumerate(sources))
             groups = iter(lambda: list(itertools.islice(taken, size)), [])
         if runner.slots == 1:
             return [result for group in groups for result in self._run_here(group, request)]
-        if not is_list:  # its code may wait for the whole device, which CUDA forbids during a capture
-            runner.warm_up(request.preprocess, () if request.tiling else [size])
         ahead = runner.slots + (0 if request.tiling else _DECODING_THREADS // size)
         results: list[Result] = []
         flights: deque[Future[list[Result]]] = deque()
@@ -118,17 +125,22 @@ class Session:
         self._decoders.wait()
         self.runner.close()
 
-    def _batches(self, images: list[Image], request: Request) -> list[list[ImageJob]]:
+    def _batches(self, images: Sequence[Image], request: Request) -> list[_Batch]:
+        """In the images' order. The queue joins those of one input size again."""
         if request.tiling and len(windows := request.tiling.windows(images[0].height, images[0].width)) > 1:
             images = list(map(self.runner.share(images[0]).window, windows))
-        jobs, size = _jobs(images, request), self.manifest.options.max_batch
-        return [jobs[first : first + size] for first in range(0, len(jobs), size)]
+        batches: list[_Batch] = []
+        for image in images:
+            preprocess, at = request.place(image)
+            jobs = batches[-1].jobs if batches else []
+            if not jobs or jobs[0].at.size != at.size or len(jobs) == self.manifest.options.max_batch:
+                batches.append(_Batch(preprocess, jobs := []))
+            jobs.append(ImageJob(image, at, request.thresholds))
+        return batches
 
     def _run_here(self, images: Sequence[PendingImage], request: Request) -> list[Result]:
         run, batches = self.runner.predict, self._batches(list(map(_decoded, images)), request)
-        return _joined(
-            request, [_kept(request, run(jobs, request.preprocess, len(jobs))) for jobs in batches]
-        )
+        return _joined(request, [_kept(request, run(jobs, kind, len(jobs))) for kind, jobs in batches])
 
     def _enqueue(
         self, request: Request, answer: Answer, client: Client | None, start: Any, images: list[Image]
@@ -143,7 +155,7 @@ class Session:
         done = _Gather(len(batches), answer, join_elsewhere if request.tiling else join)
         finishes = (functools.partial(done.put, index, _kept, request) for index in itertools.count())
         self.queue.submit(
-            *(Job(request.preprocess, x, len(x), next(finishes), answer.cancelled, client) for x in batches)
+            *(Job(kind, x, len(x), next(finishes), answer.cancelled, client) for kind, x in batches)
         )
 
     def _check(self, inputs: Mapping[str, TensorLike]) -> None:
@@ -186,11 +198,6 @@ def _settle(answer: Answer, outcome: Any) -> None:
 
 def _decoded(image: PendingImage) -> Image:
     return image() if callable(image) else image
-
-
-def _jobs(images: Iterable[Image], request: Request) -> list[ImageJob]:
-    preprocess, thresholds, _ = request
-    return [ImageJob(x, Placement.of(x.height, x.width, preprocess), thresholds) for x in images]
 
 
 def _kept(request: Request, results: list[Result] | Exception) -> list[Result]:

@@ -69,7 +69,6 @@ class Streams:
 
     def results(self, with_frames: bool) -> Generator[Any, None, None]:
         """In order within each source. A source's failure is raised when the others have ended."""
-        self._session.runner.warm_up(self._request.preprocess)
         threads = [
             threading.Thread(target=self._fill, args=(feed,), name="trtbuild-feed", daemon=True)
             for feed in self._feeds
@@ -83,7 +82,9 @@ class Streams:
                 feed = self._ready.get()
                 if isinstance(entry := feed.pending[0], tuple):
                     result = self._finished(feed, *entry)
-                    yield (result, entry[0].image.pixels()) if with_frames else result
+                    item = (result, entry[0].image.pixels()) if with_frames else result
+                    with self._session.runner.user_code.running():
+                        yield item
                     continue
                 running -= 1
                 if entry is not None:
@@ -116,16 +117,20 @@ class Streams:
         ending, session, client = None, self._session, Client()
         try:
             with closing(feed.source.frames()) as frames:
-                while feed.wait_for_room() and (frame := next(frames, None)):
+                own = session.runner.user_code.each(frames) if feed.source.lends_images else frames
+                while feed.wait_for_room() and (frame := next(own, None)):
                     # An iterable may fill one buffer again and again.
                     image = session.runner.take(
-                        frame.image, f"Frame {frame.number}", feed.source.lends_images
+                        frame.image, f"Frame {frame.number}", feed.source.lends_images, self._request.bgr
                     )
                     frame = frame._replace(image=image() if callable(image) else image)
                     future: Future[list[Result]] = Future()
                     session.submit([frame.image], self._request, future, client)
                     feed.pending.append((frame, future))
                     future.add_done_callback(lambda _: self._ready.put(feed))
+                    # An iterator that is always waiting would leave no time for a capture.
+                    if frame.number == 0 and feed.source.lends_images:
+                        future.exception()
         except BaseException as error:  # the caller's iterable may raise anything
             ending = error
         feed.pending.append(ending)

@@ -75,7 +75,7 @@ def _flag(name: str) -> inspect.Parameter:
     option = typer.Option(
         help=field.description, metavar=choices, show_default=shown, rich_help_panel=_panel(name)
     )
-    kind = bool if field.annotation is bool else str
+    kind = bool if field.annotation in (bool, bool | None) else str
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )

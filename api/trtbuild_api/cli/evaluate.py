@@ -89,7 +89,9 @@ def evaluate(
     def start(opened: trtbuild.Bundle, folder: str) -> Iterator[Any]:
         with trtbuild.load(opened, device) as model:
             runner = describe_device(model.device, model.manifest.options)
-            about.update(device=model.device, ran_on=runner, task=model.manifest.task)
+            about.update(
+                device=model.device, ran_on=runner, task=model.manifest.task, padding=model.manifest.padding
+            )
             tell(f"Running on {runner}\nScoring the images in {one_line(folder)}")
             yield functools.partial(model.predict, size=size)
 
@@ -133,6 +135,8 @@ def evaluate(
         print(json.dumps(about | {"images": report.images, "metrics": report.metrics()} | remarks))
     else:
         say(f"{report.images} image(s) on {about['ran_on']}")
+        if about["padding"]:
+            say(f"Padded {about['padding']}")
         for kind, metric in report.metrics().items():
             _print_table(kind, metric)
         if verdict:

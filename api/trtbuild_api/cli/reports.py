@@ -88,6 +88,8 @@ def _detection_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if not raw:
         thresholds = "any, for each request" if manifest.head_outputs else "built in: it has no head plan"
         yield "Thresholds", thresholds
+    if not raw and manifest.padding:
+        yield "Padding", manifest.padding
     if manifest.objects_covered:
         yield "Crowds", f"the NMS in model.engine covers about {manifest.objects_covered} objects in an image"
 

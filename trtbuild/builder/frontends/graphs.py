@@ -15,8 +15,9 @@ from trtbuild.builder.frontends.source import Signature, Source
 from trtbuild.builder.graph import Graph, Shape
 from trtbuild.builder.graph.storage import dump_graph
 from trtbuild.builder.passes.detection import up_to_head
-from trtbuild.builder.passes.pipeline import as_layers, check_patches, in_patches
+from trtbuild.builder.passes.pipeline import as_layers, check_patches, in_patches, in_precision
 from trtbuild.builder.passes.rows import rows_are_independent
+from trtbuild.builder.passes.sizes import down_to_stride
 from trtbuild.builder.quantize.request import resolve_budget
 from trtbuild.core.bundle.files import SOURCE
 from trtbuild.core.bundle.manifest import Manifest, Patches, TensorInfo
@@ -65,8 +66,18 @@ class GraphSource(Source):
         return as_layers(self._patched[0], self.options)
 
     @cached_property
+    def _every_size(self) -> Graph:
+        """`graph`, with the inputs that the head plan takes."""
+        assert self.letterbox
+        return down_to_stride(self.graph, self.letterbox.stride) if self.options.rect else self.graph
+
+    @cached_property
     def _head(self) -> Graph:
-        return as_layers(up_to_head(self._patched[0]), self.options)
+        options = self.options
+        graph = (
+            in_precision(self._every_size, options, self.quantization) if options.rect else self._patched[0]
+        )
+        return as_layers(up_to_head(graph), options)
 
     @property
     def _lowered(self) -> Graph:
@@ -79,6 +90,7 @@ class GraphSource(Source):
             self.options.max_batch > 1 and rows_are_independent(self._whole),
             self._patched[1],
             _described_outputs(self._head) if self.has_head_plan else None,
+            described_inputs(self._head, self.graph) if self.options.rect else None,
         )
 
     def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:
@@ -87,7 +99,8 @@ class GraphSource(Source):
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         from trtbuild.builder.verification.graphs import graph_under_test
 
-        return graph_under_test(manifest, self.graph, self._lowered, samples)
+        graph = self._every_size if self.letterbox else self.graph
+        return graph_under_test(manifest, graph, self._lowered, samples)
 
     def stored(self) -> tuple[str, bytes]:
         return SOURCE, dump_graph(self.graph)

@@ -20,6 +20,7 @@ def from_stored_graph(manifest: Manifest, content: bytes, options: BuildOptions)
         manifest.names,
         old.family,
         manifest.assumptions,
+        manifest.defaults,
     )
     return resolve_images(graph, model, options)
 

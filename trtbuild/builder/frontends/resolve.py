@@ -1,6 +1,7 @@
 """Resolve every default of the options against a graph, and refuse those that cannot apply to it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trtbuild.builder.frontends.graphs import GraphSource, described_inputs
@@ -14,6 +15,7 @@ from trtbuild.builder.passes.sizes import (
     Size,
     at_shapes,
     at_sizes,
+    down_to_stride,
     image_axes,
     own_size,
     size_range,
@@ -35,6 +37,8 @@ class ImageModel(NamedTuple):
     names: Any = None
     family: str | None = None
     assumptions: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = {}
+    """The options that its own tool sets."""
 
 
 def resolve_tensors(
@@ -108,9 +112,16 @@ def resolve_images(
     classes, names = graph.taps["class_logits"].shape[-1], options.names
     if names is None and isinstance(model.names, list | tuple) and len(model.names) == classes:
         names = tuple(model.names)
-    resolved = options.resolved(
+    own, obstacle = options.over(model.defaults), _obstacle_to_rect(resized, model, options)
+    if own.rect and obstacle:
+        if options.rect:
+            raise InputError(f"rect does not apply: {obstacle}. Leave it out.")
+        if options.nms != "none":
+            notes += (f"predict pads to all of size, and not to the stride as Ultralytics does: {obstacle}.",)
+    resolved = own.resolved(
         **sizes._asdict(),
-        **(_selection(head, options, sizes.max_size) if head else {"nms": "none"}),
+        **(_selection(head, own, sizes.max_size) if head else {"nms": "none"}),
+        rect=bool(own.rect) and not obstacle,
         opt_batch=options.batch[1],
         names=class_names(names, classes),
         family=model.family,
@@ -129,6 +140,7 @@ def resolve_images(
         graph=batched,
         options=resolved,
         requested=options.given(),
+        defaults=dict(model.defaults),
         inputs=described_inputs(batched, batched),
         batched_inputs=("images",),
         letterbox=letterbox.model_copy(update=model.scaling),
@@ -136,6 +148,20 @@ def resolve_images(
         assumptions=model.assumptions + _pooling_assumptions(graph, resized),
         notes=notes,
     )
+
+
+def _obstacle_to_rect(graph: Graph, model: ImageModel, options: BuildOptions) -> str:
+    if model.scaling.get("fit", "pad") != "pad":
+        return "this model's images are not padded"
+    if options.nms not in ("auto", "kernel"):
+        return f"nms={options.nms} makes no head plan"
+    if options.patches not in (None, (1, 1)):
+        return "patches need one size"
+    try:
+        down_to_stride(graph, model.stride)
+    except GraphError as error:
+        return f"the model does not hold at other sizes, since {error}"
+    return ""
 
 
 def head_of(source: Graph) -> Head | None:

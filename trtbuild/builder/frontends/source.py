@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import DTypeLike
@@ -33,7 +33,9 @@ class Signature(NamedTuple):
     """Row i of each output depends on row i of the inputs alone."""
     patches: Patches | None = None
     head_outputs: tuple[TensorInfo, ...] | None = None
-    """Of the head plan, if `Source.has_head_plan`. It has the same inputs."""
+    """Of the head plan, if `Source.has_head_plan`."""
+    head_inputs: tuple[TensorInfo, ...] | None = None
+    """Where they are not `inputs`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class Source(ABC):
     options: BuiltOptions
     """Resolved against the model. `settled` resolves the few that depend on the toolchain."""
     requested: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)
     inputs: tuple[TensorInfo, ...]
     """The model's own. The engine's differ where the option `input` changes their form."""
     batched_inputs: tuple[str, ...]

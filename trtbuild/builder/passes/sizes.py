@@ -86,7 +86,13 @@ def at_sizes(graph: Graph, axes: Axes, sizes: Sequence[Size]) -> Graph:
         ) from None
 
 
-def _resized(graph: Graph, axes: Axes, sizes: Sequence[Size]) -> Graph:
+def down_to_stride(graph: Graph, stride: int) -> Graph:
+    """A detector that also takes every smaller image, as `rect` needs. Raises `GraphError` if it cannot."""
+    _, size, largest = (shape[2:] for shape in graph.inputs["images"].profile)
+    return _resized(graph, {"images": (2, 3)}, [(stride, stride), size, largest])
+
+
+def _resized(graph: Graph, axes: Axes, sizes: Sequence[Sequence[int]]) -> Graph:
     profiles = {}
     for name, (height, width) in axes.items():
         corners = [list(shape) for shape in graph.inputs[name].profile]

@@ -9,7 +9,7 @@ from trtbuild.builder.samples import Samples
 from trtbuild.builder.verification.given import image_layout
 from trtbuild.builder.verification.images import ImageVerifier
 from trtbuild.builder.verification.random_inputs import index_limits
-from trtbuild.builder.verification.run import EngineUnderTest, Verifier
+from trtbuild.builder.verification.run import EngineUnderTest, RectVerifier, Verifier
 from trtbuild.builder.verification.tensors import TensorVerifier
 from trtbuild.builder.verification.ties import tie_slack
 from trtbuild.core.bundle.manifest import Manifest
@@ -23,8 +23,11 @@ def graph_under_test(
         return ReferenceExecutor(rewritten.with_taps()).infer
 
     verifier: Verifier
+    rect = None
     if samples and manifest.letterbox:
-        verifier = ImageVerifier(manifest, graph, manifest.letterbox, samples)
+        verifier = images = ImageVerifier(manifest, graph, manifest.letterbox, samples)
+        if manifest.options.rect:
+            rect = RectVerifier(functools.partial(images.compare, rect=True), images.rect_probes)
     else:
         verifier = TensorVerifier(
             manifest,
@@ -37,4 +40,4 @@ def graph_under_test(
         )
     sizes = [math.prod(y.profile.max) for node in rewritten.nodes for y in node.outputs]
     reference = f"the {'quantised' if manifest.quantization else 'FP32'} reference"
-    return EngineUnderTest(reference, verifier, sizes, stand_in, rewritten)
+    return EngineUnderTest(reference, verifier, sizes, stand_in, rewritten, rect=rect)

@@ -20,10 +20,11 @@ from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.images.decode import Pixels
+from trtbuild.core.images.placement import WIDE_AND_TALL, padded_sizes
 from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, Run, row_of, with_limits, worst_of
 from trtbuild.runtime.selfcheck.heads import anchor_check
-from trtbuild.runtime.selfcheck.probes import Probe, image_input, image_probe, sure_candidates
+from trtbuild.runtime.selfcheck.probes import SIZE, Probe, image_input, image_probe, sure_candidates
 from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
 
 _NO_DETECTION = (
@@ -46,10 +47,11 @@ class ImageVerifier:
     preprocess: Preprocess
     samples: Samples
 
-    def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
+    def compare(self, run: Run, arithmetic: str, batches: list[int], rect: bool = False) -> Findings:
+        """With `rect`, also on inputs that are padded only to the stride."""
         options, comparison = self.manifest.options, Comparison(self.manifest.options, arithmetic)
         candidates, anchors = 0, []
-        for indices, size in self._groups(batches):
+        for indices, size in self._groups(batches, rect):
             actual = run(self._inputs(indices, self.preprocess, size))
             for row, index in enumerate(indices):
                 self._add(comparison, row_of(actual, row), expected := self._reference(index, size))
@@ -57,7 +59,7 @@ class ImageVerifier:
                 candidates = max(candidates, _candidates(expected["class_logits"], options))
         found = Findings(str(self.samples), comparison.checks() + worst_of(anchors), batches=set(batches))
         if self.manifest.quantization:
-            found.checks = with_limits(found.checks, self._limits_with_flips)
+            found.checks = with_limits(found.checks, self._limits_with_flips(rect))
             found.notes.append(_QUANTISED)
         if options.nms != "none":
             found.detections = comparison.matched
@@ -73,13 +75,24 @@ class ImageVerifier:
         options = self.manifest.options
         if options.nms == "none" and self._has_queries:  # the rows have no firm order
             return
-        before_nms = ReferenceExecutor(self._as_built(self.graph).with_taps()).infer
         for image in probe_images(self.graph, self.preprocess, options):
-            expected = before_nms({"images": image_input(image, self.preprocess.plain())})
-            probe = image_probe(image, expected, self.manifest)
+            probe = self._probe(image, self.preprocess.size)
             # With no detection to find, an engine that returns none would pass.
             if options.nms == "none" or sure_candidates(probe, options, TOLERANCES[arithmetic]).scores.size:
                 yield probe
+
+    def rect_probes(self, whole: Probe) -> list[Probe]:
+        sizes = padded_sizes(self.preprocess, WIDE_AND_TALL)
+        probes = (self._probe(whole.inputs["images"][: size[0], : size[1]], size) for size in sizes)
+        return [x._replace(shapes={SIZE: np.array(size)}) for x, size in zip(probes, sizes, strict=True)]
+
+    def _probe(self, image: Pixels, size: _Size) -> Probe:
+        inputs = {"images": image_input(image, self.preprocess.plain().at(size))}
+        return image_probe(image, self._before_nms(inputs), self.manifest)
+
+    @functools.cached_property
+    def _before_nms(self) -> Run:
+        return ReferenceExecutor(self._as_built(self.graph).with_taps()).infer
 
     @property
     def _is_decoded(self) -> bool:
@@ -103,8 +116,7 @@ class ImageVerifier:
         return self._answers(self._as_built(as_truth(self.graph, self.manifest.options)))
 
     def _inputs(self, indices: list[int], form: Preprocess, size: _Size) -> Outputs:
-        sized = form.model_copy(update={"size": size})
-        return {"images": preprocessed([self._images[index] for index in indices], sized)[0]}
+        return {"images": preprocessed([self._images[index] for index in indices], form.at(size))[0]}
 
     def _answers(self, graph: Graph) -> _Answer:
         """A reference takes each image alone, once."""
@@ -125,7 +137,7 @@ class ImageVerifier:
         if selects:
             comparison.add_detections(actual, expected)
 
-    def _groups(self, batches: list[int]) -> Iterator[tuple[list[int], _Size]]:
+    def _groups(self, batches: list[int], rect: bool) -> Iterator[tuple[list[int], _Size]]:
         """Each batch size and every sample at the opt size, and one sample at each extreme."""
         options, count, start = self.manifest.options, len(self.samples.images), 0
         for rows in [*batches, *[1] * (count - sum(batches))]:
@@ -134,15 +146,21 @@ class ImageVerifier:
         for size in (options.min_size, options.max_size):
             if size and size != self.preprocess.size:
                 yield [count - 1], size
+        # The thinnest inputs leave one row or column of cells, where a shape rule is likeliest to break.
+        thinnest = (1, self.preprocess.size[1]), (self.preprocess.size[0], 1)
+        for size in padded_sizes(self.preprocess, (*WIDE_AND_TALL, *thinnest) * rect):
+            yield [count - 1], size
 
     @functools.cached_property
-    def _limits_with_flips(self) -> dict[tuple[str, str], float]:
+    def _exact(self) -> _Answer:
+        return self._answers(as_truth(self.graph, self.manifest.options))
+
+    def _limits_with_flips(self, rect: bool) -> dict[tuple[str, str], float]:
         """A multiple of how far the quantised graph itself is from the FP32 one."""
         options = self.manifest.options
         noise = Comparison(options, options.precision)
-        exact = self._answers(as_truth(self.graph, options))
-        for (index,), size in self._groups([1]):
-            self._add(noise, self._reference(index, size), exact(index, size))
+        for (index,), size in self._groups([1], rect):
+            self._add(noise, self._reference(index, size), self._exact(index, size))
         return {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
 
 

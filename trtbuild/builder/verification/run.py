@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from trtbuild.builder.compiler import Toolchain, compile_graph
 from trtbuild.builder.graph import Graph
@@ -52,6 +52,14 @@ class Verifier(Protocol):
         """For the check at load, best first. They hold nothing of the user's samples."""
 
 
+class RectVerifier(NamedTuple):
+    """For a head plan, which with `rect` takes smaller inputs than the other plan."""
+
+    compare: Callable[[Run, str, list[int]], Findings]
+    probes: Callable[[Probe], list[Probe]]
+    """The same image in some of those inputs."""
+
+
 @dataclass(frozen=True)
 class EngineUnderTest:
     """How a source's build is verified."""
@@ -68,6 +76,7 @@ class EngineUnderTest:
     """For when a build on a GPU fails, to find the layer that diverges."""
     fp32_convolutions: bool = False
     """In an FP16 build."""
+    rect: RectVerifier | None = None
 
 
 def verify(
@@ -101,7 +110,8 @@ def verify(
         try:
             layers = TF32_LAYERS if imitates else None
             runs = read_back(layers) if network else _engines(bundle, under_test, toolchain, stack)
-            found, *of_head = [verifier.compare(run, arithmetic, batches) for run in runs]
+            compares = [verifier.compare] * (len(runs) - 1) + [(under_test.rect or verifier).compare]
+            found, *of_head = [x(run, arithmetic, batches) for x, run in zip(compares, runs, strict=True)]
             network_run = not gpu
         except (UnknownLayerError, EvaluationError) as error:
             if gpu or (under_test.graph and isinstance(error, EvaluationError)):
@@ -129,6 +139,10 @@ def verify(
             loosest = "tf32"
             judges += [(run, loosest) for run in read_back(TF32_LAYERS)] if network_run else []
         probes = _firm_probes(verifier.probes(loosest, most), manifest, judges, found.checks)
+        if probes and under_test.rect and (of_head or manifest.plan_is_head):
+            of_last_plan = judges[len(runs) - 1 :: len(runs)]
+            for probe in under_test.rect.probes(probes[0]):
+                probes += _firm_probes(iter([probe]), manifest, of_last_plan, found.checks)
         if not probes and options.nms == "efficient" and of_head:
             # The samples may have had no detection, and then only the probes show a fault in the plugin.
             firm = _firm_probes(verifier.probes(loosest, most), manifest, judges[1:], found.checks)
@@ -170,7 +184,11 @@ def head_plan_is_right(bundle: Bundle, under_test: EngineUnderTest, toolchain: T
     with suppress(DeviceError), ExitStack() as stack:
         head = _opened(manifest, toolchain, stack, bundle.head_plan, manifest.head_outputs)
         run = with_selection(head, manifest)
-        return not failures(under_test.verifier.compare(run, arithmetic, _wanted_batches(manifest)).checks)
+        return not failures(
+            (under_test.rect or under_test.verifier)
+            .compare(run, arithmetic, _wanted_batches(manifest))
+            .checks
+        )
     return False
 
 

@@ -13,6 +13,7 @@ class BuildKeywords(TypedDict, total=False):
     size: _Pair
     min_size: _Pair
     max_size: _Pair
+    rect: bool | None
     max_batch: int | None
     opt_batch: int | None
     conf: float | None

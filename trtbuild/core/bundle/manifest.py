@@ -128,6 +128,8 @@ class Manifest(_Part):
     """As the build resolved them. A detector's thresholds here are each request's defaults."""
     requested: dict[str, Any]
     """The options that were given, which a rebuild starts from."""
+    defaults: dict[str, Any] = {}
+    """Those of the model's own tool, where they differ from the options' defaults. A rebuild keeps them."""
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     batched_inputs: tuple[str, ...]
@@ -150,6 +152,8 @@ class Manifest(_Part):
     verification: Verification
     files: dict[str, StoredFile]
     """Every file but the manifest itself, by name."""
+    head_inputs: tuple[TensorInfo, ...] | None = None
+    """Of the head plan, if `rect` lets it take smaller images than `inputs`."""
     head_outputs: tuple[TensorInfo, ...] | None = None
     """Of the head plan, if the bundle has one."""
 
@@ -177,6 +181,18 @@ class Manifest(_Part):
         if not self.head or self.head.end_to_end or self.adapter or self.options.nms in ("none", "kernel"):
             return None
         return max((self.options.max_candidates or 0) // _CANDIDATES_OF_AN_OBJECT, 1)
+
+    @property
+    def padding(self) -> str | None:
+        """What `predict` pads an image to, in words. `None` if it does not pad."""
+        if not self.letterbox or self.letterbox.fit in ("crop", "stretch"):
+            return None
+        size = "{}x{}".format(*self.letterbox.size)
+        return (
+            f"to the stride, within {size} (rect=true)"
+            if self.options.rect
+            else f"to all of {size} (rect=false)"
+        )
 
     @property
     def unknown_options(self) -> list[str]:

@@ -117,6 +117,10 @@ class BuildOptions(BaseModel):
     max_size: Annotated[Size | None, Replaces(["size"])] = Field(
         None, description="Largest size of a dynamic engine. Default: size."
     )
+    rect: Annotated[bool | None, _DETECTOR | Needs.GRAPH] = Field(
+        None,
+        description="predict pads each image only to the stride, not to all of size. Default: as the model's own tool.",
+    )
     max_batch: Annotated[int, Replaces(["opt_batch"])] = Field(
         1, ge=1, le=4096, description="Largest batch. The engine takes any from 1 up to it."
     )
@@ -147,7 +151,7 @@ class BuildOptions(BaseModel):
     )
     head: Annotated[str, AfterValidator(_known_head), Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
         "auto",
-        description="YOLO26's branches: one2one (auto) needs no NMS, and one2many is followed by it. "
+        description="YOLO26's branches: one2many (auto) is followed by NMS, and one2one needs none. "
         "The others say which head an ONNX model or a module has.",
         json_schema_extra=lambda schema: schema.update(enum=[*_heads()]),
     )
@@ -262,6 +266,10 @@ class BuildOptions(BaseModel):
         if changed := [name for name in given if getattr(self, name) != fields[name].default]:
             raise InputError(f"{', '.join(changed)}: {reason}")
         return (f"{', '.join(given)} had no effect: {reason}",) if given else ()
+
+    def over(self, defaults: Mapping[str, Any]) -> "BuiltOptions":
+        """With a model's own `defaults` in place of the options that were not given."""
+        return self.resolved(**{name: defaults[name] for name in defaults.keys() - self.model_fields_set})
 
     def resolved(self, **decided: Any) -> "BuiltOptions":
         return BuiltOptions.model_construct(**dict(self) | decided)

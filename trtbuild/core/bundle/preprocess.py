@@ -51,6 +51,9 @@ class Preprocess(BaseModel):
     def input_shape(self, batch: int) -> tuple[int, ...]:
         return (batch, 3, *self.size) if self.layout == "NCHW" else (batch, *self.size, 3)
 
+    def at(self, size: tuple[int, int]) -> Self:
+        return self.model_copy(update={"size": size})
+
     def plain(self) -> Self:
         """The same, in the form that a source graph takes: RGB NCHW in [0, 1]."""
         return self.model_copy(update={"layout": "NCHW", "channels": "RGB", "divide_by": 255})

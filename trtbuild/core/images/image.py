@@ -45,14 +45,24 @@ class Image(ABC):
 
 
 class HostImage(Image):
-    __slots__ = ("_pixels", "height", "notes", "width")
+    __slots__ = ("height", "is_bgr", "notes", "stored", "width")
 
-    def __init__(self, pixels: Pixels, notes: tuple[str, ...] = ()) -> None:
-        self._pixels, self.notes = pixels, notes
-        self.height, self.width, _ = pixels.shape
+    def __init__(self, stored: Pixels, notes: tuple[str, ...] = (), is_bgr: bool = False) -> None:
+        self.stored, self.notes, self.is_bgr = stored, notes, is_bgr
+        self.height, self.width, _ = stored.shape
 
     def pixels(self) -> Pixels:
-        return self._pixels
+        if not self.is_bgr:
+            return self.stored
+        import cv2  # every command imports this file, and OpenCV is slow to import
+
+        return np.asarray(cv2.cvtColor(self.stored, cv2.COLOR_BGR2RGB))
 
     def window(self, part: Window) -> Self:
-        return type(self)(self._pixels[part.top : part.bottom, part.left : part.right], self.notes)
+        return type(self)(
+            self.stored[part.top : part.bottom, part.left : part.right], self.notes, self.is_bgr
+        )
+
+    def swapped(self) -> Self:
+        """With red and blue exchanged."""
+        return type(self)(self.stored, self.notes, not self.is_bgr)

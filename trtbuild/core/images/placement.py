@@ -1,7 +1,9 @@
 """Where an image lies in an engine's input, and the way back."""
 
 import functools
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,6 +14,19 @@ from trtbuild.core.images.fits import FITS
 from trtbuild.core.images.image import Window
 
 _ZERO = np.zeros((), np.float32)
+_LEAST_STRIDE = 32  # Ultralytics pads to this, even for a model with a finer one
+WIDE_AND_TALL = ((1080, 1920), (640, 480))
+"""The heights and widths of a video's frame, and of an upright photo."""
+
+
+def padding_step(stride: int) -> int:
+    return math.lcm(stride, _LEAST_STRIDE)
+
+
+def padded_sizes(preprocess: Preprocess, images: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The inputs that `rect` makes of images of these sizes, where they are smaller than the whole."""
+    sizes = (Placement.of(*image, preprocess).trimmed(preprocess.stride).size for image in images)
+    return [size for size in dict.fromkeys(sizes) if size != preprocess.size]
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,14 @@ class Placement:
         """Of an image that is the input as it stands."""
         whole = Window(0, 0, size[1], size[0])
         return cls(*size, size, whole, whole)
+
+    def trimmed(self, stride: int) -> Self:
+        """With only the padding that brings each side to a multiple of the stride, as the option `rect` asks."""
+        to, step = self.destination, padding_step(stride)
+        rows, columns = (self.size[0] - to.height) // step * step, (self.size[1] - to.width) // step * step
+        top, left = max(to.top - rows // 2, 0), max(to.left - columns // 2, 0)
+        moved = Window(left, top, left + to.width, top + to.height)
+        return replace(self, size=(self.size[0] - rows, self.size[1] - columns), destination=moved)
 
     @functools.cached_property
     def shown(self) -> Window:

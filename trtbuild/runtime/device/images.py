@@ -101,6 +101,13 @@ class DeviceImage(Image):
     def window(self, part: Window) -> Self:
         return type(self)(self.gpu, self.block, self.view.window(part), self.written, self.notes)
 
+    def swapped(self) -> Self:
+        """With red and blue exchanged."""
+        view = self.view._replace(
+            origin=self.view.origin + 2 * self.view.channel_step, channel_step=-self.view.channel_step
+        )
+        return type(self)(self.gpu, self.block, view, self.written, self.notes)
+
     def pixels(self) -> Pixels:
         view, (lowest, size) = self.view, self.view.span()
         flat = np.empty(size, np.uint8)

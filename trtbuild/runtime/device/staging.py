@@ -120,14 +120,15 @@ class Staging:
             self._stream.wait_for(image.written)
             origin, *walk = image.view.window(source)
             return image.block.address + origin, weights, *walk, False, *area
-        pixels = image.pixels()
+        is_bgr = isinstance(image, HostImage) and image.is_bgr
+        pixels = image.stored if isinstance(image, HostImage) else image.pixels()
         if source != (0, 0, image.width, image.height):
             pixels = pixels[source.top : source.bottom, source.left : source.right]
         height, width, _ = pixels.shape
         # The linear filter skips rows, and those are not sent.
         paired = not weights and height > 2 * (bottom - top)
         address = self._put(pixels, paired_rows(height, to.height) if paired else None)
-        return address, weights, 3 * width, 3, 1, height, width, paired, *area
+        return address + 2 * is_bgr, weights, 3 * width, 3, -1 if is_bgr else 1, height, width, paired, *area
 
     def _put(self, values: NDArray[np.uint8], rows: NDArray[np.intp] | None = None) -> int:
         """Stage them, or only those rows, if there is room. Returns where they will be on the device."""

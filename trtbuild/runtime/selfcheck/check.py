@@ -67,7 +67,7 @@ def _failure(bundle: Bundle, runner: TensorRtRunner, graphs: bool) -> str:
         else:
             _log.info("The engine is not checked: its bundle keeps no answers. A verified rebuild adds them.")
         if gives_results(manifest):
-            check_stages(runner, probes[:1], arithmetic, graphs)
+            check_stages(runner, [*probes[:1], *(x for x in probes if x.size)], arithmetic, graphs)
     except StageError as error:
         faults = listed(f"The {error.stage} failed its self-check on the {gpu.name}", error.faults)
         return f"{faults}\n{error.advice or (_REBUILD if error.stage == 'engine' else _REPORT)}"
@@ -101,13 +101,15 @@ def _faults(
     manifest = bundle.manifest
     # Where rows affect each other, each probe is a whole batch.
     sizes = sorted(set(batches)) if manifest.batchable or manifest.letterbox else []
-    runs = [([probe], 0) for probe in probes] + [(probes, rows) for rows in sizes if rows > 1]
+    whole = [probe for probe in probes if not probe.size]
+    runs = [([probe], 0) for probe in probes] + [(whole, rows) for rows in sizes if rows > 1]
     faults = []
     for used, rows in runs:
         checks = compare_probes(used, run, manifest, arithmetic, manifest.verification.checks, rows)
         shapes = (used[0].shapes[name] for name in manifest.batched_inputs if name in used[0].shapes)
         batch = rows or next((shape[0] for shape in shapes), 1)
-        faults += [f"at batch {batch}, {describe_failure(check)}" for check in failures(checks)]
+        size = " and size {}x{}".format(*used[0].size) if used[0].size else ""
+        faults += [f"at batch {batch}{size}, {describe_failure(check)}" for check in failures(checks)]
     return list(dict.fromkeys(faults))
 
 

@@ -30,6 +30,7 @@ from trtbuild.runtime.selfcheck.tolerances import TOLERANCES, Tolerance
 Array = NDArray[Any]
 PERIOD = 8191
 """A drawn tensor repeats after this many values. It is prime, so that rows and planes differ."""
+SIZE = "size"
 _MOST_VALUES, _MOST_LOGITS, _CANDIDATES = 4096, 1024, 512
 # A median is held to the tolerance itself. One detection alone is wrong only when it is this many times as far off.
 _OUTLIER = 3
@@ -41,12 +42,16 @@ class Probe(NamedTuple):
     inputs: dict[str, Array]
     """A small image, or the values that each input repeats."""
     shapes: dict[str, Array]
-    """Of the tensor inputs."""
+    """Of the tensor inputs. An image has `SIZE` here if its input is a smaller one, which only a head plan takes."""
     answers: dict[str, Array]
     """Some of each output's values."""
     slack: dict[str, Array]
     candidates: dict[str, Array]
     """A detector's best boxes before NMS, best first. Which of them NMS keeps can turn on a near tie."""
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return tuple(self.shapes[SIZE].tolist()) if self.candidates and SIZE in self.shapes else None
 
     def forms(self) -> list["Probe"]:
         """The strictest first. On a mostly grey input the logits may vary too little to be compared."""
@@ -129,8 +134,9 @@ def image_input(image: Pixels, preprocess: Preprocess) -> Array:
 
 
 def _inputs(probe: Probe, manifest: Manifest) -> Outputs:
-    if manifest.letterbox:
-        return {manifest.inputs[0].name: image_input(probe.inputs["images"], manifest.letterbox)}
+    if preprocess := manifest.letterbox:
+        sized = preprocess.at(probe.size or preprocess.size)
+        return {manifest.inputs[0].name: image_input(probe.inputs["images"], sized)}
     return {name: np.resize(values, probe.shapes[name].tolist()) for name, values in probe.inputs.items()}
 
 

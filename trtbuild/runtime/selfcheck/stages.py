@@ -73,8 +73,9 @@ class _StageCheck:
         self._random = np.random.default_rng(0)
 
     def probe_case(self, probe: Probe) -> _Case:
-        canvas = HostImage(probe_canvas(probe.inputs["images"], self._preprocess))
-        return self._case("the bundle's test image", canvas, Placement.unscaled(self._preprocess.size), probe)
+        size = probe.size or self._preprocess.size
+        canvas = HostImage(probe_canvas(probe.inputs["images"], self._preprocess.at(size)))
+        return self._case("the bundle's test image", canvas, Placement.unscaled(size), probe)
 
     def cases(self) -> Iterator[_Case]:
         height, width = self._preprocess.size
@@ -87,7 +88,12 @@ class _StageCheck:
         yield self._case("part of an image on the device", on_device.window(Window(5, 3, 64, 36)))
 
     def run(self, slot: ExecutionSlot, cases: list[_Case], graphs: bool) -> None:
-        """Full batches until each case has run, then a part-filled one, and then one image alone."""
+        """Each smaller input alone. Then full batches until each case has run, a part-filled one, and one image."""
+        for turn, case in enumerate(x for x in cases if x.at.size != self._preprocess.size):
+            binding, outputs = self._call(slot, [case], 1, turn)
+            if graphs:
+                self._check_graph(slot, binding, outputs)
+        cases = [case for case in cases if case.at.size == self._preprocess.size]
         most, endless = self._manifest.inputs[0].max_shape[0], itertools.cycle(cases)
         calls = [(most, most)] * -(-len(cases) // most) + [(most // 2, most), (1, 1)] * (most > 1)
         for turn, (rows, batch) in enumerate(calls):
@@ -107,7 +113,9 @@ class _StageCheck:
         self, what: str, image: Image, at: Placement | None = None, probe: Probe | None = None
     ) -> _Case:
         at = at or Placement.of(image.height, image.width, self._preprocess)
-        return _Case(what, image, at, input_batch([(image.pixels(), at)], self._preprocess)[0], probe)
+        return _Case(
+            what, image, at, input_batch([(image.pixels(), at)], self._preprocess.at(at.size))[0], probe
+        )
 
     def _decoded_jpeg(self) -> Image:
         """As the runner decodes it. Each kind of JPEG is tried."""
@@ -140,7 +148,7 @@ class _StageCheck:
         self, slot: ExecutionSlot, cases: list[_Case], batch: int, turn: int
     ) -> tuple[Binding, Outputs]:
         """Each row has other thresholds than its neighbours, and than it had in the call before."""
-        call, preprocess = self._runner.call_of(slot), self._preprocess
+        call, preprocess = self._runner.call_of(slot), self._preprocess.at(cases[0].at.size)
         jobs = [ImageJob(case.image, case.at, self._thresholds(turn + row)) for row, case in enumerate(cases)]
         answer = (call.select if self._selects else call.outputs)(jobs, preprocess, batch)
         binding, _ = call.prepare(preprocess, batch)
@@ -160,7 +168,7 @@ class _StageCheck:
         return binding, outputs
 
     def _check_preprocessing(self, cases: list[_Case], inputs: Any) -> None:
-        preprocess = self._preprocess
+        preprocess = self._preprocess.at(cases[0].at.size)
         blank = preprocessed([np.full((1, 1, 3), preprocess.fill, np.uint8)], preprocess)[0][0]
         rows = [(case.what, case.expected) for case in cases] + [("a spare row", blank)] * len(inputs)
         level = preprocess.divide_by * min(preprocess.deviation) if preprocess.layout == "NCHW" else 1

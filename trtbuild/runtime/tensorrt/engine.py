@@ -18,6 +18,7 @@ from trtbuild.runtime.tensorrt.contexts import ContextFactory
 from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
 from trtbuild.runtime.tensorrt.slot import ExecutionSlot, buffer_size
 from trtbuild.runtime.tensors import TensorLike, is_torch, shape_and_dtype
+from trtbuild.runtime.user_code import UserCode
 from trtbuild_plugins.cuda import CudaError
 
 SLOTS = 2
@@ -36,6 +37,7 @@ class Engine:
         outputs: Sequence[TensorInfo],
         buffers: str = "auto",
         graphs: bool = True,
+        user_code: UserCode | None = None,
     ) -> None:
         self.device, self.gpu, self._inputs = f"cuda:{gpu.index}", gpu, inputs
         weights = MemoryMeter()
@@ -53,7 +55,15 @@ class Engine:
             self._destroy = weakref.finalize(self, _destroy, gpu, self.slots, contexts, runtime)
             self._destroy.atexit = False
             self._new_slot: Any = functools.partial(
-                ExecutionSlot, kit, gpu, contexts, self.allocator, inputs, outputs, graphs
+                ExecutionSlot,
+                kit,
+                gpu,
+                contexts,
+                self.allocator,
+                inputs,
+                outputs,
+                graphs,
+                user_code or UserCode(),
             )
             self.slots.append(self._new_slot())
         self.is_for_another_model = any(_OTHER_MODEL in warning for warning in warnings)

@@ -52,7 +52,9 @@ class TensorRtRunner(Runner):
         kit, self.gpu, self._batches = toolkit(manifest.flavor), gpu, served_batches(self.most_rows)
 
         def opener(plan: bytes, outputs: Any) -> Callable[[], Engine]:
-            return functools.partial(Engine, plan, kit, gpu, manifest.inputs, outputs, buffers, graphs)
+            return functools.partial(
+                Engine, plan, kit, gpu, manifest.inputs, outputs, buffers, graphs, self.user_code
+            )
 
         self.engine = opener(bundle.head_plan or bundle.plan, manifest.head_outputs or manifest.outputs)()
         self.open_second = None
@@ -61,7 +63,6 @@ class TensorRtRunner(Runner):
             self.open_second = opener(bundle.plan, manifest.outputs)
         self._second: Engine | None = None
         self._calls: dict[ExecutionSlot, Any] = {}
-        self._warm: set[tuple[Preprocess, int]] = set()
         self._jpeg, self._opening, self._closed = functools.cache(jpeg), threading.Lock(), False
         self._copies = BlockPool(DriverAllocator(gpu), MOST_IDLE_BYTES)
 
@@ -70,10 +71,11 @@ class TensorRtRunner(Runner):
         engines = sum(engine.memory_bytes for engine in (self.engine, self._second) if engine)
         return engines + self._copies.idle_bytes + sum(call.device_bytes for call in [*self._calls.values()])
 
-    def take(self, source: Any, label: str, copy: bool = False) -> PendingImage:
+    def take(self, source: Any, label: str, copy: bool = False, bgr: bool = False) -> PendingImage:
         if cuda_interface(source):
-            return DeviceImage.of(source, label, self.gpu, self._copies if copy else None)
-        return super().take(source, label, copy)
+            image = DeviceImage.of(source, label, self.gpu, self._copies if copy else None)
+            return image.swapped() if bgr else image
+        return super().take(source, label, copy, bgr)
 
     def decode(self, content: bytes, label: str, max_pixels: int = MAX_PIXELS) -> Image:
         if self.decodes_jpeg and content.startswith(b"\xff\xd8"):
@@ -100,9 +102,8 @@ class TensorRtRunner(Runner):
         return self._for_tensors().infer(inputs, on_device)
 
     def warm_up(self, preprocess: Preprocess, batches: Sequence[int] = ()) -> None:
-        if cold := [rows for rows in batches or self._batches if (preprocess, rows) not in self._warm]:
-            self.engine.on_every_slot(lambda x: [self.call_of(x).prepare(preprocess, rows) for rows in cold])
-            self._warm |= {(preprocess, rows) for rows in cold}
+        wanted = batches or self._batches
+        self.engine.on_every_slot(lambda x: [self.call_of(x).prepare(preprocess, rows) for rows in wanted])
 
     def warm_up_infer(self) -> None:
         def prepare(slot: ExecutionSlot) -> None:

@@ -21,8 +21,10 @@ from trtbuild.runtime.device.stream import Stream
 from trtbuild.runtime.tensorrt.contexts import ContextFactory
 from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
 from trtbuild.runtime.tensors import DeviceArray, Outputs, cuda_interface, to_host
+from trtbuild.runtime.user_code import UserCode
 
-MAX_CUDA_GRAPHS = 32
+# With `rect`, a size of 640 has 39 input shapes for each batch size. All are kept, unless they take much memory.
+LEAST_BINDINGS, MOST_BINDINGS, MOST_BINDING_BYTES = 32, 256, 1 << 30
 _log = logging.getLogger("trtbuild.runtime")
 
 
@@ -78,9 +80,10 @@ class ExecutionSlot:
         inputs: Sequence[TensorInfo],
         outputs: Sequence[TensorInfo],
         graphs: bool,
+        user_code: UserCode,
     ) -> None:
         self._kit, self._gpu, self._contexts, self._allocator = kit, gpu, contexts, allocator
-        self._inputs, self._outputs, self._graphs = inputs, outputs, graphs
+        self._inputs, self._outputs, self._graphs, self._user_code = inputs, outputs, graphs, user_code
         size = buffer_size([*inputs, *outputs])
         self._on_device, self._pinned = allocator.device(size), allocator.pinned(size)
         self._scratch = allocator.device(contexts.scratch_size)
@@ -91,7 +94,8 @@ class ExecutionSlot:
 
     def binding(self, shapes: tuple[Shape, ...]) -> Binding:
         if shapes not in self.bindings:
-            if len(self.bindings) >= MAX_CUDA_GRAPHS:
+            held = sum(binding.memory.bytes for binding in self.bindings.values())
+            if len(self.bindings) >= (LEAST_BINDINGS if held > MOST_BINDING_BYTES else MOST_BINDINGS):
                 self._evict()
             memory = MemoryMeter()
             with memory, self._contexts.lock:  # the contexts share one runtime cache
@@ -110,7 +114,15 @@ class ExecutionSlot:
         if not self._graphs:
             return enqueue
         graph = None
-        with binding.memory, self._contexts.lock:
+
+        def try_again() -> None:
+            self.captured(binding, name, enqueue)
+            enqueue()
+
+        with binding.memory, self._contexts.lock, self._user_code.held_back() as may_capture:
+            if not may_capture:
+                binding.runs[name] = try_again
+                return enqueue
             if self._contexts.can_capture(binding.context, self.stream.handle):
                 # Twice, because another thread's wait for the whole device spoils a capture.
                 graph = self.stream.capture(enqueue) or self.stream.capture(enqueue)

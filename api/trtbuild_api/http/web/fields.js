@@ -25,6 +25,7 @@ const LABELS = {
   nms: "Duplicate removal",
   opt_batch: "Usual batch",
   outputs: "Output nodes",
+  rect: "Pad only to the stride",
   shapes: "Input shapes",
   std: "Standard deviation",
   target: "Target GPU",

@@ -40,6 +40,7 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
         confinement.close()  # the labels are read, and `track` checks the images' paths
         with trtbuild.load(opened, order["device"]) as model:
             about.update(device=model.device, ran_on=describe_device(model.device, model.manifest.options))
+            about.update(padding=model.manifest.padding)
             _log.info("Running on %s", about["ran_on"])
             yield lambda images, **thresholds: model.predict(images, size=options.size, **thresholds)
 

@@ -106,6 +106,7 @@ class Score(Record):
     images: int
     device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
     ran_on: str
+    padding: str | None = Field(default=None, description="What the images were padded to, if they were.")
     notes: list[str]
     skipped: list[str] = Field(description="Why each image that could not be scored was not.")
 

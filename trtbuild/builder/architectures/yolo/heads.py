@@ -81,6 +81,13 @@ HEADS = {
 }
 
 
+def own_defaults(head: Module) -> dict[str, Any]:
+    """The options that the head's own tool predicts with, where they are not those of `BuildOptions`."""
+    if head.kind in ("Classify", "RTDETRDecoder"):
+        return {}
+    return {"rect": True} | ({"agnostic": True} if head.kind.startswith("YOLOE") else {})
+
+
 def choose_branches(head: Module, wanted: str) -> list[str]:
     """YOLOv10 and YOLO26 train two sets of branches. Keep one, under the plain names. Returns what is wrong."""
     twins = {
@@ -88,10 +95,11 @@ def choose_branches(head: Module, wanted: str) -> list[str]:
         for name in list(head.children)
         if name.startswith(_END_TO_END)
     }
-    head.attrs["end_to_end"] = bool(twins) and wanted != "one2many"
+    is_fused = bool(twins) and not head["cv2"].state_dict()  # which drops the one-to-many branches
+    head.attrs["end_to_end"] = bool(twins) and (wanted == "one2one" or (is_fused and wanted != "one2many"))
     if head.attrs["end_to_end"]:
         head.children |= twins
-    elif wanted == "one2one" or (twins and not head["cv2"].state_dict()):
+    elif wanted == "one2one" or is_fused:
         return [f"{head.path} has no {wanted} branches: leave out the option head"]
     return []
 

@@ -10,7 +10,7 @@ import numpy as np
 from trtbuild.builder.architectures.module import Module, Step
 from trtbuild.builder.architectures.yolo.assembly import Assembly
 from trtbuild.builder.architectures.yolo.blocks import BLOCKS
-from trtbuild.builder.architectures.yolo.heads import HEADS, choose_branches
+from trtbuild.builder.architectures.yolo.heads import HEADS, choose_branches, own_defaults
 from trtbuild.builder.architectures.yolo.joins import JOINS, Maps
 from trtbuild.builder.architectures.yolo.layers import apply
 from trtbuild.builder.architectures.yolo.prompts import hold_prompts
@@ -38,6 +38,8 @@ class Yolo:
     """A classifier's own, or RT-DETR's. Its normalisation is in the graph."""
     is_grey: bool
     """It was trained on one channel, which the graph makes from three."""
+    defaults: dict[str, Any]
+    """The options that its own tool predicts with."""
 
 
 def assemble(
@@ -87,7 +89,7 @@ def assemble(
     # A classifier joins no maps of different strides, so it takes any size, unless it cuts them into areas.
     any_size = classifies and not any(layer.kind == "A2C2f" for layer in layers)
     stride = 1 if any_size else largest_stride(g)
-    return Yolo(g, HEADS[layers[-1].kind].task, stride, family, transform, is_grey)
+    return Yolo(g, HEADS[layers[-1].kind].task, stride, family, transform, is_grey, own_defaults(layers[-1]))
 
 
 def _channels(layers: list[Module]) -> int:

@@ -15,6 +15,7 @@ from trtbuild.builder.passes.detection import is_detector
 from trtbuild.core.bundle.notation import parse_names, parse_size
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError
+from trtbuild.core.images.placement import padding_step
 
 _DEFAULT_SIZE, _CLASSIFIER_SIZE = (640, 640), (224, 224)
 _MASK_COEFFICIENTS = 32
@@ -47,9 +48,12 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
     with suppress(InputError):
         names = parse_names(checkpoint.names)
     # Ultralytics records the size as typed, and trains at the next multiple of the stride.
-    size = (size[0] + -size[0] % yolo.stride, size[1] + -size[1] % yolo.stride)
+    step = padding_step(yolo.stride) if is_detector(yolo.graph) else yolo.stride
+    size = (size[0] + -size[0] % step, size[1] + -size[1] % step)
     assumptions = (*[_SCALES_DROPPED] * had_scales, *[_GREY] * yolo.is_grey, *_assumptions(yolo, options))
-    model = ImageModel(yolo.task, yolo.stride, size, yolo.transform.scaling, names, yolo.family, assumptions)
+    model = ImageModel(
+        yolo.task, yolo.stride, size, yolo.transform.scaling, names, yolo.family, assumptions, yolo.defaults
+    )
     return resolve_images(yolo.graph, model, options, notes)
 
 
