@@ -12,6 +12,7 @@ import numpy as np
 
 from trtbuild.core.errors import InputError
 from trtbuild.core.install import require_extra
+from trtbuild.runtime.tensors import cuda_interface, shape_and_dtype
 from trtbuild.runtime.video.addresses import Address, names_video
 
 if TYPE_CHECKING:
@@ -163,6 +164,6 @@ def _source(given: Any, reconnect: float, name: str | None) -> Source:
 
 
 def _is_series(given: Any) -> bool:
-    if isinstance(given, np.ndarray) or hasattr(given, "__cuda_array_interface__"):
-        return len(given.shape) == 4
+    if isinstance(given, np.ndarray) or cuda_interface(given):
+        return len(shape_and_dtype(given)[0]) == 4
     return isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray | memoryview)
