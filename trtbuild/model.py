@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from trtbuild.core.aliases import explains_aliases
 from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import DeviceError, InputError
@@ -40,6 +41,7 @@ class Model:
         """`cuda:N` is the TensorRT engine, and `cpu` the reference executor, or ONNX Runtime for ONNX."""
         self._session, self._closed = Session(runner), False
 
+    @explains_aliases
     def predict(
         self,
         images: ImageInput | Iterable[ImageInput],
@@ -72,6 +74,7 @@ class Model:
             request = Request.of(self.manifest, size, tile, overlap, channels, **wanted)
         return self._open_session().predict(_each(images), request)
 
+    @explains_aliases
     def stream(
         self,
         source: Any,
@@ -140,6 +143,7 @@ def _each(images: Any) -> Iterable[Any]:
     return [images] if is_one or not isinstance(images, Iterable) else images
 
 
+@explains_aliases
 def load(bundle: Bundle | str | os.PathLike[str], device: str = "auto", *, buffers: str = "auto") -> Model:
     """Load a bundle, or its folder or zip.
 

@@ -2,14 +2,18 @@ import io
 import json
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import shapes
+import trtbuild
+from tests.support import shapes, videos
 from tests.support.detections import assert_finds, json_rows
 from tests.support.server import cli
+from trtbuild.core.plots import check_plot_path, save_figure
 from trtbuild_api.cli import app
 from trtbuild_api.output import one_line, say
 
@@ -45,19 +49,108 @@ def test_predict_goes_on_after_a_bad_image_and_never_overwrites_an_input(folder)
     assert (folder / "scene.jpg").read_bytes() == original != (folder / "scene-2.jpg").read_bytes()
 
 
-def test_predict_spares_the_files_beside_its_input_and_replaces_its_own_elsewhere(folder, tmp_path):
-    (tmp_path / "a.png").write_bytes(shapes.encode(shapes.scene(0)[0]))
-    (tmp_path / "drawn").mkdir()
-    for name in ("a.jpg", "a-2.jpg", "drawn/a.jpg"):
-        (tmp_path / name).write_bytes(b"there before")
-    for target in (".", "drawn"):
-        done = CliRunner().invoke(
-            app,
-            ["predict", *map(str, [folder / "shapes.trt", tmp_path / "a.png", "--save", tmp_path / target])],
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def contents(folder):
+    return {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
+@pytest.mark.parametrize("target", [".", "out", "../out"])
+def test_predict_saves_the_same_files_each_time_and_spares_the_users(folder, tmp_path, target):
+    photos, scene = tmp_path / "photos", (folder / "scene.jpg").read_bytes()
+    for path in (photos / "a.jpg", photos / target / "a.jpg", photos / target / "a/a-0.jpg"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(scene)
+    before, after = contents(tmp_path), []
+    for _ in range(3):
+        done = run(
+            "predict",
+            folder / "shapes.trt",
+            photos,
+            "--save",
+            photos / target,
+            "--save-crops",
+            photos / target,
         )
         assert done.exit_code == 0, done.output
-    assert (tmp_path / "a.jpg").read_bytes() == (tmp_path / "a-2.jpg").read_bytes() == b"there before"
-    assert (tmp_path / "a-3.jpg").read_bytes() == (tmp_path / "drawn/a.jpg").read_bytes() != b"there before"
+        after.append(contents(tmp_path))
+    assert after[0] == after[1] == after[2] and before.items() < after[0].items()
+    assert (photos / target / "a-2.jpg").read_bytes() != scene
+    assert ("that an earlier run saved, which are left out" in done.stderr) == (target != "../out")
+
+
+def test_labels_and_plots_replace_no_file_of_the_users(folder, tmp_path):
+    for name in ("labels.json", "photo.png"):
+        (tmp_path / name).write_bytes(b"mine")
+    done = run(
+        "predict", folder / "shapes.trt", folder / "scene.jpg", "--save-coco", tmp_path / "labels.json"
+    )
+    assert "labels.json exists, and labels are never replaced" in str(done.exception)
+    for command in (["inspect", folder / "shapes.trt"], ["eval", folder / "shapes.trt", tmp_path]):
+        assert "is not an earlier plot" in str(run(*command, "--plot", tmp_path / "photo.png").exception)
+    assert set(contents(tmp_path).values()) == {b"mine"}
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf", ".jpg"])
+def test_a_plot_may_replace_an_earlier_one(tmp_path, suffix):
+    from matplotlib.figure import Figure
+
+    save_figure(Figure((1, 1)), path := tmp_path / f"a{suffix}")
+    assert check_plot_path(path) is None and path.stat().st_size
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_a_saved_video_keeps_the_shape_of_its_pixels_and_replaces_only_its_own(folder, tmp_path, degrees):
+    wide = Fraction(4, 3)
+    clip = videos.write(tmp_path / "a.mp4", videos.moving(2), turn=(degrees, 0, 0), sample_aspect_ratio=wide)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/a.mp4").write_bytes(b"mine")
+    for _ in range(2):
+        assert run("predict", folder / "shapes.trt", clip, "--save", tmp_path / "out").exit_code == 0
+    saved = contents(tmp_path / "out")
+    assert sorted(saved) == ["a-2.mp4", "a.mp4"] and saved["a.mp4"] == b"mine"
+    with av.open(str(tmp_path / "out/a-2.mp4")) as container:
+        assert container.streams.video[0].sample_aspect_ratio == (1 / wide if degrees else wide)
+
+
+def test_predict_tries_a_camera_for_as_long_as_it_is_told(folder):
+    done = run("predict", folder / "shapes.trt", 987, "--reconnect", 0.1)
+    assert done.exit_code == 1 and "not back in 0.1 seconds" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("build a.pt --imgsz 320", "Use --size."),
+        ("build a.pt --half", "Use --precision fp16."),
+        ("build a.pt --batch=8", "Use --max-batch."),
+        ("build a.pt int8=True", "Use --precision int8."),
+        ("build a.pt format=engine", "leave it out"),
+        ("predict a b --half", "Use --precision fp16 when you build the engine."),
+        ("predict a b --json conf=0.5", "Use --conf."),
+        ("predict a b --save-txt", "Use --save-yolo."),
+        ("predict a source=b", "Give it with no name"),
+        ("eval a b --batch 4", "Use --max-batch when you build the engine."),
+        ("eval a b --plots", "Use --plot."),
+        ("bench a --batch-size 4", "Use --batch."),
+        ("inspect a --imgsz 320", "Use --size."),
+        ("serve --imgsz 320", "Use --size when you build the engine."),
+    ],
+)
+def test_ultralytics_arguments_are_answered_with_ours(command, advice):
+    done = run(*command.split())
+    assert done.exit_code == 2 and advice in done.stderr
+
+
+def test_ultralytics_keywords_are_answered_with_ours(folder):
+    with pytest.raises(trtbuild.InputError, match=r"(?s)Use size\..*Use precision=fp16\..*Use max_batch\."):
+        trtbuild.build(shapes.WEIGHTS, imgsz=320, half=True, batch=2)
+    with trtbuild.load(folder / "shapes.trt") as model:
+        for call in (model.predict, model.stream):
+            with pytest.raises(TypeError, match=r"no keyword 'imgsz'\. Use size\."):
+                call([], imgsz=320)
 
 
 def test_predict_names_the_videos_in_a_folder_and_saves_only_into_one(folder, tmp_path):

@@ -92,6 +92,7 @@ def test_bad_builds_are_refused_at_once_and_leave_nothing(server):
     )
     assert_problem(server.submit(size=1080, wait=False), 422, "1056 or 1088")
     assert_problem(server.submit(presicion="fp32"), 422, "did you mean precision")
+    assert_problem(server.submit(half="true"), 422, "Use precision=fp16.")
     assert_problem(
         server.submit(files=[("calibration", ("a.jpg", b"text"))], verify=True), 422, "a.jpg is not an image"
     )

@@ -23,13 +23,20 @@ def moving(count, shapes=(0, 1), height=HEIGHT, width=WIDTH, sway=20):
         yield picture
 
 
-def write(path, pictures, *, times=None, codec="h264", options=None, turn=None, sound_seconds=0, key_every=0):
-    """At 25 frames a second, or at `times` in milliseconds. `turn` is degrees anticlockwise and two flips."""
+def write(
+    path, pictures, *, times=None, codec="h264", options=None, turn=None, sound_seconds=0, key_every=0, **tags
+):
+    """At 25 frames a second, or at `times` in milliseconds. `turn` is degrees anticlockwise and two flips.
+
+    `tags` are set on the encoder, such as `pix_fmt` and `colorspace`.
+    """
     pictures = list(pictures)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"preset": "veryfast"} if codec == "h264" else {})
         stream.height, stream.width = pictures[0].shape[:2]
         stream.codec_context.thread_count = 1
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
         if key_every:
             stream.codec_context.gop_size = key_every
         if times:

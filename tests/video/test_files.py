@@ -137,3 +137,90 @@ def test_a_mistyped_url_shows_no_password(text):
     with pytest.raises(InputError) as raised:
         Address.of(text)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("both", "second"),
+    [
+        ({}, {}),
+        ({"sound_seconds": 1}, {}),
+        ({"codec": "mpeg2video"}, {}),
+        ({"codec": "hevc"}, {}),
+        ({}, {"options": {"output_ts_offset": "100"}}),
+    ],
+    ids=str,
+)
+def test_joined_recordings_give_every_frame(tmp_path, both, second):
+    first = videos.write(tmp_path / "a.ts", videos.moving(13), **both)
+    parts = [first, videos.write(tmp_path / "b.ts", videos.moving(16, height=128), **both, **second), first]
+    (tmp_path / "all.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    frames = list(frames_of(tmp_path / "all.ts"))
+    for frame, expected in zip(frames, [x for part in parts for x in videos.read(part)], strict=True):
+        np.testing.assert_array_equal(frame.image, expected)
+    assert (np.diff([frame.time for frame in frames]) > 0).all()
+
+
+def test_joined_recordings_whose_streams_differ_say_so(tmp_path):
+    numbers = [{}, {"mpegts_start_pid": "300"}]
+    parts = [videos.write(tmp_path / "a.ts", videos.moving(9), options=x).read_bytes() for x in numbers]
+    (tmp_path / "all.ts").write_bytes(b"".join(parts))
+    with pytest.raises(InputError, match=r"only 9 frames.* goes on in another stream"):
+        list(frames_of(tmp_path / "all.ts"))
+
+
+def test_a_packet_that_is_lost_from_a_recording_is_still_damage(tmp_path):
+    path = videos.write(tmp_path / "a.ts", videos.moving(30))
+    with av.open(str(path)) as container:
+        lost = list(container.demux())[12].pos
+    path.write_bytes(path.read_bytes()[:lost] + path.read_bytes()[lost + 188 :])
+    with pytest.raises(InputError, match="truncated or damaged"):
+        list(frames_of(path))
+
+
+def pq(light):
+    power = light ** (1305 / 8192)
+    return ((107 + 2413 * power) / (128 + 2392 * power)) ** (2523 / 32)
+
+
+def encoded_by_h273(matrix, rgb):
+    """Luma from 0 to 1, and chroma around 0."""
+    r, g, b = rgb
+    if matrix == 8:
+        return g / 2 + (r + b) / 4, (g / 2 - (r + b) / 4) * 219 / 224, (r - b) / 2 * 219 / 224
+    if matrix == 10:
+        light = np.dot([0.2627, 0.678, 0.0593], ((rgb + 0.0993) / 1.0993) ** (1 / 0.45))
+        y = 1.0993 * light**0.45 - 0.0993
+        return y, (b - y) / (1.9404 if b <= y else 1.5816), (r - y) / (1.7184 if r <= y else 0.9936)
+    if matrix == 14:
+        light = np.interp(rgb, pq(grid := np.geomspace(1e-6, 1, 9999)), grid)
+        lms = pq(np.dot([[1688, 2146, 262], [683, 2951, 462], [99, 309, 3688]], light) / 4096)
+        return np.dot([[2048, 2048, 0], [6610, -13613, 7003], [17933, -17390, -543]], lms) / 4096
+    red, blue = (0.2126, 0.0722) if matrix == 12 else (0.299, 0.114)
+    y = red * r + (1 - red - blue) * g + blue * b
+    return y, (b - y) / (2 - 2 * blue), (r - y) / (2 - 2 * red)
+
+
+@pytest.mark.parametrize("matrix", [8, 10, 12, 14, 15])
+def test_a_matrix_that_ffmpeg_cannot_convert_gives_its_colours(tmp_path, matrix):
+    colours = np.array([(170, 120, 100), (110, 150, 120), (120, 130, 180), (128, 128, 128)])
+    planes = [
+        np.array([64, 512, 512]) + np.multiply([876, 896, 896], encoded_by_h273(matrix, x / 255))
+        for x in colours
+    ]
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 25, width=64, height=16, pix_fmt="yuv444p10le")
+        tags = {
+            "colorspace": matrix,
+            "color_range": 1,
+            "color_primaries": 1,
+            "color_trc": 16 if matrix == 14 else 1,
+        }
+        frame = av.VideoFrame(64, 16, "yuv444p10le")
+        for plane, values in zip(frame.planes, np.transpose(planes), strict=True):
+            np.frombuffer(plane, np.uint16).reshape(16, -1)[:, :64] = values.round().repeat(16)
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+            setattr(frame, name, value)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    (frame,) = frames_of(tmp_path / "a.mkv")
+    np.testing.assert_allclose(frame.image[8, 8::16], colours, atol=2)

@@ -1,8 +1,11 @@
 """Live sources, against a real RTSP server."""
 
+import functools
+import http.server
 import itertools
 import logging
 import socket
+import threading
 import time
 import traceback
 from contextlib import ExitStack, closing
@@ -10,6 +13,7 @@ from contextlib import ExitStack, closing
 import av.logging
 import pytest
 
+from tests.support import videos
 from tests.support.rtsp import Camera, media_server
 from tests.support.server import wait_for
 from tests.support.services import PASSWORD
@@ -106,4 +110,37 @@ def test_a_server_that_says_nothing_is_given_up(model, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         for scheme in ("rtsp", "http"):
             with pytest.raises(InputError, match=r"no answer in 0\.2 seconds"):
-                next(model.stream(f"{scheme}://127.0.0.1:{silent.getsockname()[1]}/a"))
+                next(model.stream(f"{scheme}://127.0.0.1:{silent.getsockname()[1]}/a", reconnect=0))
+
+
+def test_a_camera_that_is_down_at_the_start_is_tried_again(model, url, caplog):
+    late = Camera(f"{url}/late", (0,))
+    starter = threading.Thread(target=lambda: (wait_for(lambda: "Reconnecting" in caplog.text), late.start()))
+    starter.start()
+    try:
+        with closing(model.stream(late.url)) as stream:
+            assert list(next(stream).labels) == [0] and "is back" in caplog.text
+    finally:
+        starter.join()
+        late.stop()
+
+
+def test_an_http_source_that_is_down_at_the_start_is_tried_again_but_a_missing_file_is_not(
+    model, tmp_path, caplog
+):
+    videos.write(tmp_path / "a.ts", videos.moving(3))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler, bind_and_activate=False) as server:
+        server.server_bind()
+
+        def come_up():
+            wait_for(lambda: "Connection refused. Reconnecting" in caplog.text)
+            server.server_activate()
+            server.serve_forever(0.01)
+
+        threading.Thread(target=come_up, daemon=True).start()
+        with closing(model.stream(f"http://127.0.0.1:{server.server_port}/a.ts")) as stream:
+            assert len(next(stream)) == 2
+        with pytest.raises(InputError, match=r"404 Not Found\.$"):
+            next(model.stream(f"http://127.0.0.1:{server.server_port}/b.mp4"))
+        server.shutdown()

@@ -8,7 +8,7 @@ from PIL import Image
 
 import trtbuild
 from tests.support import shapes
-from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.decode import open_image, read_image
 
 PICTURE = cv2.GaussianBlur(shapes.scene(0)[0], (0, 0), 2)
 # How a camera stores an upright image under each EXIF orientation.
@@ -77,6 +77,49 @@ def test_16_bits_are_scaled_not_clipped(suffix):
     deep = PICTURE.astype(np.uint16) * 257
     assert_looks_like(cv2.imencode(suffix, deep[..., ::-1])[1].tobytes(), PICTURE, levels=0)
     assert_looks_like(cv2.imencode(suffix, deep[..., 0])[1].tobytes(), PICTURE[..., [0, 0, 0]], levels=0)
+
+
+def stored(samples, suffix=".tiff"):
+    plain = [cv2.IMWRITE_TIFF_COMPRESSION, 1] if suffix == ".tiff" else []
+    return cv2.imencode(suffix, samples[..., ::-1] if samples.ndim == 3 else samples, plain)[1].tobytes()
+
+
+def retagged(content, tag, new_tag, value):
+    """A little-endian TIFF, with another short in place of one."""
+    at = content.rindex(struct.pack("<HHI", tag, 3, 1))
+    return content[:at] + struct.pack("<HHIH", new_tag, 3, 1, value) + content[at + 10 :]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_a_floating_point_tiff_is_read(dtype, white):
+    for picture, expected in ((PICTURE, PICTURE), (PICTURE[..., 0], PICTURE[..., [0, 0, 0]])):
+        image = open_image(stored((picture / 255 * white).astype(dtype)))
+        assert np.array_equal(image.pixels(), expected) and not image.notes
+
+
+def test_a_floating_point_tiff_is_upright_limited_and_refused_by_its_cause():
+    content = stored((np.rot90(PICTURE) / 255).astype("float32"))
+    assert_looks_like(retagged(content, 284, 274, 6), PICTURE, levels=0)
+    with pytest.raises(trtbuild.InputError, match="limit of 99 pixels"):
+        read_image(content, max_pixels=99)
+    with pytest.raises(
+        trtbuild.InputError, match=r"3 channel\(s\) of 32-bit floating-point .* separate planes"
+    ):
+        read_image(retagged(content, 284, 284, 2))
+    assert "some were clipped" in open_image(stored((PICTURE / 150).astype("float32"))).notes[0]
+
+
+@pytest.mark.parametrize("channels", [0, slice(None)], ids=["grey", "colour"])
+def test_12_bits_in_16_are_scaled_by_their_stated_depth_or_noted(channels):
+    samples = (PICTURE[..., channels] * (4095 / 255)).round().astype(np.uint16)
+    tiff, png, chunk = stored(samples), stored(samples, ".png"), b"sBIT" + b"\x0c" * (2 * samples.ndim - 3)
+    bits = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    for content in (retagged(tiff, 284, 281, 4095), png[:33] + bits + png[33:]):
+        image = open_image(content)
+        assert (image.pixels() == np.atleast_3d(PICTURE[..., channels])).all() and not image.notes
+    for content in (tiff, png):
+        assert f"to {samples.max()}, and 65535 was taken for white" in open_image(content).notes[0]
 
 
 @pytest.mark.parametrize(

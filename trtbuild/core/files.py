@@ -13,6 +13,8 @@ from pathlib import Path
 from trtbuild.core.errors import InputError, LimitError
 
 MIB = 1 << 20
+MARK = "Made by trtbuild"
+"""In the metadata of a drawing or a plot, which a later run may then replace."""
 # Trained weights shrink by about a tenth, so a high ratio on a large archive marks a bomb.
 _ALWAYS_ALLOWED_BYTES = 256 * MIB
 _MAX_EXPANSION_RATIO = 20
@@ -40,6 +42,19 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def is_marked(path: Path, mark: str) -> bool:
+    """Metadata is at a file's start or, in an MP4 or a PDF, near its end."""
+    with suppress(OSError):
+        if path.is_file():  # a pipe would block
+            with path.open("rb") as file:
+                start = file.read(2048)
+                if path.suffix.lower() in (".mp4", ".pdf"):
+                    file.seek(max(path.stat().st_size - 65536, 0))
+                    start += file.read()
+                return mark.encode() in start
+    return False
 
 
 def _scratch_beside(path: Path) -> Path:

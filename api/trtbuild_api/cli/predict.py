@@ -12,6 +12,7 @@ import trtbuild
 from trtbuild.core.tasks import task_for
 from trtbuild.core.tasks.task import Task
 from trtbuild.runtime.video.addresses import names_video
+from trtbuild.runtime.video.sources import RECONNECT_SECONDS
 from trtbuild_api.cli import flags
 from trtbuild_api.output import describe_device, one_line, say, tell
 
@@ -26,6 +27,9 @@ def predict(
     ],
     as_json: flags.AsJson = False,
     track: Annotated[bool, typer.Option("--track", help="Give each object in a video an id.")] = False,
+    reconnect: Annotated[
+        float, typer.Option(min=0, help="How long to keep trying a camera that is down. inf never gives up.")
+    ] = RECONNECT_SECONDS,
     save: Annotated[Path | None, _saved(help="Drawn images and videos.")] = None,
     save_crops: Annotated[Path | None, _saved(help="A JPEG of each box, by class.")] = None,
     save_yolo: Annotated[Path | None, _saved(help="A YOLO label file for each image.")] = None,
@@ -60,7 +64,7 @@ def predict(
                 f"Note: {one_line(folder)} has {len(left)} video(s), which are left out. "
                 f"To run one, name it: {one_line(left[0])}"
             )
-    paths = _image_files(others)
+    paths = _image_files(others, save_crops)
     if taken := [x for x in (save, save_crops, save_yolo) if x and x.is_file()]:
         raise trtbuild.InputError(f"{taken[0]} is a file. Give a folder to save into.")
     wants_boxes = save_crops or save_yolo or save_coco
@@ -110,20 +114,24 @@ def predict(
         if as_json and paths:
             print(json.dumps({"device": model.device, "results": records}))
         if videos:
-            succeeded &= predict_videos(model, videos, track=track, as_json=as_json, save=save, **wanted)
+            succeeded &= predict_videos(
+                model, videos, reconnect, track=track, as_json=as_json, save=save, **wanted
+            )
     if not succeeded:
         raise typer.Exit(1)
 
 
-def _image_files(given: list[Path]) -> list[tuple[Path, Path]]:
+def _image_files(given: list[Path], crops: Path | None) -> list[tuple[Path, Path]]:
     """Each with its path below the folder that was given, or its name."""
     from trtbuild.core.images.listing import image_files
+    from trtbuild_api.cli.saving import without_outputs
 
-    found = [
-        (file, file.relative_to(path) if file != path else Path(file.name or "image"))
-        for path in given
-        for file in (image_files(path) if path.is_dir() else [path])
-    ]
+    found: list[tuple[Path, Path]] = []
+    for path in given:
+        files = without_outputs(listed := image_files(path), crops) if path.is_dir() else (listed := [path])
+        if left := len(listed) - len(files):
+            tell(f"Note: {one_line(path)} has {left} file(s) that an earlier run saved, which are left out.")
+        found += [(x, x.relative_to(path) if x != path else Path(x.name or "image")) for x in files]
     if given and not found:
         raise trtbuild.InputError(f"There are no images in {', '.join(map(str, given))}.")
     return found

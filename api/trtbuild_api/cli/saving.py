@@ -8,24 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import trtbuild
-from trtbuild.core.files import write_file
+from trtbuild.core.files import MARK, is_marked, write_file
 from trtbuild.core.images.draw import encode_jpeg
 from trtbuild_api.output import one_line
 
+DRAWING, CROP = f"{MARK}: a drawing", f"{MARK}: a crop"
 _NAMES_FILE = "classes.txt"
 
 
+def without_outputs(files: list[Path], crops: Path | None) -> list[Path]:
+    """A folder's images, less earlier drawings and the crops that this run saves again, unless that is all."""
+
+    def is_output(file: Path) -> bool:
+        is_among_crops = crops and os.path.realpath(file.parent.parent) == os.path.realpath(crops)
+        return is_marked(file, DRAWING) or bool(is_among_crops and is_marked(file, CROP))
+
+    return [file for file in files if not is_output(file)] or files
+
+
 class FreePaths:
-    """A saved file never replaces an input, a file beside one, or another from this run."""
+    """A saved file replaces only one of its kind from an earlier run, and never an input."""
 
     def __init__(self, inputs: Sequence[Path]) -> None:
         self._taken = {os.path.realpath(path) for path in inputs}  # `resolve` raises on a loop of links
-        self._input_folders = {os.path.realpath(path.parent) for path in inputs}
 
-    def claim(self, folder: Path, stem: str, suffix: str) -> Path:
-        holds_inputs = os.path.realpath(folder) in self._input_folders
+    def claim(self, folder: Path, stem: str, suffix: str, mark: str = DRAWING) -> Path:
         path, count = folder / f"{stem}{suffix}", 1
-        while os.path.realpath(path) in self._taken or (holds_inputs and os.path.lexists(path)):
+        while os.path.realpath(path) in self._taken or (os.path.lexists(path) and not is_marked(path, mark)):
             count += 1
             path = folder / f"{stem}-{count}{suffix}"
         self._taken.add(os.path.realpath(path))
@@ -33,13 +42,13 @@ class FreePaths:
 
 
 class Jpegs(FreePaths):
-    def save(self, folder: Path, stem: str, image: Any) -> None:
-        write_file(self.claim(folder, stem, ".jpg"), encode_jpeg(image))
+    def save(self, folder: Path, stem: str, image: Any, mark: str = DRAWING) -> None:
+        write_file(self.claim(folder, stem, ".jpg", mark), encode_jpeg(image, mark))
 
     def save_crops(self, folder: Path, stem: str, result: "trtbuild.Result", image: Any) -> None:
         for row, (name, crop) in enumerate(zip(result.names, result.crops(image), strict=True)):
             plain = re.sub(r"[^\w -]", "_", name).strip()[:60] or "_"  # a class name may hold / or ..
-            self.save(folder / plain, f"{stem}-{row}", crop)
+            self.save(folder / plain, f"{stem}-{row}", crop, CROP)
 
 
 class YoloLabels:
@@ -71,9 +80,9 @@ class CocoFile:
     """A whole dataset, whose annotations also have scores. A category's id is its label."""
 
     def __init__(self, file: Path, images: Mapping[Path, Path], names: Sequence[str]) -> None:
-        if file.is_dir() or os.path.realpath(file) in map(os.path.realpath, images):
+        if os.path.lexists(file):
             raise trtbuild.InputError(
-                f"{file} is a folder or an input. Give --save-coco a name such as found.json."
+                f"{file} exists, and labels are never replaced. Give --save-coco a new name, such as found.json."
             )
         self._file, self._names = file, names
         is_distinct = len(set(images.values())) == len(images)

@@ -12,13 +12,14 @@ import trtbuild
 from trtbuild.runtime.video.addresses import Address
 from trtbuild.runtime.video.sources import sources_of
 from trtbuild_api.cli.progress import progress_bar
-from trtbuild_api.cli.saving import FreePaths
+from trtbuild_api.cli.saving import DRAWING, FreePaths
 from trtbuild_api.output import one_line, say, tell
 
 
 def predict_videos(
     model: "trtbuild.Model",
     sources: Sequence[str | os.PathLike[str]],
+    reconnect: float,
     *,
     track: bool,
     as_json: bool,
@@ -33,7 +34,7 @@ def predict_videos(
         except trtbuild.InputError as error:
             tell(f"error: {one_line(error)}")
             succeeded = False
-    opened = sources_of({index: sources[index] for index in addresses})
+    opened = sources_of({index: sources[index] for index in addresses}, reconnect)
     labels = {index: address.label for index, address in addresses.items()}
     stream = model.stream(opened, track=track, with_frames=True, **predict_keywords)
     paths = _saved_paths(save, addresses) if save else {}
@@ -53,7 +54,8 @@ def predict_videos(
                     if index not in writers:
                         from trtbuild.runtime.video.writing import VideoWriter
 
-                        writers[index] = stack.enter_context(closing(VideoWriter(paths[index])))
+                        writer = VideoWriter(paths[index], opened[index].pixel_aspect, DRAWING)
+                        writers[index] = stack.enter_context(closing(writer))
                     writers[index].write(result.draw(image), result.time)
                 bar.update(tasks[index], advance=1, total=opened[index].frame_count)
         except trtbuild.InputError as error:

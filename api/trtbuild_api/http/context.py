@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import Message, Receive, Send
 
 from trtbuild import InputError
+from trtbuild.core.aliases import in_place_of
 from trtbuild.core.errors import LimitError
 from trtbuild.core.files import MIB
 from trtbuild_api.http.deadlines import Deadlines
@@ -115,6 +116,7 @@ class RequestContext:
 def check_query(query: bytes, names: Sequence[str], advice: str = "") -> None:
     for name, _ in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
         if name not in names:
+            advice = f" {in_place_of(name, names)}".rstrip() or advice
             raise InputError(
                 f"{name[:80]!r} is not a query parameter. This route takes {', '.join(names) or 'none'}.{advice}"
             )

@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from trtbuild.core.aliases import in_place_of
 from trtbuild.core.bundle import notation
 from trtbuild.core.bundle.preprocess import Fit
 from trtbuild.core.bundle.tensors import MAX_TOP_K
@@ -294,6 +295,8 @@ def _describe(fault: Mapping[str, Any]) -> str:
     name = str(fault["loc"][0]) if fault["loc"] else ""
     if fault["type"] == "extra_forbidden":
         known = BuildOptions.model_fields
+        if advice := in_place_of(name, [*known, "calibration"]):
+            return f"{name!r} is not an option. {advice}"
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
         return f"{name!r} is not an option; {hint}"

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trtbuild.core.errors import InputError, LimitError
 from trtbuild.core.files import read_bytes
+from trtbuild.core.images import depth
 from trtbuild.core.images.image import HostImage
 from trtbuild.core.images.image import Pixels as Pixels
 
@@ -26,6 +27,7 @@ _SIGNATURE = re.compile(
 )
 _HEIC = re.compile(rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _BYTE = np.dtype(np.uint8)
+_TOO_LARGE = "over the limit of {:,} pixels. Scale it down."
 _TIFF_KIND, _TIFF_SUBIMAGES = 254, 330
 
 
@@ -47,7 +49,7 @@ def open_image(image: ImageInput, label: str = "The image", max_pixels: int = MA
     if isinstance(image, bytes | bytearray | memoryview):
         return _decoded(bytes(image), label, max_pixels)
     if isinstance(image, Image.Image):
-        return HostImage(_to_rgb(ImageOps.exif_transpose(image)))
+        return _to_rgb(ImageOps.exif_transpose(image))
     if hasattr(image, "__cuda_array_interface__"):
         raise InputError(f"{label} is on a GPU, and this runs on the CPU. Copy it, or load with device=cuda.")
     if not isinstance(image, np.ndarray):
@@ -74,23 +76,35 @@ def _decoded(content: bytes, label: str, max_pixels: int) -> HostImage:
         if _HEIC.match(content):
             raise InputError(f"{label} is HEIC, which is not supported. Convert it to JPEG or PNG.")
         raise InputError(f"{label} is not an image in a supported format ({', '.join(_FORMATS)}).")
-    too_large = f"over the limit of {max_pixels:,} pixels. Scale it down."
     try:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:  # reads only the header
-            if image.width * image.height > max_pixels:
-                raise LimitError(f"{label} is {image.width}x{image.height}, {too_large}")
+        try:
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)  # reads only the header
+        except UnidentifiedImageError:
+            if depth.HEIGHT not in (tags := depth.tiff_tags(content)):
+                raise
+            _check_size(tags[depth.WIDTH], tags[depth.HEIGHT], label, max_pixels)
+            if not depth.is_deep(content) or (samples := depth.deep_samples(content)) is None:
+                raise depth.unreadable_tiff(tags, label) from None
+            return depth.to_bytes(samples, content).noting(FIRST_FRAME, bool(getattr(tags, "next", 0)))
+        with image:
+            _check_size(image.width, image.height, label, max_pixels)
             if _is_thumbnail(image):
                 raise InputError(f"{label} is camera RAW, which is not supported. Convert it to JPEG or PNG.")
             ImageOps.exif_transpose(image, in_place=True)
-            return HostImage(_to_rgb(image), (FIRST_FRAME,) * _has_more_frames(image))
+            return _to_rgb(image, content).noting(FIRST_FRAME, _has_more_frames(image))
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise LimitError(f"{label} claims a size {too_large}") from None
+        raise LimitError(f"{label} claims a size {_TOO_LARGE.format(max_pixels)}") from None
     except UnidentifiedImageError:
         raise InputError(f"{label} is truncated or damaged in its header.") from None
     except Exception as error:  # Pillow's parsers raise many kinds on damaged data
         raise InputError(f"{label} is truncated or damaged: {error}.") from error
+
+
+def _check_size(width: int, height: int, label: str, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise LimitError(f"{label} is {width}x{height}, {_TOO_LARGE.format(max_pixels)}")
 
 
 def _is_thumbnail(image: Image.Image) -> bool:
@@ -106,11 +120,14 @@ def _has_more_frames(image: Image.Image) -> bool:
         return True
 
 
-def _to_rgb(image: Image.Image) -> Pixels:
+def _to_rgb(image: Image.Image, content: bytes = b"") -> HostImage:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "P" and "transparency" in image.info:
+        return depth.to_bytes(np.asarray(image), content)
+    if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    # Pillow has kept the top 8 bits of 16, which is right unless the top ones are unused.
+    if image.format in ("PNG", "TIFF") and depth.is_deep(content) and pixels.max() < 128:
+        samples = depth.deep_samples(content)
+        return depth.to_bytes(pixels * np.uint16(257) if samples is None else samples, content)
+    return HostImage(pixels)

@@ -102,7 +102,7 @@ class Sketch:
         self._pen.text((left + self._thickness, top), text, fill="black", font=self._font)
 
 
-def encode_jpeg(image: Pixels) -> bytes:
+def encode_jpeg(image: Pixels, comment: str = "") -> bytes:
     encoded = io.BytesIO()
-    Image.fromarray(image).save(encoded, "JPEG", quality=90)
+    Image.fromarray(image).save(encoded, "JPEG", quality=90, comment=comment)
     return encoded.getvalue()

@@ -58,6 +58,10 @@ class HostImage(Image):
 
         return np.asarray(cv2.cvtColor(self.stored, cv2.COLOR_BGR2RGB))
 
+    def noting(self, note: str, applies: bool) -> Self:
+        self.notes += (note,) * applies
+        return self
+
     def window(self, part: Window) -> Self:
         return type(self)(
             self.stored[part.top : part.bottom, part.left : part.right], self.notes, self.is_bgr

@@ -26,6 +26,10 @@ _UPLOAD_OPTIONS = {
 }
 
 
+class RefusedError(InputError):
+    """The source is up, and waiting will not help: the password, the certificate or the content is wrong."""
+
+
 @dataclass(frozen=True)
 class Address:
     target: str | IO[bytes] = field(repr=False)
@@ -38,6 +42,12 @@ class Address:
     max_pixels: int | None = None
     scheme: str = ""
     """Of a URL."""
+
+    @property
+    def names_file(self) -> bool:
+        """Whether a URL's path ends as a recording's does."""
+        suffix = Path(re.split("[?#]", str(self.target))[0]).suffix.lower()
+        return self.is_live is None and suffix in SUFFIXES - {".m3u8", ".mjpeg", ".flv", ".ts"}
 
     @classmethod
     def of(cls, source: int | str | os.PathLike[str]) -> "Address":

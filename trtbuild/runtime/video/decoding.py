@@ -3,19 +3,21 @@
 import errno
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import av
 import av.logging
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from trtbuild.core.errors import InputError, LimitError
 from trtbuild.core.images.decode import Pixels
 from trtbuild.runtime.video import tls
-from trtbuild.runtime.video.addresses import Address
+from trtbuild.runtime.video.addresses import Address, RefusedError
+from trtbuild.runtime.video.colours import to_rgb
 from trtbuild.runtime.video.hls import Playlist
 
 WAIT_SECONDS = 10.0
@@ -24,6 +26,8 @@ _MOST_THREADS = 8
 _SLACK_SECONDS = 0.1
 # These formats open further URLs, and pass on no TLS option to them.
 _SELF_CONTAINED = ",".join(av.formats_available - {"concat", "dash", "hls", "image2", "imf", "mlv", "vobsub"})
+_REFUSALS = (av.HTTPUnauthorizedError, av.HTTPForbiddenError, av.HTTPBadRequestError, PermissionError)
+_OTHER_STREAM = "it goes on in another stream. Give joined recordings of different kinds one by one"
 _log = logging.getLogger("trtbuild.video")
 
 
@@ -38,7 +42,7 @@ class Video:
         streams = [x for x in container.streams.video if not x.disposition & cover]
         try:
             if not streams or container.format.name == "tty":  # FFmpeg would show a text file as a video
-                raise InputError(f"{address.label} has no video in it.")
+                raise RefusedError(f"{address.label} has no video in it.")
             self._stream = streams[0]
             self.is_live = not container.duration if address.is_live is None else address.is_live
             self._set_up_decoder()
@@ -51,8 +55,11 @@ class Video:
         if not self.frame_count and container.duration:
             self.frame_count = round(container.duration / av.time_base / self._step)
         self._is_avi = container.format.name == "avi"  # which stores no presentation times
-        self._to_rgb = VideoReformatter()
+        self.pixel_aspect = Fraction(self._stream.sample_aspect_ratio or 1)
+        """Once there has been an image, that of an upright pixel."""
         self._matrix: list[int] | None = None
+        self._last_pts: int | None = None
+        self._before_join: list[Any] = []
 
     def close(self) -> None:
         with av.logging.Capture():
@@ -61,10 +68,12 @@ class Video:
     def image(self, frame: av.VideoFrame) -> Pixels:
         """Upright RGB, as a player shows it."""
         self._check_size(frame.width, frame.height)
-        pixels: Any = self._to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        pixels = to_rgb(frame)
         if self._matrix is None:  # once, because reading side data leaves the frame to the garbage collector
             shown = frame.side_data.get("DISPLAYMATRIX")
             self._matrix = np.frombuffer(bytes(shown), np.int32).tolist() if shown else [1, 0, 0, 0, 1]
+            if abs(self._matrix[1]) > abs(self._matrix[0]):
+                self.pixel_aspect = 1 / self.pixel_aspect
         across, x_to_y, _, y_to_x, down = self._matrix[:5]
         if abs(x_to_y) > abs(across):
             pixels, across, down = cv2.transpose(pixels), y_to_x, x_to_y
@@ -106,14 +115,17 @@ class Video:
         last: av.VideoFrame | None = None
         fault, last_dts = "", None
         try:
-            for packet in self._packets():
+            packets = self._packets()
+            is_transport = self._container.format.name == "mpegts"
+            for packet in self._across_joins(packets) if is_transport else packets:
                 if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                     reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
                 if packet.stream is not self._stream:
                     continue
-                frames = None if packet.is_corrupt else self._decoded(packet)
+                is_corrupt = packet.is_corrupt and packet not in self._before_join
+                frames = None if is_corrupt else self._decoded(packet)
                 if frames is None:
-                    damaged += bool(count or packet.is_corrupt)
+                    damaged += bool(count or is_corrupt)
                     undecodable_start += not count
                     continue
                 last_dts = packet.dts
@@ -141,6 +153,32 @@ class Video:
             raise InputError(f"{label} has no frame that can be decoded.")
         if undecodable_start:
             _log.warning("%s starts before a key frame: %d frames were left out.", label, undecodable_start)
+
+    def _across_joins(self, packets: Iterator[Any]) -> Iterator[Any]:
+        """Where MPEG-TS recordings meet, the packets' counter jumps, and FFmpeg marks one of the last as corrupt.
+
+        So such a packet is held until it is known whether a key frame follows. If so, the decoder judges it.
+        """
+        held: deque[Any] = deque()
+        starts: dict[int, int] = {}
+        end = 0
+        try:
+            for packet in packets:
+                if packet.stream.type == "video":
+                    starts.setdefault(packet.stream.index, packet.pos or 0)
+                if packet.stream is self._stream:
+                    end = packet.pos or end
+                    if packet.is_keyframe:
+                        self._before_join = list(held)
+                    held.append(packet)
+                    while held and (packet.is_keyframe or len(held) > 2) and held[0] is not packet:
+                        yield held.popleft()
+            if max(starts.values(), default=0) > end:
+                raise InputError(f"Cannot read {self._address.label}: {_OTHER_STREAM}.")
+        except InputError:
+            yield from held
+            raise
+        yield from held
 
     def _follows(self, frame: av.VideoFrame, last: av.VideoFrame | None, last_dts: int | None) -> bool:
         """Frames are stored out of order, so a cut can remove one that is shown before this."""
@@ -173,6 +211,9 @@ class Video:
             except av.FFmpegError as error:
                 reason = self._reason(error)
                 break
+            except IndexError:  # PyAV's, for a stream that it did not see when it opened the video
+                reason = _OTHER_STREAM
+                break
             if packet is None:
                 if reason := self._playlist.fault if self._playlist else "":
                     break
@@ -183,18 +224,31 @@ class Video:
 
     def _decoded(self, packet: Any) -> list[av.VideoFrame] | None:
         try:
-            frames: list[av.VideoFrame] = self._stream.codec_context.decode(packet)
+            frames: list[av.VideoFrame] = self._restart_at(packet) + self._stream.codec_context.decode(packet)
         except av.FFmpegError:
             return None
         for frame in frames:
             frame.time_base = self._stream.time_base
         return frames
 
+    def _restart_at(self, packet: Any) -> list[av.VideoFrame]:
+        """What the decoder holds back, if another recording starts here. It might drop that, or refer to it."""
+        if packet is None or packet.pts is None:
+            return []
+        before, self._last_pts = self._last_pts, packet.pts
+        if not packet.is_keyframe or before is None or packet.pts > before or self._is_avi:
+            return []
+        frames: list[av.VideoFrame] = self._stream.codec_context.decode(None)
+        self._stream.codec_context.flush_buffers()
+        return frames
+
     def _set_up_decoder(self) -> None:
         decoder, options = self._stream.codec_context, self._address.options
         allowed = options.get("codec_whitelist")
         if decoder is None or (allowed and decoder.name not in allowed.split(",")):
-            raise InputError(f"{self._address.label} has a codec that is not supported. Convert it to H.264.")
+            raise RefusedError(
+                f"{self._address.label} has a codec that is not supported. Convert it to H.264."
+            )
         self._check_size(decoder.width, decoder.height)
         decoder.options = {name: options[name] for name in ("max_pixels",) if name in options}
         # Each thread delays the frames by one, which only a file can afford.
@@ -217,6 +271,12 @@ class Video:
         except (av.FFmpegError, OSError) as error:
             reason = self._reason(error)
             is_unknown = is_upload or isinstance(error, av.InvalidDataError | EOFError)
+            is_refused = (
+                isinstance(error, _REFUSALS)
+                or (isinstance(error, av.HTTPNotFoundError) and address.names_file)
+                or (isinstance(error, av.InvalidDataError) and address.is_live is None and not self._playlist)
+                or (error.errno == errno.EIO and address.scheme in ("https", "rtsps", "rtmps"))
+            )
             # FFmpeg gives a refused certificate no code of its own. A plain URL can redirect to TLS.
             if error.errno == errno.EIO and not self._playlist and address.scheme.startswith(tls.SCHEMES):
                 reason = f"the host was not reached, or its certificate was refused. {tls.HOW_TO_TRUST}"
@@ -224,8 +284,9 @@ class Video:
             kinds = "an MP4, MOV, MKV, WebM, AVI or MPEG-TS file" if is_upload else "a video"
             raise InputError(f"{address.label} is not {kinds}, or is truncated and has lost its index.")
         if time.monotonic() >= deadline and not self._playlist:  # RTSP calls this invalid data
-            reason = f"no answer in {WAIT_SECONDS:g} seconds"
-        raise InputError(f"Cannot open {address.label}: {reason}.")
+            reason, is_refused = f"no answer in {WAIT_SECONDS:g} seconds", False
+        is_refused |= "a certificate was refused" in reason
+        raise (RefusedError if is_refused else InputError)(f"Cannot open {address.label}: {reason}.")
 
     def _connect(self, timeout: float | None) -> Any:
         address, options = self._address, self._address.options

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from trtbuild.core.errors import InputError
 from trtbuild.core.install import require_extra
 from trtbuild.runtime.tensors import cuda_interface, shape_and_dtype
-from trtbuild.runtime.video.addresses import Address, names_video
+from trtbuild.runtime.video.addresses import Address, RefusedError, names_video
 
 if TYPE_CHECKING:
     from trtbuild.runtime.video.decoding import Video
@@ -35,6 +36,8 @@ class Source:
 
     is_live = False
     frame_count: int | None = None
+    pixel_aspect = Fraction(1)
+    """An upright pixel's width over its height."""
     lends_images = True
     """Whether an image may be overwritten by the next."""
 
@@ -55,24 +58,28 @@ class VideoSource(Source):
     lends_images = False
 
     def __init__(self, address: Address, reconnect: float = 0, name: str | None = None) -> None:
-        """`name` tells it from other sources. With none, it is alone, and has to open at the first try."""
+        """`name` tells it from other sources."""
         require_extra("video", "Reading a video", "av")
-        self._address, self._reconnect, self._name = address, reconnect, name
+        self._address, self._reconnect, self._is_alone = address, reconnect, not name
         self.is_live = bool(address.is_live)
         self._stopped, self._changed = threading.Event(), threading.Condition()
         self._newest: tuple[Video, Any, int, float] | None = None
         self._fault: Exception | None = None
+        self._lost_at: float | None = None
+        self._pause, self._prefix = _FIRST_PAUSE, f"Source {name}: " if name else ""
 
     def frames(self) -> Generator[Frame, None, None]:
-        video = None if self.is_live and self._name else self._open()
-        if video is None or video.is_live:
+        if (video := self._open_first()) is None:
+            return
+        if video.is_live:
             self.is_live = True
             yield from self._newest_frames(video)
             return
         self.frame_count = video.frame_count
+        self._note_return()
         with closing(video):
             for number, (frame, seconds) in enumerate(video.timed_frames()):
-                yield Frame(video.image(frame), number, seconds)
+                yield Frame(self._image(video, frame), number, seconds)
 
     def stop(self) -> None:
         with self._changed:
@@ -84,7 +91,24 @@ class VideoSource(Source):
 
         return Video(self._address)
 
-    def _newest_frames(self, opened: "Video | None") -> Iterator[Frame]:
+    def _open_first(self) -> "Video | None":
+        """`None` if it is stopped first. One camera's refusal does not end its tries while others run."""
+        while not self._stopped.is_set():
+            try:
+                return self._open()
+            except InputError as error:
+                is_refused = isinstance(error, RefusedError) and (self._is_alone or not self.is_live)
+                if is_refused or self._address.is_live is False or not self._reconnect:
+                    raise
+                self._wait_to_retry(error)
+        return None
+
+    def _image(self, video: "Video", frame: Any) -> Any:
+        image = video.image(frame)
+        self.pixel_aspect = video.pixel_aspect
+        return image
+
+    def _newest_frames(self, opened: "Video") -> Iterator[Frame]:
         reader = threading.Thread(target=self._read, args=(opened,), name="trtbuild-live", daemon=True)
         reader.start()
         given = 0
@@ -96,7 +120,7 @@ class VideoSource(Source):
                 if newest is None:
                     break
                 video, frame, number, seconds = newest
-                yield Frame(video.image(frame), number, seconds, number - given)
+                yield Frame(self._image(video, frame), number, seconds, number - given)
                 given += 1
         finally:
             self.stop()
@@ -104,7 +128,7 @@ class VideoSource(Source):
         if self._fault:
             raise self._fault
 
-    def _read(self, opened: "Video | None") -> None:
+    def _read(self, opened: "Video") -> None:
         try:
             began = None
             for number, (video, frame) in enumerate(self._reconnecting(opened)):
@@ -119,25 +143,29 @@ class VideoSource(Source):
             self.stop()
 
     def _reconnecting(self, video: "Video | None") -> Iterator[tuple["Video", Any]]:
-        lost_at, pause = None, _FIRST_PAUSE
-        prefix = f"Source {self._name}: " if self._name else ""
         while video or not self._stopped.is_set():
             try:
                 with closing(video := video or self._open()):
                     for frame in video.live_frames(lambda: not self._stopped.is_set()):
-                        if lost_at:
-                            _log.warning("%s%s is back.", prefix, self._address.label)
-                            lost_at, pause = None, _FIRST_PAUSE
+                        self._note_return()
                         yield video, frame
             except InputError as error:
-                if not lost_at and self._reconnect and not self._stopped.is_set():
-                    _log.warning("%s%s Reconnecting.", prefix, error)
-                lost_at = lost_at or time.monotonic()
-                if (left := lost_at + self._reconnect - time.monotonic()) <= 0:
-                    raise InputError(f"{error} It was not back in {self._reconnect:g} seconds.") from None
-                self._stopped.wait(min(pause, left))
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                self._wait_to_retry(error)
             video = None
+
+    def _wait_to_retry(self, error: InputError) -> None:
+        if not self._lost_at and self._reconnect and not self._stopped.is_set():
+            _log.warning("%s%s Reconnecting.", self._prefix, error)
+        self._lost_at = self._lost_at or time.monotonic()
+        if (left := self._lost_at + self._reconnect - time.monotonic()) <= 0:
+            raise InputError(f"{error} It was not back in {self._reconnect:g} seconds.") from None
+        self._stopped.wait(min(self._pause, left))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _note_return(self) -> None:
+        if self._lost_at:
+            _log.warning("%s%s is back.", self._prefix, self._address.label)
+            self._lost_at, self._pause = None, _FIRST_PAUSE
 
 
 def sources_of(given: Any, reconnect: float = RECONNECT_SECONDS) -> dict[int | str, Source]:

@@ -15,11 +15,13 @@ _TICK = Fraction(1, 90_000)
 class VideoWriter:
     """Each frame keeps its own time. The first sets the size, and others are scaled to it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pixel_aspect: Fraction = Fraction(1), comment: str = "") -> None:
+        """`pixel_aspect` is a pixel's width over its height."""
         path.parent.mkdir(parents=True, exist_ok=True)
         self._container = av.open(f"file:{path.absolute()}", "w", "mp4")
+        self._container.metadata["comment"] = comment
         self._stream: Any = None
-        self._last_tick = -1
+        self._last_tick, self._pixel_aspect = -1, pixel_aspect
 
     def write(self, image: Pixels, seconds: float) -> None:
         height, width = image.shape[:2]
@@ -29,6 +31,7 @@ class VideoWriter:
             # Without B-frames, the file's length is right at any spacing of the frames.
             self._stream = self._container.add_stream("h264", 30, {"preset": "veryfast", "bf": "0"})
             self._stream.height, self._stream.width = image.shape[:2]
+            self._stream.codec_context.sample_aspect_ratio = self._pixel_aspect
             self._stream.pix_fmt = "yuv420p"
             self._stream.time_base = self._stream.codec_context.time_base = _TICK
             self._stream.codec_context.colorspace = 6  # BT.601, which the conversion from RGB uses

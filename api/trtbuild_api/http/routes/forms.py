@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import UploadFile
 
 from trtbuild import BuildOptions, InputError
+from trtbuild.core.aliases import in_place_of
 from trtbuild_api.http.context import BODY_LIMIT, UPLOAD_LIMIT
 from trtbuild_api.http.routes.common import FILE
 from trtbuild_api.http.routes.spool import spooled_form
@@ -108,7 +109,9 @@ async def read_dataset(request: Request) -> AsyncIterator[tuple[UploadFile, Eval
                 f"{str(fault['loc'][0])[:80]!r}: {fault['msg']}." for fault in error.errors() if fault["loc"]
             )
             known = f"The fields are dataset, {', '.join(EvaluationOptions.model_fields)}."
-            raise InputError(" ".join([*faults, known])) from None
+            ours = EvaluationOptions.model_fields
+            advice = filter(None, (in_place_of(name, ours) for name in fields if name not in ours))
+            raise InputError(" ".join([*faults, *advice, known])) from None
         yield uploads["dataset"][0], options
 
 
