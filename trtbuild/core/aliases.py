@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import ParamSpec, TypeVar
 
-_Parameters, _Returned = ParamSpec("_Parameters"), TypeVar("_Returned")
+_Parameters = ParamSpec("_Parameters")
+_Returned = TypeVar("_Returned")
 # Theirs, and ours in order of preference. Ours is shown with a value where the name alone would not do.
 _OURS = {
     "imgsz img img_size": "size",

@@ -44,7 +44,7 @@ def to_rgb(frame: av.VideoFrame) -> Any:
     matrix = frame.colorspace
     if matrix in _FFMPEG_KNOWS:
         return _scalers.reformat(frame, format="rgb24").to_ndarray()
-    untagged = {"src_colorspace": "itu601", "dst_colorspace": "itu601"}
+    untagged: dict[str, Any] = {"src_colorspace": "itu601", "dst_colorspace": "itu601"}
     is_known = matrix in (_YCGCO, _CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP, _YCGCO_RE, _YCGCO_RO)
     if not is_known or frame.format.is_rgb:
         _warn_once(matrix)
