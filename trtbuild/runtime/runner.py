@@ -62,6 +62,18 @@ class Runner(ABC):
     def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]: ...
 
     @abstractmethod
+    def infer_head(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+        """The outputs of the head plan, or else of the only plan."""
+
+    def outputs_of_head(self, head: Outputs) -> Outputs:
+        """`infer`'s outputs, from `infer_head`'s. Those of an ONNX detector's file do not follow from them."""
+        manifest = self.manifest
+        if manifest.infer_selects:
+            built = [self.built_thresholds] * len(head["class_logits"])
+            head = head | as_outputs([x.rows for x in select(kernel_head(manifest), head, built)], manifest)
+        return {y.name: head[y.name].astype(y.dtype, copy=False) for y in manifest.outputs}
+
+    @abstractmethod
     def warm_up(self, preprocess: Preprocess, batches: Sequence[int] = ()) -> None:
         """Do now what a first `predict` would wait for: at these batch sizes, or at all that `batch_for` gives."""
 
@@ -144,11 +156,10 @@ class CpuRunner(Runner):
             raise InputError(
                 "on_device needs a GPU, and this model runs on the CPU. Load it with device=cuda."
             )
-        manifest, outputs = self.manifest, (self._second or self.network)(inputs)
-        if self._head and manifest.infer_selects:
-            built = [self.built_thresholds] * len(outputs["class_logits"])
-            outputs |= as_outputs([image.rows for image in select(self._head, outputs, built)], manifest)
-        return {y.name: outputs[y.name].astype(y.dtype, copy=False) for y in manifest.outputs}
+        return self.outputs_of_head((self._second or self.network)(inputs))
+
+    def infer_head(self, inputs: Mapping[str, TensorLike]) -> Outputs:
+        return self.network(inputs)
 
     def warm_up(self, preprocess: Preprocess, batches: Sequence[int] = ()) -> None:
         blank = HostImage(np.zeros((1, 1, 3), np.uint8))

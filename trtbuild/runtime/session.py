@@ -109,13 +109,14 @@ class Session:
         self._check(inputs)
         return self.runner.infer(inputs, on_device)
 
-    def tensor_job(self, tensors: Outputs, answer: Answer) -> Job:
-        """`infer`, as a job for `queue`, where it shares a batch with others if it can."""
+    def tensor_job(self, tensors: Outputs, answer: Answer, *, head: bool = False) -> Job:
+        """`infer`, as a job for `queue`, where it shares a batch with others if it can. Or `infer_head`, alone."""
         self._check(tensors)
         manifest, rows = self.manifest, {x.shape[:1] for x in tensors.values()}
         settle = functools.partial(_settle, answer)
-        if not manifest.shares_batches or len(rows) > 1:
-            return Job(object(), tensors, self.runner.most_rows, settle, answer.cancelled)
+        if head or not manifest.shares_batches or len(rows) > 1:
+            alone = self.runner.infer_head if head else self.runner.infer
+            return Job(alone, tensors, self.runner.most_rows, settle, answer.cancelled)
         kind = tuple(tensors[x.name].shape[1:] for x in manifest.inputs)
         return Job(kind, tensors, rows.pop()[0], settle, answer.cancelled)
 
@@ -220,8 +221,8 @@ def _run_batch(runner: Runner, kind: Hashable, payloads: list[Any]) -> list[Any]
         jobs = [job for payload in payloads for job in payload]
         results = iter(runner.predict(jobs, kind, runner.batch_for(len(jobs))))
         return [list(itertools.islice(results, len(payload))) for payload in payloads]
-    if not isinstance(kind, tuple):
-        return [runner.infer(payloads[0])]
+    if callable(kind):
+        return [kind(payloads[0])]
     ends = list(itertools.accumulate(len(next(iter(tensors.values()))) for tensors in payloads))
     if not (spare := runner.batch_for(ends[-1]) - ends[-1]) and len(payloads) == 1:
         return [runner.infer(payloads[0])]

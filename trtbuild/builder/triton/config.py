@@ -9,6 +9,7 @@ from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.tensors import DATATYPES
 from trtbuild.core.errors import InputError
 from trtbuild.core.tasks import task_for
+from trtbuild.runtime.ultralytics import metadata_parameter
 
 CONFIG, LABELS = "config.pbtxt", "labels.txt"
 
@@ -41,7 +42,10 @@ def sections(manifest: Manifest) -> dict[str, str]:
 
 def config_text(manifest: Manifest) -> str:
     """With no `name`, which Triton takes from the folder, and no plans yet."""
-    return "\n".join(['platform: "tensorrt_plan"\n', *filter(None, sections(manifest).values()), ""])
+    parts = ['platform: "tensorrt_plan"\n', *filter(None, sections(manifest).values())]
+    if manifest.letterbox:
+        parts.append(_parameter("metadata", metadata_parameter(manifest, adds_outputs=False)))
+    return "\n".join([*parts, ""])
 
 
 def labels_file(manifest: Manifest) -> bytes:

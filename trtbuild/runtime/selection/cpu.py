@@ -43,6 +43,20 @@ def select(
     return selected
 
 
+def decode_all(head: Head, outputs: Outputs) -> tuple[Array, Array, Array]:
+    """Every anchor's corners, probabilities and extras, each as [batch, anchors, columns]."""
+    boxes, scores, grid, extras = map(outputs.get, HEAD_TENSORS)
+    assert boxes is not None
+    assert scores is not None
+    rows = np.zeros((*scores.shape[:2], head.columns), np.float32)
+    if extras is not None:
+        rows[..., 6:] = extras.reshape(*scores.shape[:2], -1)
+    for own, sides in zip(rows, boxes, strict=True):
+        _decode(head, own, sides.astype(np.float32), grid)
+    scores = scores.astype(np.float32, copy=False)
+    return rows[..., :4], _sigmoid(scores) if head.logits else scores, rows[..., 6:]
+
+
 def _candidates(head: Head, scores: Array, wanted: Thresholds, most: int) -> tuple[Array, Array, int]:
     """The anchors and labels of the best `most`, in order, and how many there were."""
     scores, threshold = np.asarray(scores, np.float32), kernel_thresholds(head, wanted).view(np.float32)[0]

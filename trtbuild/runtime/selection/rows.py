@@ -30,14 +30,16 @@ class Selected(NamedTuple):
 def kernel_head(manifest: Manifest) -> Head:
     head = manifest.head
     assert head is not None
-    assert manifest.head_outputs is not None
-    scores = next(y for y in manifest.head_outputs if y.name == HEAD_TENSORS[1])
-    encoded = head.boxes == "distances"
+    is_raw = manifest.head_outputs is not None  # otherwise nms=none, whose plan decodes every anchor
+    scores = next(
+        y for y in manifest.head_outputs or manifest.outputs if y.name in (HEAD_TENSORS[1], "scores")
+    )
+    encoded = is_raw and head.boxes == "distances"
     return Head(
         scores.dtype,
         classes=scores.shape[-1],
         bins=head.bins if encoded else 0,
-        logits=head.logits,
+        logits=is_raw and head.logits,
         extras=math.prod(head.extra_shape) if head.extra else 0,
         point=head.extra_shape[-1] if encoded and head.extra == "keypoints" else 0,
         rotated=head.extra == "angles",

@@ -101,6 +101,9 @@ class TensorRtRunner(Runner):
             return self.engine.infer(inputs, on_device, lambda slot, *rest: self.call_of(slot).infer(*rest))
         return self._for_tensors().infer(inputs, on_device)
 
+    def infer_head(self, inputs: Mapping[str, TensorLike]) -> dict[str, Any]:
+        return self.engine.infer(inputs)
+
     def warm_up(self, preprocess: Preprocess, batches: Sequence[int] = ()) -> None:
         wanted = batches or self._batches
         self.engine.on_every_slot(lambda x: [self.call_of(x).prepare(preprocess, rows) for rows in wanted])

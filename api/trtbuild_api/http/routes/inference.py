@@ -24,7 +24,7 @@ from trtbuild_api.service.inference.oip import (
     json_length,
     parse_request,
 )
-from trtbuild_api.service.inference.triton import IndexEntry, IndexRequest, ModelConfig
+from trtbuild_api.service.inference.triton import IndexEntry, IndexRequest, ModelConfig, offered_outputs
 from trtbuild_api.service.schemas import Engine, Health
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
@@ -89,7 +89,7 @@ async def infer(request: Request) -> Response:
     observe.DECODE.observe(time.perf_counter() - started)
 
     with WhileConnected(request):
-        outputs, device = await service.infer(engine, tensors)
+        outputs, device = await service.infer(engine, tensors, [y.name for y in parsed.outputs or ()])
 
     started, wanted = time.perf_counter(), parsed.wanted(outputs)
     about = describe_model(request.path_params["ref"], engine.id, device, _runtime(engine, device))
@@ -118,7 +118,8 @@ async def server_metadata() -> ServerMetadata:
 async def model_metadata(ref: str, request: Request) -> ModelMetadata:
     engine = await _engine(request)
     inputs, outputs = (
-        list(map(TensorMetadata.of, side)) for side in (engine.manifest.inputs, engine.manifest.outputs)
+        list(map(TensorMetadata.of, side))
+        for side in (engine.manifest.inputs, offered_outputs(engine.manifest))
     )
     return ModelMetadata(name=ref, versions=[engine.id], inputs=inputs, outputs=outputs)
 

@@ -112,11 +112,6 @@ def parse_request(body: bytes, offset: int, manifest: Manifest) -> tuple[InferRe
         )
     outline, spans = parts
     request = (_validate_once if len(outline) <= _MOST_REMEMBERED_BYTES else _validate)(outline)
-    if request.outputs:
-        outputs = [info.name for info in manifest.outputs]
-        if unknown := [wanted.name for wanted in request.outputs if wanted.name not in outputs]:
-            raise InputError(f"{unknown[0][:80]!r} is not an output. The outputs are {', '.join(outputs)}.")
-
     dtypes = {info.name: _DTYPES[info.dtype] for info in manifest.inputs}
     tensors: Tensors = {}
     for entry in request.inputs:

@@ -4,12 +4,13 @@ import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from trtbuild import Result
 from trtbuild.core.errors import LimitError
 from trtbuild.core.images.image import Image
+from trtbuild.runtime import ultralytics
 from trtbuild.runtime.batching import Client, Job
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.session import Session
@@ -67,11 +68,11 @@ class Served:
         async with self._threads.room_for_file(image, client):
             return await run(self._limits.max_pixels, is_long=True)
 
-    async def infer(self, tensors: Tensors) -> tuple[Tensors, str]:
-        """The outputs, and the device that made them."""
+    async def infer(self, tensors: Tensors, *, head: bool = False) -> tuple[Tensors, str]:
+        """The outputs, or those of the head plan, and the device that made them."""
         index, answer = self._least_busy(), _Answer(self._inbox)
         try:
-            job = self._sessions[index].tensor_job(tensors, answer)
+            job = self._sessions[index].tensor_job(tensors, answer, head=head)
             # Requests that the event loop has already read go together, at no wait.
             if not self._unsent[index]:
                 self._inbox.loop.call_soon(self._send, index)
@@ -79,6 +80,16 @@ class Served:
             return await answer.future, self._sessions[index].runner.device
         finally:
             self._load[index] -= 1
+
+    async def infer_for_ultralytics(self, tensors: Tensors, names: Set[str]) -> tuple[Tensors, str]:
+        """As `infer`, with the outputs that are added for that client. `names` are all that is needed."""
+        runner, (head, device) = self._sessions[0].runner, await self.infer(tensors, head=True)
+        outputs = await self._threads.run(functools.partial(ultralytics.from_head, runner.manifest, head))
+        if names <= outputs.keys():
+            return outputs, device
+        if runner.manifest.adapter and runner.manifest.head_plan:
+            return outputs | (await self.infer(tensors))[0], device
+        return outputs | await self._threads.run(functools.partial(runner.outputs_of_head, head)), device
 
     def close(self) -> None:
         """Blocks until running work is done."""

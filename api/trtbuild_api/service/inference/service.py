@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from trtbuild import Result
+from trtbuild import InputError, Result
 from trtbuild.core.images.decode import read_image
 from trtbuild.core.images.draw import encode_jpeg
 from trtbuild.runtime.batching import Client
@@ -22,7 +22,7 @@ from trtbuild_api.service.inference.oip import Tensors
 from trtbuild_api.service.inference.pool import EnginePool
 from trtbuild_api.service.inference.resolver import best_for
 from trtbuild_api.service.inference.threads import ThreadPools
-from trtbuild_api.service.inference.triton import IndexEntry
+from trtbuild_api.service.inference.triton import IndexEntry, offered_outputs
 from trtbuild_api.service.inference.videos import FrameStream
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.schemas import Engine
@@ -63,10 +63,19 @@ class InferenceService:
             admission.engine_name = ref if ref != engine.id else next(iter(engine.names), "(unnamed)")
         return engine
 
-    async def infer(self, engine: Engine, tensors: Tensors) -> tuple[Tensors, str]:
-        """The outputs, and the device that made them."""
+    async def infer(self, engine: Engine, tensors: Tensors, names: Sequence[str] = ()) -> tuple[Tensors, str]:
+        """The outputs in `names` at least, or with none the engine's own, and the device that made them."""
+        own = [y.name for y in engine.manifest.outputs] if names else ()
+        if others := [name for name in names if name not in own]:
+            offered = [y.name for y in offered_outputs(engine.manifest)]
+            if unknown := [name for name in others if name not in offered]:
+                raise InputError(
+                    f"{unknown[0][:80]!r} is not an output. The outputs are {', '.join(offered)}."
+                )
         served = await self.engines.acquire(engine.id)
         try:
+            if others:
+                return await served.infer_for_ultralytics(tensors, set(names))
             return await served.infer(tensors)
         finally:
             self.engines.release(served)

@@ -7,6 +7,12 @@ from pydantic import BaseModel, Field
 
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.tensors import DATATYPES
+from trtbuild.runtime import ultralytics
+
+
+def offered_outputs(manifest: Manifest) -> list[TensorInfo]:
+    """What a request may ask for by name."""
+    return [*manifest.outputs, *ultralytics.added_outputs(manifest)]
 
 
 class TensorConfig(BaseModel):
@@ -34,7 +40,7 @@ class ModelConfig(BaseModel):
     output: list[TensorConfig]
     dynamic_batching: dict[str, int] | None = None
     parameters: dict[str, dict[Literal["string_value"], str]] = Field(
-        description="`names` and `letterbox` as JSON, where the engine has them."
+        description="Where the engine has them: `names` and `letterbox` as JSON, and Ultralytics' `metadata`."
     )
 
     @classmethod
@@ -43,12 +49,13 @@ class ModelConfig(BaseModel):
         parameters = {
             "names": manifest.names and json.dumps(manifest.names),
             "letterbox": letterbox and letterbox.model_dump_json(),
+            "metadata": letterbox and ultralytics.metadata_parameter(manifest, adds_outputs=True),
         }
         return cls(
             name=name,
             max_batch_size=manifest.inputs[0].max_shape[0] if batchable else 0,
             input=[InputConfig.of(x, batchable) for x in manifest.inputs],
-            output=[TensorConfig.of(y, batchable) for y in manifest.outputs],
+            output=[TensorConfig.of(y, batchable) for y in offered_outputs(manifest)],
             dynamic_batching={"max_queue_delay_microseconds": 0} if batchable else None,
             parameters={key: {"string_value": text} for key, text in parameters.items() if text},
         )
