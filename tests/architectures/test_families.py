@@ -15,6 +15,7 @@ from tests.support.detections import rows
 from tests.support.families import assert_close, create, expected_outputs, read, run_both
 from tests.support.networks import network_of, read_back_model, run_reference
 from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.stages import prepare
 
 pytestmark = pytest.mark.models
 BATCH = families.images()[:1]
@@ -178,3 +179,10 @@ def test_the_yolo12_of_its_authors_fork(ultralytics, data, monkeypatch):
     expected = expected_outputs(model, BATCH)
     for found in run_both(read(path), BATCH):
         assert families.are_small(families.errors(found, expected))
+
+
+def test_anchor_based_yolov5_has_its_own_packages_thresholds(data):
+    options = prepare(
+        data / "weights/yolov5s-anchors-2class.pt", None, None, {"verify": False}
+    ).source.options
+    assert (options.conf, options.iou, options.max_det, options.agnostic) == (0.25, 0.45, 1000, False)

@@ -110,10 +110,10 @@ def test_the_manuals_new_fit_runs_on_the_cpu_and_in_the_kernel_and_maps_boxes_ba
     (code,) = examples("development.md", "Adding a fit")
     monkeypatch.setattr(placement, "FITS", fits := dict(placement.FITS))
     exec(code, {"FITS": fits, "Window": Window})
-    preprocess = Preprocess(size=(8, 8), stride=1, **FORMS["uint8"]).model_copy(update={"fit": "top_left"})
-    (batch,), (at,) = preprocessed([np.zeros((20, 40, 3), np.uint8)], preprocess)
+    preprocess = Preprocess(size=(8, 8), stride=1, **FORMS["uint8"]).model_copy(update={"fit": "corner"})
+    (batch,), (at,) = preprocessed([np.zeros((4, 40, 3), np.uint8)], preprocess)
     assert batch[:, 0, 0].tolist() == [0] * 4 + [114] * 4
-    assert at.restore(np.float32([[2, 1, 8, 4]])).tolist() == [[10, 5, 40, 20]]
+    assert at.restore(np.float32([[2, 1, 8, 4]])).tolist() == [[2, 1, 8, 4]]
     assert_as_on_the_cpu(noise([(20, 40), (33, 7)]), preprocess)
 
 

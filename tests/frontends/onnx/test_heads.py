@@ -203,11 +203,3 @@ def test_a_checkpoint_refuses_these_options(bundle):
     for options in ({"mean": 0.5}, {"fit": "pad"}):
         with pytest.raises(InputError, match="only for ONNX and PyTorch"):
             trtbuild.build(bundle, **options)
-
-
-def test_a_trained_yolox_answers(data, coco):
-    bundle = trtbuild.build(data / "onnx/yolox-nano-custom.onnx", head="yolox", conf=0.02, verify=False)
-    with trtbuild.load(bundle, "cpu") as loaded:
-        (result,) = loaded.predict(coco[0])
-    assert len(result) and (result.boxes[:, 2:] > result.boxes[:, :2]).all()
-    assert (bundle.manifest.letterbox.channels, bundle.manifest.adapter.strides) == ("BGR", (8, 16, 32))

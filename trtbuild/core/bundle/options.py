@@ -187,7 +187,7 @@ class BuildOptions(BaseModel):
     )
     fit: Annotated[Fit | None, _PREPARATION] = Field(
         None,
-        description="ONNX and PyTorch: pad, crop or stretch images to the input. Default: by the head.",
+        description="ONNX and PyTorch: how an image is fitted to the input. Default: by the head.",
     )
     channels: Annotated[Literal["rgb", "bgr"] | None, _PREPARATION] = Field(
         None,

@@ -33,7 +33,7 @@ class Preprocess(BaseModel):
     zoom: tuple[_Zoom, _Zoom] = (1, 1)
     """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
     antialias: bool = True
-    """For `crop` and `stretch`. `pad` never antialiases."""
+    """For `crop` and `stretch`. The fits that pad never antialias."""
     mean: tuple[float, float, float] = (0, 0, 0)
     deviation: tuple[_Spread, _Spread, _Spread] = (1, 1, 1)
     """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""
@@ -41,7 +41,7 @@ class Preprocess(BaseModel):
     @property
     def filter(self) -> str:
         """One of Pillow's, which antialias, or `linear` for OpenCV's."""
-        return self.interpolation if self.antialias and self.fit != "pad" else "linear"
+        return self.interpolation if self.antialias and self.fit not in ("pad", "top_left") else "linear"
 
     def by_plane(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation, in the input's order of channels."""

@@ -3,8 +3,8 @@
 from trtbuild.core.heads.classifier import Classifier
 from trtbuild.core.heads.detr import Detr, RtDetr
 from trtbuild.core.heads.format import HeadFormat
-from trtbuild.core.heads.yolo import Yolo, Yolov5, Yolox
+from trtbuild.core.heads.yolo import Yolo, YoloSegment, Yolov5, Yolox
 
 HEAD_FORMATS: dict[str, HeadFormat] = {
-    head.name: head for head in (Classifier(), Yolo(), Yolov5(), Yolox(), Detr(), RtDetr())
+    head.name: head for head in (Classifier(), Yolo(), YoloSegment(), Yolov5(), Yolox(), Detr(), RtDetr())
 }

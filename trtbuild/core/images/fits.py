@@ -23,6 +23,12 @@ def pad(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
     return Window(0, 0, width, height), Window(left, top, left + columns, top + rows)
 
 
+def top_left(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
+    """All of the image, in its own proportions, padded below and to the right. Its sides are rounded down."""
+    scale = min(preprocess.size[0] / height, preprocess.size[1] / width)
+    return Window(0, 0, width, height), Window(0, 0, max(int(width * scale), 1), max(int(height * scale), 1))
+
+
 def stretch(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
     """All of the image, in the input's proportions."""
     return Window(0, 0, width, height), _centred(*_zoomed(preprocess), preprocess)
@@ -42,6 +48,7 @@ def crop(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
 
 FITS: dict[str, Callable[[int, int, "Preprocess"], Rectangles]] = {
     "pad": pad,
+    "top_left": top_left,
     "crop": crop,
     "stretch": stretch,
 }

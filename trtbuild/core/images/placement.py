@@ -39,12 +39,18 @@ class Placement:
     source: Window
     destination: Window
     filter: str = "linear"
+    scale: float | None = None
+    """Image pixels for one of the input's, if results go back by this and not by the rounded rectangles."""
 
     @classmethod
     @functools.lru_cache(256)
     def of(cls, height: int, width: int, preprocess: Preprocess) -> Self:
         rectangles = FITS[preprocess.fit](height, width, preprocess)
-        return cls(height, width, preprocess.size, *rectangles, preprocess.filter)
+        size = preprocess.size
+        scale = (
+            max(height / size[0], width / size[1]) if preprocess.fit == "top_left" else None
+        )  # as YOLOX does
+        return cls(height, width, size, *rectangles, preprocess.filter, scale)
 
     @classmethod
     def unscaled(cls, size: tuple[int, int]) -> Self:
@@ -75,7 +81,7 @@ class Placement:
                 np.array(rectangles, np.float32).reshape(2, 2, 2), pairs
             )
             extent = np.array((self.width, self.height) * pairs, np.float32)
-            scale = taken / scaled
+            scale = np.full_like(taken, self.scale) if self.scale else taken / scaled
             known = self._ways_back[pairs] = origin - start / scale, scale, extent
         origin, scale, extent = known
         restored: NDArray[np.float32] = points - origin

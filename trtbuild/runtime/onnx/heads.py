@@ -34,6 +34,9 @@ def with_head(
     rows = write.as_float(own[adapter.output])
     if adapter.transposed:
         rows = write("Transpose", rows, perm=[0, 2, 1])
+    if adapter.label_output:
+        columns = (write("Reshape", x, [0, -1, 1]) for x in (rows, write.as_float(own[adapter.label_output])))
+        rows = write("Concat", *columns, axis=2)
     if adapter.box_output:
         raw = RawRows(write.as_float(own[adapter.box_output]), rows, size)
     else:
@@ -65,12 +68,13 @@ class HeadOnCpu:
     def __init__(self, manifest: Manifest) -> None:
         image, adapter = manifest.inputs[0], manifest.adapter
         assert adapter and manifest.head_format and manifest.head and manifest.letterbox
-        ranks = {adapter.output: 3, adapter.box_output: 3, adapter.prototypes: 4}
+        ranks = {adapter.output: 2 if adapter.label_output else 3, adapter.label_output: 2}
+        ranks |= {adapter.box_output: 3, adapter.prototypes: 4}
         self._image, self._names = image.name, [name for name in ranks if name]
         pixels = ir.val("image", ir.DataType.from_numpy(np.dtype(image.dtype)), ir.Shape([None] * 4))
         inputs = [ir.val(f"own {x}", ir.DataType.FLOAT, ir.Shape([None] * ranks[x])) for x in self._names]
         graph = ir.Graph([pixels, *inputs], inputs, nodes=[], opset_imports={"": 17}, name="head")
-        roles = ("output", "box_output", "prototypes")
+        roles = ("output", "box_output", "label_output", "prototypes")
         renamed = adapter.model_copy(
             update={x: f"own {name}" for x in roles if (name := getattr(adapter, x))}
         )

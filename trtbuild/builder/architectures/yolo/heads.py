@@ -10,6 +10,7 @@ from trtbuild.builder.architectures.yolo import anchored, detr, grids, prompts
 from trtbuild.builder.architectures.yolo.assembly import Assembly
 from trtbuild.builder.architectures.yolo.layers import apply, conv
 from trtbuild.builder.graph import Value
+from trtbuild.core.heads.yolo import Yolov5
 
 Outputs = dict[str, Value]
 _END_TO_END = "one2one_"
@@ -85,6 +86,8 @@ def own_defaults(head: Module) -> dict[str, Any]:
     """The options that the head's own tool predicts with, where they are not those of `BuildOptions`."""
     if head.kind in ("Classify", "RTDETRDecoder"):
         return {}
+    if "anchors" in head.tensors and "m" in head:
+        return {"rect": True, **Yolov5.thresholds}
     return {"rect": True} | ({"agnostic": True} if head.kind.startswith("YOLOE") else {})
 
 

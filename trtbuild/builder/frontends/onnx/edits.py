@@ -1,5 +1,7 @@
 """What a model that is said to take images may need at either end. Each edit is in place, and returns a note."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from trtbuild.builder.frontends.onnx.nodes import maker
@@ -7,6 +9,29 @@ from trtbuild.core.heads.format import OutputFormat
 from trtbuild.runtime.onnx.writer import Writer
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
+_SUPPLIED = {"orig_target_sizes": "the width and height of its own input", "pixel_mask": "every pixel"}
+
+
+def supply_inputs(model: ir.Model) -> Iterator[str]:
+    """DETRs' exporters add inputs that follow from the images' shape."""
+    graph, write = model.graph, Writer(model, "supplied")
+    extras = [x for x in graph.inputs if x.name in _SUPPLIED and x.dtype and x.shape]
+    images = [x for x in graph.inputs if x not in extras]
+    if len(images) != 1 or len(images[0].shape or ()) != 4 or not len(graph):
+        return
+    write.before = graph[0]
+    for old in extras:
+        shape = write("Shape", images[0])
+        batch, sides = write.part(shape, 0, 0, 1), [*(old.shape or ())][1:]
+        is_fixed = all(isinstance(side, int) for side in sides)
+        if old.name == "pixel_mask":
+            values, tail = write.constant(1), sides if is_fixed and sides else write.part(shape, 0, 2)
+        else:
+            values, tail = write("Gather", shape, [3, 2]), [2]
+        made = write("Expand", values, write("Concat", batch, tail, axis=0))
+        old.replace_all_uses_with(write("Cast", made, to=old.dtype))
+        graph.inputs.remove(old)
+        yield f"The engine has no input {old.name}, and uses {_SUPPLIED[str(old.name)]}."
 
 
 def take_planar_floats(model: ir.Model) -> str | None:

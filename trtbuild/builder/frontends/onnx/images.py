@@ -1,36 +1,33 @@
 """The source that an ONNX model is once its head and its preparation of images are known."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-import onnx_ir as ir
 from pydantic import ValidationError
 
 from trtbuild.builder.compiler import Toolchain
 from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.frontends.onnx.description import Description
-from trtbuild.builder.frontends.onnx.edits import last_op
-from trtbuild.builder.frontends.onnx.nodes import maker
 from trtbuild.builder.frontends.onnx.parser import parsed_network
+from trtbuild.builder.frontends.onnx.reading import Reading
 from trtbuild.builder.frontends.onnx.source import OnnxSource
 from trtbuild.builder.frontends.source import Signature, class_names, detector_task
-from trtbuild.builder.graph import Shape
 from trtbuild.builder.passes.sizes import Size, Sizes
 from trtbuild.core.bundle.head import Head
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.errors import InputError
-from trtbuild.core.heads.format import Adapter, DetectorFormat, OutputFormat, RawOutputs
+from trtbuild.core.heads.format import Adapter, DetectorFormat, OutputFormat
 from trtbuild.runtime.onnx.heads import BOXES, EXTRAS, PROTOTYPES, SCORES, HeadOnCpu, with_head
 
 if TYPE_CHECKING:
     from trtbuild.builder.samples import Samples
     from trtbuild.builder.verification.run import EngineUnderTest
 
+_DEEPSTREAM_IOU = 0.45  # DeepStream-Yolo exports a score and a label for every anchor
 _PREPARATION = {
     "fit": "fit",
     "channels": "channels",
@@ -43,12 +40,15 @@ _PREPARATION = {
 @dataclass(frozen=True, kw_only=True)
 class OnnxImageSource(OnnxSource):
     letterbox: Preprocess
-    one_image_a_row: bool
-    """Its library says so, whatever its nodes show."""
+    reading: Reading
 
     def signature(self) -> Signature:
+        # A library that describes its model gives it one image in each row, whatever its nodes show.
+        is_described = self.reading.description.preparation is not None
+        if not is_described:
+            self.reading.check_values()
         head_outputs = tuple(self._head_outputs()) or None
-        batchable = self.options.max_batch > 1 and (self.one_image_a_row or super().signature().batchable)
+        batchable = self.options.max_batch > 1 and (is_described or super().signature().batchable)
         outputs = head_outputs if head_outputs and self.options.nms == "kernel" else self.outputs
         return Signature(self.inputs, outputs, batchable, head_outputs=head_outputs)
 
@@ -90,25 +90,27 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
         check_multiple(name, size, description.stride)
     if options.names:
         description = description.model_copy(update={"names": options.names})
-    shapes, adapter, head = source.smallest_outputs(), None, None
-    head_format, task = description.format, description.format.task
+    head_format, task, adapter, head = description.format, description.format.task, None, None
+    preprocess = _letterbox(image, sizes.size, description, options)
+    reading = Reading(source, description, preprocess.model_copy(update={"size": sizes.min_size}))
     if isinstance(head_format, OutputFormat):
         notes = options.refuse(Needs.BOXES, f"only for detectors, and this model is a {head_format.name}.")
-        if (classes := head_format.count_classes(shapes, last_op(source.model.graph))) is None:
-            raise _misfit(description, shapes)
-        selection = {}
+        classes, selection = reading.classes(head_format), {}
     else:
         assert isinstance(head_format, DetectorFormat)
-        adapter, head = _find_adapter(head_format, source.model.graph, description, shapes, sizes.min_size)
+        adapter, head = reading.detector(head_format)
         if adapter.strides and sizes.min_size != sizes.max_size:
             raise InputError(f"head={head_format.name} decodes one size. Leave out min_size and max_size.")
         notes = (
             options.refuse(Needs.NMS, "this head is end to end and has no NMS.") if head.end_to_end else ()
         )
-        classes, selection = adapter.classes, _selection(head_format, head, description, options)
+        classes, selection = adapter.classes, _selection(head_format, adapter, head, description, options)
         task = detector_task(head.extra) if head.extra else task
+        if description.preparation is None and image.dtype != "uint8":
+            preprocess = _letterbox(
+                image, sizes.size, description, options, reading.colours(head_format, options)
+            )
     names = class_names(description.names or None, classes)
-    preprocess = _letterbox(image, sizes.size, description, options)
     decided = {"names": names, "family": description.family, **sizes._asdict(), **selection}
     changes: dict[str, Any] = {
         "task": task,
@@ -120,47 +122,10 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
         "adapter": adapter,
         "assumptions": (*description.assumptions, *_assumed(preprocess, description, options)),
         "notes": (*source.notes, *notes),
-        "one_image_a_row": description.preparation is not None,
+        "reading": reading,
     }
     kept: dict[str, Any] = {field.name: getattr(source, field.name) for field in fields(source)}
     return OnnxImageSource(**kept | changes)
-
-
-def _misfit(description: Description, shapes: Mapping[str, Shape]) -> InputError:
-    found = ", ".join(f"{name[:80]} {list(shape)}" for name, shape in list(shapes.items())[:8])
-    count = f", for {len(description.names)} class names" if description.names else ""
-    return InputError(
-        f"head={description.kind} gives {description.format.layout}. This model gives {found}{count}."
-    )
-
-
-def _find_adapter(
-    head: DetectorFormat, graph: ir.Graph, description: Description, shapes: Mapping[str, Shape], size: Size
-) -> tuple[Adapter, Head]:
-    """`shapes` are the outputs' for an input of `size`."""
-    prototypes, extra_shape = None, description.points if description.extra == "keypoints" else ()
-    if description.extra == "mask_coefficients":
-        if len(maps := [name for name, shape in shapes.items() if len(shape) == 4]) != 1:
-            raise _misfit(description, shapes)
-        prototypes, extra_shape = maps[0], shapes[maps[0]][1:2]
-    last = {str(y.name): maker(y) for y in graph.outputs}
-    outputs = RawOutputs(
-        shapes=shapes,
-        size=size,
-        ops={node.op_type for node in graph},
-        parts={name: len(x.inputs) if x and x.op_type == "Concat" else 1 for name, x in last.items()},
-        classes=len(description.names or ()),
-        extra=description.extra,
-        extra_columns=math.prod(extra_shape) if description.extra else 0,
-        corners=description.corners,
-        has_metadata=bool(description.preparation),
-    )
-    if not (adapter := head.recognise(outputs)):
-        raise _misfit(description, shapes)
-    decoded = Head(
-        extra=description.extra, extra_shape=extra_shape, end_to_end=head.end_to_end or adapter.ranked
-    )
-    return adapter.model_copy(update={"prototypes": prototypes}), decoded
 
 
 def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
@@ -169,9 +134,8 @@ def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
     is_image = image.dtype in ("float32", "uint8") and len(image.shape) == 4 and image.shape[channels] == 3
     if others or not is_image:
         found = ", ".join(f"{x.name[:80]} {x.dtype} {list(x.shape)}" for x in source.inputs[:8])
-        fix = " Give head, and the engine takes float32." if image.dtype == "float16" and not others else ""
         raise InputError(
-            f"Images need one input of 3 channels, float32 or uint8 NHWC. This model takes {found}.{fix}"
+            f"Images need one input of 3 channels, float32 or uint8 NHWC. This model takes {found}."
         )
     if image.min_shape[0] != 1:
         raise InputError(
@@ -181,14 +145,15 @@ def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
 
 
 def _selection(
-    head_format: DetectorFormat, head: Head, description: Description, options: BuildOptions
+    head_format: DetectorFormat, adapter: Adapter, head: Head, description: Description, options: BuildOptions
 ) -> dict[str, Any]:
     if options.nms in ("efficient", "native") or options.max_candidates:
         name = "max_candidates" if options.max_candidates else f"nms={options.nms}"
         raise InputError(
             f"{name}: an ONNX model's NMS runs after its plan, in the selection kernel. Leave it out."
         )
-    stored = BuildOptions.parse({**head_format.thresholds, **description.thresholds})
+    parser = {"iou": _DEEPSTREAM_IOU} if adapter.overlapping else {}
+    stored = BuildOptions.parse({**head_format.thresholds, **parser, **description.thresholds})
     defaults = {"conf", "iou", "max_det", "agnostic"} - options.model_fields_set
     chosen = stored.model_dump(include=defaults) | {"nms": options.nms}
     if head.end_to_end:
@@ -197,8 +162,14 @@ def _selection(
     return chosen
 
 
-def _letterbox(image: TensorInfo, size: Size, description: Description, options: BuildOptions) -> Preprocess:
-    known = description.preparation or dict(description.format.preprocessing)
+def _letterbox(
+    image: TensorInfo,
+    size: Size,
+    description: Description,
+    options: BuildOptions,
+    colours: Mapping[str, Any] = {},
+) -> Preprocess:
+    known = description.preparation or {**description.format.preprocessing, **colours}
     given = {field: x for name, field in _PREPARATION.items() if (x := getattr(options, name)) is not None}
     if "channels" in given:
         given["channels"] = given["channels"].upper()

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from trtbuild.builder.frontends.onnx import ultralytics
 from trtbuild.builder.frontends.onnx.description import METADATA_KEY, Description
-from trtbuild.builder.frontends.onnx.edits import add_output, take_planar_floats
+from trtbuild.builder.frontends.onnx.edits import add_output, supply_inputs, take_planar_floats
 from trtbuild.builder.frontends.onnx.images import with_images
 from trtbuild.builder.frontends.onnx.source import OnnxSource, of_tensors
 from trtbuild.builder.passes.sizes import SIZE_OPTIONS, Size
@@ -110,7 +110,7 @@ def _description(model: ir.Model) -> Description | None:
 def _edit(
     model: ir.Model, description: Description, options: BuildOptions, one_logit: bool
 ) -> tuple[Description, list[str]]:
-    """A file that builds as it is keeps its inputs and outputs, unless `head` is given."""
+    """A file that builds as it is keeps its outputs, unless `head` is given."""
     notes: list[str | None] = []
     head = description.format
     may_have_nms = isinstance(head, DetectorFormat) and head.may_have_nms and description.preparation
@@ -118,10 +118,11 @@ def _edit(
         found = ", ".join(f"{name}={str(value).lower()}" for name, value in cut.thresholds.items())
         description, notes = cut, [_NMS_CUT.format(found or "none was found")]
         model.metadata_props[METADATA_KEY] = description.model_dump_json()
-    if options.head in HEAD_FORMATS or METADATA_KEY in model.metadata_props:
-        notes.append(take_planar_floats(model))
-        if isinstance(head, OutputFormat):
-            notes.append(add_output(model, head, description.sigmoid or one_logit))
+    is_asked = options.head in HEAD_FORMATS or METADATA_KEY in model.metadata_props
+    if is_asked or options.nms != "none":
+        notes += [*supply_inputs(model), take_planar_floats(model)]
+    if is_asked and isinstance(head, OutputFormat):
+        notes.append(add_output(model, head, description.sigmoid or one_logit))
     return description, [note for note in notes if note]
 
 

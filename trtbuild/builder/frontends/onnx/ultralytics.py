@@ -21,6 +21,7 @@ from trtbuild.core.errors import InputError
 
 _EXTRAS = {"detect": None, "segment": "mask_coefficients", "pose": "keypoints", "obb": "angles"}
 _LONGEST_ENTRY = 1 << 20
+_CONF = 0.25
 
 
 def describe(model: ir.Model) -> Description | None:
@@ -48,6 +49,7 @@ def describe(model: ir.Model) -> Description | None:
             "stride": 1 if kind == "classifier" else _entry(model, "stride"),
             "extra": _EXTRAS.get(task),
             "points": _entry(model, "kpt_shape") or (),
+            "thresholds": {"conf": _CONF} if kind == "rtdetr" else {},
         }
     )
 
