@@ -23,7 +23,7 @@ THRESHOLDS = [
 
 @pytest.fixture(scope="module")
 def requests(ultralytics, data, coco, thorough):
-    """Each JPEG with its thresholds, and what Ultralytics finds in it. The plan is square, so Ultralytics' input is."""
+    """Each JPEG with its thresholds, and what Ultralytics finds in it."""
     model, asked = ultralytics.YOLO(data / "weights/yolov8n.pt"), []
     for index, path in enumerate(coco if thorough else coco[1:11]):
         wanted = THRESHOLDS[index % len(THRESHOLDS)]

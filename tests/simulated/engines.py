@@ -373,8 +373,12 @@ class _Run:
             )
         )
         results, settings = self._results(inputs), self._context.machine.settings
-        rows = next(iter(self._inputs.values()), ())[:1]
-        error = settings.wrong_by if settings.wrong_at_batch in (None, *rows) else 0
+        shape = next(iter(self._inputs.values()), ())
+        is_hit = settings.wrong_at_batch in (None, *shape[:1]) and settings.wrong_at_side in (
+            None,
+            *shape[2:],
+        )
+        error = settings.wrong_by if is_hit else 0
         for name, y in outputs.items():
             if results is None:
                 poison(memoryview(y.reshape(-1).view(np.uint8)))

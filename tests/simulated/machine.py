@@ -48,6 +48,8 @@ class Settings:
     """Engines add this to every floating-point output."""
     wrong_at_batch: int | None = None
     """If given, they do so only when their first input has this many rows."""
+    wrong_at_side: int | None = None
+    """Likewise, when it has this height or width."""
     fatal: bool = False
     """Every call on a context fails with an illegal address."""
     idle: bool = False
