@@ -11,8 +11,9 @@ from trtbuild_plugins.launch import THREADS, Launch, ceil_div, divisor, kernel
 
 TRANSFER = struct.Struct("<3Q8x")
 """The upload kernel's `Transfer`: source, target, and how many pieces of 16 bytes."""
-IMAGE = struct.Struct("<2Q5i2h6i")
-"""The preprocessing kernel's `Image`."""
+IMAGE = struct.Struct("<2Q5i2h6i2Q4i4h5i4x")
+"""The preprocessing kernel's `Entry`: an `Image` and a `Yuv`."""
+NOT_YUV = (0,) * 15
 _UPLOAD_BLOCKS = 32  # they have 512 KiB in flight, and leave room for another stream's engine
 
 

@@ -43,9 +43,9 @@ def _leave_grey_in_red(pixels, image):
     return pixels * (1, 0, 0) if image.mode == "L" else pixels
 
 
-# The thresholds follow the images' descriptions, which are 4 words each and start with an address or with zero.
+# The thresholds follow the images' descriptions, which are 8 words each and start with an address or with zero.
 _UP_TO_THE_THRESHOLDS = """unsigned end = 2;
-    while (end < a.table_count && a.table[end].y < 1 << 16) end += 4;
+    while (end < a.table_count && a.table[end].y < 1 << 16) end += 8;
     for (unsigned i = threadIdx.x; i < min(end, a.table_count);"""
 
 FAULTS = {
@@ -60,8 +60,8 @@ FAULTS = {
     ),
     "preprocessing: the padding is all on one side": Edit(
         "preprocess.cu",
-        "const Image p = a.images[item];",
-        "Image p = a.images[item]; p.top = p.left = 0;",
+        "const Image p = a.entries[item].image;",
+        "Image p = a.entries[item].image; p.top = p.left = 0;",
     ),
     "preprocessing: the padding is black": Edit(
         "preprocess.cu", "{int(a.fill), int(a.fill), int(a.fill)}", "{}"
@@ -70,6 +70,9 @@ FAULTS = {
         "preprocess.cu", "line * p.row_step", "line * (p.column_step == 3 ? min(p.row_step, 3 * p.width) : p.row_step)"
     ),
     "preprocessing: antialiasing drops its last weight": Edit("preprocess.cu", "j <= first.count", "j < first.count"),
+    "preprocessing: a video's chroma is one row off": Edit(
+        "preprocess.cu", "(f.top + row) >>", "max(f.top + row - 1, 0) >>"
+    ),
     "decoder: red and blue are swapped": _swap_red_and_blue,
     "decoder: subsampled chroma is misplaced": _misplace_subsampled_chroma,
     "decoder: grey fills only the red channel": _leave_grey_in_red,

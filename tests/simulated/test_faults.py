@@ -54,7 +54,9 @@ def test_every_fault(bundle, simulated):
 
     with trtbuild.load(bundle, "cuda") as model:
         right = {case: answer(case) for case in (None, *special)}
-        for name in (x for x in FAULTS if not re.search("antialiasing|one chunk", x)):  # for crops and crowds
+        for name in (
+            x for x in FAULTS if not re.search("antialiasing|one chunk|video", x)
+        ):  # for other inputs
             case = name if name in special else None
             assert answer(case, name) != right[case], name
         assert {case: answer(case) for case in right} == right

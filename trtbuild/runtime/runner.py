@@ -22,6 +22,7 @@ from trtbuild.core.images.preprocessing import input_batch
 from trtbuild.core.tasks import result_of
 from trtbuild.core.tasks.results import Result
 from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.selection.cpu import select
 from trtbuild.runtime.selection.rows import Selected, as_outputs, kernel_head, result_of_rows
 from trtbuild.runtime.tensors import Outputs, TensorLike
@@ -41,6 +42,7 @@ class ImageJob(NamedTuple):
 class Runner(ABC):
     """Any thread may call it."""
 
+    gpu: Gpu | None = None
     slots = 1
     """How many batches it is worth having in flight."""
 
@@ -85,6 +87,8 @@ class Runner(ABC):
 
         `bgr` is the order of an array's channels. Everything else states its own.
         """
+        if isinstance(source, Image):
+            return source
         if isinstance(source, np.ndarray):
             image = open_image(source.copy() if copy else source, label)
             return image.swapped() if bgr else image

@@ -114,14 +114,14 @@ class Streams:
         return feed.tracker.update(result) if feed.tracker else result
 
     def _fill(self, feed: _Feed) -> None:
-        ending, session, client = None, self._session, Client()
+        ending, session, client, lends = None, self._session, Client(), feed.source.lends_images
         try:
-            with closing(feed.source.frames()) as frames:
-                own = session.runner.user_code.each(frames) if feed.source.lends_images else frames
+            with closing(feed.source.frames(session.runner)) as frames:
+                own = session.runner.user_code.each(frames) if lends else frames
                 while feed.wait_for_room() and (frame := next(own, None)):
                     # An iterable may fill one buffer again and again.
                     image = session.runner.take(
-                        frame.image, f"Frame {frame.number}", feed.source.lends_images, self._request.bgr
+                        frame.image, f"Frame {frame.number}", lends, lends and self._request.bgr
                     )
                     frame = frame._replace(image=image() if callable(image) else image)
                     future: Future[list[Result]] = Future()
@@ -129,7 +129,7 @@ class Streams:
                     feed.pending.append((frame, future))
                     future.add_done_callback(lambda _: self._ready.put(feed))
                     # An iterator that is always waiting would leave no time for a capture.
-                    if frame.number == 0 and feed.source.lends_images:
+                    if frame.number == 0 and lends:
                         future.exception()
         except BaseException as error:  # the caller's iterable may raise anything
             ending = error

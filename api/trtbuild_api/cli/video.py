@@ -36,14 +36,15 @@ def predict_videos(
             succeeded = False
     opened = sources_of({index: sources[index] for index in addresses}, reconnect)
     labels = {index: address.label for index, address in addresses.items()}
-    stream = model.stream(opened, track=track, with_frames=True, **predict_keywords)
+    stream = model.stream(opened, track=track, with_frames=bool(save), **predict_keywords)
     paths = _saved_paths(save, addresses) if save else {}
     writers: dict[int, Any] = {}
     with ExitStack() as stack:
         bar = stack.enter_context(progress_bar(counts=True))
         tasks = {index: bar.add_task(one_line(label), total=None) for index, label in labels.items()}
         try:
-            for result, image in stack.enter_context(closing(stream)):
+            for item in stack.enter_context(closing(stream)):
+                result, image = item if save else (item, None)
                 index = result.source
                 if as_json:
                     line = {"video": labels[index], "device": result.device, **result.to_dict()}

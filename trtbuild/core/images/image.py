@@ -1,7 +1,7 @@
 """An image, wherever its pixels are."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,8 @@ class Image(ABC):
     __slots__ = ()
     height: int
     width: int
+    gpu: Any = None
+    """The GPU that holds it, if it is not on the host."""
     notes: tuple[str, ...]
     """What was left out of its file, for the result to repeat."""
 

@@ -44,9 +44,9 @@ class View(NamedTuple):
         return self.origin + sum(min(x, 0) for x in reaches), sum(map(abs, reaches)) + 1
 
 
-def upright_view(height: int, width: int, orientation: int = 1) -> View:
-    """Of packed RGB, stored with an EXIF orientation."""
-    down, across, origin = 3 * width, 3, 0
+def upright_view(height: int, width: int, orientation: int = 1, pitch: int = 0, across: int = 3) -> View:
+    """Of pixels stored with an EXIF orientation. They are packed RGB, unless the two steps say otherwise."""
+    down, origin = pitch or 3 * width, 0
     if orientation in (3, 4, 6, 7):
         origin, down = origin + (height - 1) * down, -down
     if orientation in (2, 3, 7, 8):

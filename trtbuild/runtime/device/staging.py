@@ -18,9 +18,17 @@ from trtbuild.core.images.resampling import is_vertical_first, spans, taps
 from trtbuild.runtime.device.buffers import Allocator, aligned
 from trtbuild.runtime.device.images import DeviceImage
 from trtbuild.runtime.device.stream import Stream, copy_and_wait
+from trtbuild.runtime.device.yuv import YuvImage
 from trtbuild_plugins.cuda import Program
 from trtbuild_plugins.launch import Launch
-from trtbuild_plugins.preprocessing import IMAGE, TRANSFER, paired_rows, preprocess_launch, upload_launch
+from trtbuild_plugins.preprocessing import (
+    IMAGE,
+    NOT_YUV,
+    TRANSFER,
+    paired_rows,
+    preprocess_launch,
+    upload_launch,
+)
 
 _NO_IMAGE = bytes(IMAGE.size)
 # Antialiasing reads every pixel. Past these bounds the CPU scales, to spare pinned memory and the kernel.
@@ -100,13 +108,13 @@ class Staging:
         self.size, self._pinned_address, self._used = size, self._pinned.ctypes.data, 0
 
     def _entry(self, image: Image, at: Placement) -> tuple[int, ...]:
-        """The kernel's `Image`."""
+        """The kernel's `Entry`."""
         source, to, weights, counts, vertical_first = at.source, at.destination, 0, (0, 0), False
         if at.filter != "linear":
             (rows, columns), to = spans(at), at.shown
             left, top = source.left, source.top
             source = Window(left + columns.first, top + rows.first, left + columns.last, top + rows.last)
-            is_large = isinstance(image, HostImage) and 3 * source.height * source.width > self._most_bytes
+            is_large = image.gpu is None and 3 * source.height * source.width > self._most_bytes
             if is_large or max(rows.step, columns.step) > _MOST_STEP:
                 image, source = HostImage(scaled(image.pixels(), at)), Window(0, 0, to.width, to.height)
             else:
@@ -119,7 +127,19 @@ class Staging:
         if isinstance(image, DeviceImage):
             self._stream.wait_for(image.written)
             origin, *walk = image.view.window(source)
-            return image.block.address + origin, weights, *walk, False, *area
+            return image.block.address + origin, weights, *walk, False, *area, *NOT_YUV
+        if isinstance(image, YuvImage):
+            # The linear filter skips rows, and those of luma are not sent.
+            skips = not (image.gpu or weights) and source.height == image.format.height > 2 * to.height
+            paired = skips and image.format.orientation == 1
+            self._stream.wait_for(image.written)
+            picked = paired_rows(source.height, to.height) if paired else None, None, None
+            addresses = [
+                x.address if image.gpu else self._put(x.on_host(), own)
+                for x, own in zip(image.planes, picked, strict=False)
+            ]
+            (address, *steps), yuv = image.walk(source, addresses)
+            return address, weights, *steps, paired, *area, *yuv
         is_bgr = isinstance(image, HostImage) and image.is_bgr
         pixels = image.stored if isinstance(image, HostImage) else image.pixels()
         if source != (0, 0, image.width, image.height):
@@ -128,7 +148,8 @@ class Staging:
         # The linear filter skips rows, and those are not sent.
         paired = not weights and height > 2 * (bottom - top)
         address = self._put(pixels, paired_rows(height, to.height) if paired else None)
-        return address + 2 * is_bgr, weights, 3 * width, 3, -1 if is_bgr else 1, height, width, paired, *area
+        steps = [3 * width, 3, -1 if is_bgr else 1]
+        return address + 2 * is_bgr, weights, *steps, height, width, paired, *area, *NOT_YUV
 
     def _put(self, values: NDArray[np.uint8], rows: NDArray[np.intp] | None = None) -> int:
         """Stage them, or only those rows, if there is room. Returns where they will be on the device."""

@@ -25,6 +25,11 @@ class Event:
         call("cuEventRecord", self.handle, stream)
 
 
+def legacy_stream_event() -> Event:
+    """For another library that writes on that stream. Our captures do not block on it, so this spoils none."""
+    return Event(driver().CUstream(_LEGACY_DEFAULT_STREAM))
+
+
 def when_written(tensor: TensorLike, label: str, gpu: Gpu) -> Event | None:
     """What to wait for before reading a `__cuda_array_interface__` tensor. Ask on the thread that made it."""
     interface = tensor.__cuda_array_interface__

@@ -20,10 +20,12 @@ from trtbuild.core.images.image import HostImage, Image, Window
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.preprocessing import input_batch, preprocessed
 from trtbuild.core.tasks.thresholds import Thresholds
+from trtbuild.runtime.device.yuv import BT709, YuvFormat
 from trtbuild.runtime.runner import ImageJob
 from trtbuild.runtime.selection.cpu import select
 from trtbuild.runtime.selection.rows import kernel_head
 from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, describe_failure, failures
+from trtbuild.runtime.selfcheck.frames import yuv_noise
 from trtbuild.runtime.selfcheck.heads import with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, probe_canvas
 from trtbuild.runtime.tensorrt.runner import TensorRtRunner
@@ -100,10 +102,22 @@ class _StageCheck:
             binding, outputs = self._call(slot, list(itertools.islice(endless, rows)), batch, turn)
         if graphs:
             self._check_graph(slot, binding, outputs)
+        self._check_frames(slot, binding)
         if self._manifest.infer_selects:
             binding, outputs = self._check_infer(slot, cases[0].expected[None])
             if graphs:
                 self._check_graph(slot, binding, outputs)
+
+    def _check_frames(self, slot: ExecutionSlot, alone: Binding) -> None:
+        """They differ from other images only up to the engine's input, so the engine does not run."""
+        tall = yuv_noise(YuvFormat(2 * self._preprocess.size[0] + 6, 38, matrix=BT709), self._random)
+        turned = yuv_noise(YuvFormat(40, 70, is_full_range=True, orientation=6), self._random, is_nv12=True)
+        part = self._runner.share(turned).window(Window(3, 5, 36, 64))
+        staging, (target,) = self._runner.call_of(slot).staging, alone.inputs.values()
+        for case in (self._case("a video's frame", tall), self._case("part of a frame on the device", part)):
+            staging.stage([(case.image, case.at)], 1)
+            staging.kernels(self._preprocess, 1, target.address)()
+            self._check_preprocessing([case], *slot.read(alone.inputs).values())
 
     def _noise(self, height: int, width: int) -> HostImage:
         """Every pixel differs from its neighbours, so reading a wrong one shows."""

@@ -16,6 +16,7 @@ from trtbuild.runtime.device.buffers import BlockPool, DriverAllocator
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.device.images import MOST_IDLE_BYTES, DeviceImage
 from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
+from trtbuild.runtime.device.yuv import YuvImage
 from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
 from trtbuild.runtime.tensorrt.calls import CapturedCall, SelectingCall
 from trtbuild.runtime.tensorrt.engine import SLOTS, Engine
@@ -35,6 +36,7 @@ def served_batches(most: int) -> list[int]:
 class TensorRtRunner(Runner):
     """The head plan, if there is one, serves images and `infer` alike."""
 
+    gpu: Gpu
     slots = SLOTS
     decodes_jpeg = True
     """The self-check turns it off if the GPU's decoder is wrong."""
@@ -86,9 +88,11 @@ class TensorRtRunner(Runner):
         return super().decode(content, label, max_pixels)
 
     def share(self, image: Image) -> Image:
-        return (
-            image if isinstance(image, DeviceImage) else DeviceImage.uploaded(image, self.gpu, self._copies)
-        )
+        if image.gpu:
+            return image
+        if isinstance(image, YuvImage):
+            return image.uploaded(self.gpu, self._copies)
+        return DeviceImage.uploaded(image, self.gpu, self._copies)
 
     def batch_for(self, rows: int) -> int:
         return next((n for n in self._batches if n >= rows), rows)

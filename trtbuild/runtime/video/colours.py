@@ -14,7 +14,7 @@ from trtbuild.core.images.image import Pixels
 
 _FFMPEG_KNOWS = (0, 1, 2, 4, 5, 6, 7, 9)
 _YCGCO, _CONSTANT, _DERIVED, _DERIVED_CONSTANT, _ICTCP, _YCGCO_RE, _YCGCO_RO = 8, 10, 12, 13, 14, 16, 17
-_FULL_RANGE, _PQ, _HLG = 2, 16, 18
+FULL_RANGE, _PQ, _HLG = 2, 16, 18
 _BT709, _BT2020 = (0.2126, 0.0722), (0.2627, 0.0593)
 _BY_PRIMARIES = {
     5: (0.222, 0.0713),
@@ -49,10 +49,10 @@ def to_rgb(frame: av.VideoFrame) -> Any:
     if not is_known or frame.format.is_rgb:
         _warn_once(matrix)
         return _scalers.reformat(frame, format="rgb24", **untagged).to_ndarray()
-    planes = _scalers.reformat(frame, format="yuv444p16le", dst_color_range=_FULL_RANGE, **untagged)
+    planes = _scalers.reformat(frame, format="yuv444p16le", dst_color_range=FULL_RANGE, **untagged)
     y, u, v = np.moveaxis(planes.to_ndarray(), 2, 0) / np.float32(65535)
     bits = frame.format.components[0].bits
-    zero = 2 ** (bits - 1) / (2**bits - 1) if frame.color_range == _FULL_RANGE and bits == 8 else 0.5
+    zero = 2 ** (bits - 1) / (2**bits - 1) if frame.color_range == FULL_RANGE and bits == 8 else 0.5
     return _bytes(np.stack(_from_planes(frame, y, u - zero, v - zero), axis=2))
 
 
@@ -60,7 +60,7 @@ def _from_planes(frame: av.VideoFrame, y: Any, u: Any, v: Any) -> Any:
     """Luma is from 0 to 1 and chroma from -0.5 to 0.5. Gives red, green and blue from 0 to 1."""
     matrix, transfer = frame.colorspace, frame.color_trc
     if matrix == _YCGCO:
-        if frame.color_range != _FULL_RANGE:  # its chroma has luma's 219 steps, not 224
+        if frame.color_range != FULL_RANGE:  # its chroma has luma's 219 steps, not 224
             u, v = u * (224 / 219), v * (224 / 219)
         return y - u + v, y + u, y - u - v
     if matrix in (_YCGCO_RE, _YCGCO_RO):  # RGB had two bits fewer than these planes, or one

@@ -11,13 +11,12 @@ from typing import Any
 import av
 import av.logging
 import cv2
-import numpy as np
 
 from trtbuild.core.errors import InputError, LimitError
-from trtbuild.core.images.decode import Pixels
+from trtbuild.runtime.runner import Runner
 from trtbuild.runtime.video import tls
 from trtbuild.runtime.video.addresses import Address, RefusedError
-from trtbuild.runtime.video.colours import to_rgb
+from trtbuild.runtime.video.frames import orientation_of, upright_rgb, yuv_image
 from trtbuild.runtime.video.hls import Playlist
 
 WAIT_SECONDS = 10.0
@@ -34,8 +33,8 @@ _log = logging.getLogger("trtbuild.video")
 class Video:
     """FFmpeg's errors and log lines quote the URL, so neither is passed on."""
 
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, address: Address, runner: Runner | None = None) -> None:
+        self._address, self._gpu = address, runner.gpu if runner else None
         self._playlist: Playlist | None = None
         container = self._container = self._open()
         cover = av.stream.Disposition.attached_pic
@@ -57,7 +56,7 @@ class Video:
         self._is_avi = container.format.name == "avi"  # which stores no presentation times
         self.pixel_aspect = Fraction(self._stream.sample_aspect_ratio or 1)
         """Once there has been an image, that of an upright pixel."""
-        self._matrix: list[int] | None = None
+        self._orientation = 0
         self._last_pts: int | None = None
         self._before_join: list[Any] = []
 
@@ -65,21 +64,15 @@ class Video:
         with av.logging.Capture():
             self._container.close()
 
-    def image(self, frame: av.VideoFrame) -> Pixels:
-        """Upright RGB, as a player shows it."""
+    def image(self, frame: av.VideoFrame) -> Any:
+        """An `Image` in YUV if there is a GPU whose kernel reads it, and otherwise upright RGB."""
         self._check_size(frame.width, frame.height)
-        pixels = to_rgb(frame)
-        if self._matrix is None:  # once, because reading side data leaves the frame to the garbage collector
-            shown = frame.side_data.get("DISPLAYMATRIX")
-            self._matrix = np.frombuffer(bytes(shown), np.int32).tolist() if shown else [1, 0, 0, 0, 1]
-            if abs(self._matrix[1]) > abs(self._matrix[0]):
+        if not self._orientation:
+            self._orientation = orientation_of(frame)
+            if self._orientation > 4:
                 self.pixel_aspect = 1 / self.pixel_aspect
-        across, x_to_y, _, y_to_x, down = self._matrix[:5]
-        if abs(x_to_y) > abs(across):
-            pixels, across, down = cv2.transpose(pixels), y_to_x, x_to_y
-        if across < 0 or down < 0:
-            pixels = cv2.flip(pixels, 0 if across >= 0 else 1 if down >= 0 else -1)
-        return np.ascontiguousarray(pixels)
+        yuv = yuv_image(frame, self._orientation, self._gpu) if self._gpu else None
+        return yuv or upright_rgb(frame, self._orientation)
 
     def live_frames(self, is_wanted: Callable[[], bool]) -> Iterator[av.VideoFrame]:
         """Until the source ends or stalls, which raises, or is no longer wanted."""

@@ -17,6 +17,7 @@ from trtbuild.runtime.tensors import cuda_interface, shape_and_dtype
 from trtbuild.runtime.video.addresses import Address, RefusedError, names_video
 
 if TYPE_CHECKING:
+    from trtbuild.runtime.runner import Runner
     from trtbuild.runtime.video.decoding import Video
 
 CLOSE_SECONDS, RECONNECT_SECONDS = 2.0, 60.0
@@ -44,7 +45,8 @@ class Source:
     def __init__(self, images: Iterable[Any]) -> None:
         self._images = images
 
-    def frames(self) -> Generator[Frame, None, None]:
+    def frames(self, runner: "Runner | None" = None) -> Generator[Frame, None, None]:
+        """If `runner` has a GPU, a video's images are in the form that is quickest for it."""
         for number, image in enumerate(self._images):
             yield Frame(image, number)
 
@@ -68,7 +70,8 @@ class VideoSource(Source):
         self._lost_at: float | None = None
         self._pause, self._prefix = _FIRST_PAUSE, f"Source {name}: " if name else ""
 
-    def frames(self) -> Generator[Frame, None, None]:
+    def frames(self, runner: "Runner | None" = None) -> Generator[Frame, None, None]:
+        self._runner = runner
         if (video := self._open_first()) is None:
             return
         if video.is_live:
@@ -89,7 +92,7 @@ class VideoSource(Source):
     def _open(self) -> "Video":
         from trtbuild.runtime.video.decoding import Video
 
-        return Video(self._address)
+        return Video(self._address, self._runner)
 
     def _open_first(self) -> "Video | None":
         """`None` if it is stopped first. One camera's refusal does not end its tries while others run."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence, Set
@@ -12,7 +13,9 @@ from trtbuild.core.errors import LimitError
 from trtbuild.core.images.image import Image
 from trtbuild.runtime import ultralytics
 from trtbuild.runtime.batching import Client, Job
+from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.request import Request
+from trtbuild.runtime.runner import Runner
 from trtbuild.runtime.session import Session
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
@@ -33,6 +36,7 @@ class Served:
         self._sessions, self._threads, self._limits = sessions, threads, limits
         self.users, self._load = 0, [0] * len(sessions)
         self._inbox, self._unsent = _Inbox(), [list[Job]() for _ in sessions]
+        self._gpus, self._videos = [x.runner.gpu for x in sessions], itertools.cycle(sessions)
         runner = sessions[0].runner
         to_feed_every_slot = max((runner.slots + 1) * runner.most_rows, 16) * len(sessions)
         self._ordinary = FairSemaphore(min(to_feed_every_slot, threads.most_pixels // ORDINARY_PIXELS))
@@ -91,6 +95,10 @@ class Served:
             return outputs | (await self.infer(tensors))[0], device
         return outputs | await self._threads.run(functools.partial(runner.outputs_of_head, head)), device
 
+    def runner_for_video(self) -> Runner:
+        """Whose GPU is to decode one. They take turns."""
+        return next(self._videos).runner
+
     def close(self) -> None:
         """Blocks until running work is done."""
         for session in self._sessions:
@@ -106,7 +114,10 @@ class Served:
         *,
         is_long: bool,
     ) -> Result:
-        index, answer = self._least_busy(), _Answer(self._inbox)
+        index, answer = (
+            self._least_busy(image.gpu if isinstance(image, Image) else None),
+            _Answer(self._inbox),
+        )
         session = self._sessions[index]
 
         def decoded() -> Image:
@@ -139,8 +150,9 @@ class Served:
         jobs, self._unsent[index] = self._unsent[index], []
         self._sessions[index].queue.submit(*jobs)
 
-    def _least_busy(self) -> int:
-        index = self._load.index(min(self._load))
+    def _least_busy(self, holder: Gpu | None = None) -> int:
+        """What a GPU holds can run only there."""
+        index = self._gpus.index(holder) if holder else self._load.index(min(self._load))
         self._load[index] += 1
         return index
 

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from trtbuild import InputError, Result
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import LimitError
-from trtbuild.core.images.image import HostImage
+from trtbuild.core.images.image import HostImage, Image
 from trtbuild.core.tasks import task_for
 from trtbuild.runtime.batching import Client
 from trtbuild.runtime.request import Request
@@ -42,7 +42,7 @@ class FrameStream:
     tracker: Tracker | None
     client: Client = dataclasses.field(default_factory=Client)
 
-    async def predict(self, image: ImageFile | HostImage) -> Result:
+    async def predict(self, image: ImageFile | Image) -> Result:
         return await self.served.predict(image, self.request, self.client)
 
     async def as_json(self, result: Result, number: int, seconds: float | None) -> bytes:
@@ -57,7 +57,9 @@ class FrameStream:
 
     async def predict_video(self, file: IO[bytes]) -> AsyncGenerator[tuple[Frame, Result], None]:
         """Each frame with its result, in order. A fault in the video is raised after the frames before it."""
-        frames = VideoSource(Address.of_upload(file, self.limits.max_pixels)).frames()
+        frames = VideoSource(Address.of_upload(file, self.limits.max_pixels)).frames(
+            self.served.runner_for_video()
+        )
         decoder = ThreadPoolExecutor(1, "video")
         running: deque[tuple[Frame, asyncio.Future[Result]]] = deque()
         fault, held = None, 0
@@ -69,12 +71,13 @@ class FrameStream:
                 except InputError as error:
                     fault = error
                     break
-                size = frame.image.nbytes
+                image = frame.image if isinstance(frame.image, Image) else HostImage(frame.image)
+                size = 3 * image.height * image.width
                 ahead = max(min(2 * self.manifest.options.max_batch, 3 * _MOST_PIXELS_AHEAD // size), 1)
                 if (needed := size * (ahead + _DECODERS_FRAMES)) > held:
                     self.admission.hold(needed - held)
                     held = needed
-                running.append((frame, asyncio.ensure_future(self.predict(HostImage(frame.image)))))
+                running.append((frame, asyncio.ensure_future(self.predict(image))))
                 while running and (len(running) >= ahead or running[0][1].done()):
                     yield running[0][0], await running.popleft()[1]
             while running:
