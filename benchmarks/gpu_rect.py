@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 import cv2
+import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
@@ -21,8 +22,7 @@ def measure() -> Iterator[Ratio]:
     default, square = (trtbuild.build(weights(), size=side, rect=x, verify=False) for x in (None, False))
     with trtbuild.load(default, "cuda") as ours, trtbuild.load(square, "cuda") as peer:
         for what, height, most in (("a square image", side, 1.03), ("a 16:9 image", side * 9 // 16, 0.8)):
-            image = cv2.resize(read_image(photos()[0]), (side, height))
+            image = np.asarray(cv2.resize(read_image(photos()[0]), (side, height)), np.uint8)
             turns = [functools.partial(milliseconds, model, image, runs) for model in (ours, peer)]
-            yield Ratio(
-                f"{what}, to a square plan", "ms", *medians_in_turn(*turns, rounds=rounds), at_most=most
-            )
+            trimmed, whole = medians_in_turn(*turns, rounds=rounds)
+            yield Ratio(f"{what}, to a square plan", "ms", trimmed, whole, at_most=most)

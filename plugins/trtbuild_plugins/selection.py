@@ -12,7 +12,9 @@ from trtbuild_plugins.launch import THREADS, WORKSPACE, Fill, Launch, Step, ceil
 
 MOST_CANDIDATES = 30_000
 """Ultralytics' bound. Of more, only the best take part."""
-_KEY_BYTES, _SHAPE_BYTES = 8, 32
+MASK_MARGIN = 2
+"""How many cells past its box the masks kernel cuts a mask."""
+_KEY_BYTES, _SHAPE_BYTES, _MASK_BLOCKS = 8, 32, 32
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,19 @@ def selection_steps(
     find = launch("candidates", batch * ceil_div(anchors, THREADS), CLASSES=head.classes)
     steps: list[Step] = [Fill(WORKSPACE, 4 * batch, 0), find, launch("suppress", batch, **settings)]
     return steps, rivals_at + batch * most_rivals * _SHAPE_BYTES
+
+
+def mask_steps(
+    dtype: str, prototypes: tuple[int, ...], stride: int, most_rows: int, capacity: int
+) -> list[Step]:
+    """They follow the selection. `prototypes` is a shape, and each image has room for `capacity` logits.
+
+    The buffers are prototypes, summary, rows, cuts and logits. The workspace has a word for each image.
+    """
+    batch, count, height, width = prototypes
+    variant = kernel("masks", dtype, 1, PROTOTYPES=count, MARGIN=MASK_MARGIN, BLOCKS=_MASK_BLOCKS)
+    numbers = height, width, stride, most_rows, capacity
+    return [
+        Fill(WORKSPACE, 4 * batch, 0),
+        Launch(variant, batch * _MASK_BLOCKS, (*range(5), WORKSPACE), numbers),
+    ]

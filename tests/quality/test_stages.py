@@ -9,7 +9,7 @@ import pytest
 import trtbuild
 from tests.frontends.onnx.models import model as onnx_model
 from tests.runtime.test_calls import OnDevice
-from tests.simulated.faults import FAULTS
+from tests.simulated.faults import FAULTS as EVERY_FAULT
 from tests.support import shapes
 from tests.support.detections import assert_same, rows
 from trtbuild.runtime.device.gpu import driver
@@ -20,6 +20,8 @@ PICTURES = [shapes.scene(seed, 110, 150)[0] for seed in range(3)]
 JPEGS = [shapes.encode(x, "JPEG", quality=95) for x in (PICTURES[0], PICTURES[1][..., 0])]
 REFUSED = {"upload": "upload", "preprocessing": "preprocessing kernel", "selection": "selection kernel"}
 WITHOUT = {"decoder": "decoded on the CPU", "capture": "served without them"}
+# A segmenter and a hardware JPEG decoder have tests of their own.
+FAULTS = [fault for fault in EVERY_FAULT if not fault.startswith(("masks", "hardware"))]
 ONE_OF_EACH = list({fault.partition(":")[0]: fault for fault in reversed(FAULTS)}.values())
 ANTIALIASING = "preprocessing: antialiasing drops its last weight"
 CLASSIFIER = """(float[N,3,32,32] x) => (float[N,4] y) {

@@ -29,13 +29,13 @@ def test_tiles_find_on_the_gpu_what_they_find_on_the_cpu(built):
 def test_the_image_is_uploaded_once_and_its_tiles_share_batches(simulated, built):
     with trtbuild.load(built, "cuda") as model:
         before = simulated.counts()
-        model.predict(PICTURE, **TILES)
+        model.predict(PICTURE, tile=(60, 60), overlap=0.15)  # 24, and the whole image
         work = simulated.counts() - before
         runner = model._session.runner
         staged = runner.engine.on_a_slot(lambda slot: runner.call_of(slot).staging._used)
     assert (work["cuMemcpyAsync"], work["bytes host to device"], work["cuGraphLaunch"]) == (
         1,
         PICTURE.nbytes,
-        2,
+        1 + 24 // 4,
     )
     assert staged == 0  # the graph's own upload, which the counts do not see

@@ -32,6 +32,8 @@ class Settings:
     nvjpeg: bool = True
     """Whether nvJPEG starts."""
     nvjpeg_version: tuple = (13, 0, 0)
+    jpeg_hardware: bool = False
+    """Whether the GPU has a hardware JPEG decoder."""
     context_bytes: int = 64 << 10
     """The device memory that an execution context takes, beside its scratch memory."""
     graph_bytes: int = 16 << 10

@@ -14,7 +14,7 @@ from tests.simulated.memory import MEMORY, CudaError
 from tests.simulated.streams import THREAD, Context, Handled, Stream, refuse_during_capture
 
 _NOT_INITIALIZED, _INVALID_PARAMETER, _BAD_JPEG, _NOT_SUPPORTED, _EXECUTION_FAILED = 1, 2, 3, 4, 6
-_RGBI, _BGRI = 5, 6
+_RGBI, _BGRI, _HARDWARE, _ARCH_MISMATCH = 5, 6, 3, 7
 _Pointer, _Int, _Size = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
 PROTOTYPES = {}
 _callbacks = []
@@ -31,13 +31,19 @@ class _Image(ctypes.Structure):
 
 
 class _Library(Handled):
+    is_hardware = False
+
     def __init__(self):
         super().__init__()
         self.context = Context.current()
 
 
 class _DecoderState(_Library):
-    busy = False
+    busy, batch, output_format = False, 0, None
+
+
+class _Header(_Library):
+    image = None
 
 
 def _offered(*parameters):
@@ -87,7 +93,10 @@ def nvjpegGetProperty(type, value):
 def nvjpegCreateEx(backend, dev_allocator, pinned_allocator, flags, handle):
     if not Context.current().machine.settings.nvjpeg:
         return _NOT_INITIALIZED
-    _Pointer.from_address(handle).value = _Library().handle
+    if backend == _HARDWARE and not Context.current().machine.settings.jpeg_hardware:
+        return _ARCH_MISMATCH
+    library = _Library()
+    library.is_hardware, _Pointer.from_address(handle).value = backend == _HARDWARE, library.handle
 
 
 @_offered(_Pointer)
@@ -104,6 +113,56 @@ def nvjpegJpegStateCreate(handle, jpeg_handle):
 @_offered(_Pointer)
 def nvjpegJpegStateDestroy(jpeg_handle):
     _DecoderState.of(jpeg_handle).destroy()
+
+
+@_offered(_Pointer, _Pointer)
+def nvjpegJpegStreamCreate(handle, jpeg_stream):
+    _Library.of(handle)
+    _Pointer.from_address(jpeg_stream).value = _Header().handle
+
+
+@_offered(_Pointer)
+def nvjpegJpegStreamDestroy(jpeg_stream):
+    _Header.of(jpeg_stream).destroy()
+
+
+@_offered(_Pointer, _Pointer, _Size, _Pointer)
+def nvjpegJpegStreamParseHeader(handle, data, length, jpeg_stream):
+    _Header.of(jpeg_stream).image = _opened(data, length)
+
+
+def _refuses(handle, image):
+    return _Library.of(handle).is_hardware and "progressive" in image.info
+
+
+@_offered(_Pointer, _Pointer, _Pointer)
+def nvjpegDecodeBatchedSupported(handle, jpeg_stream, is_supported):
+    """0 means that it is."""
+    _Int.from_address(is_supported).value = _refuses(handle, _Header.of(jpeg_stream).image)
+
+
+@_offered(_Pointer, _Pointer, _Int, _Int, _Int)
+def nvjpegDecodeBatchedInitialize(handle, jpeg_handle, batch_size, max_cpu_threads, output_format):
+    state = _DecoderState.of(jpeg_handle)
+    if state.busy or min(batch_size, max_cpu_threads) < 1:
+        return _INVALID_PARAMETER
+    state.batch, state.output_format = batch_size, output_format
+
+
+@_offered(*[_Pointer] * 6)
+def nvjpegDecodeBatched(handle, jpeg_handle, data, lengths, destinations, stream):
+    state = _DecoderState.of(jpeg_handle)
+    if not state.batch:
+        return _NOT_INITIALIZED
+    files = zip(
+        (_Pointer * state.batch).from_address(data), (_Size * state.batch).from_address(lengths), strict=True
+    )
+    for index, file in enumerate(files):
+        if _refuses(handle, _opened(*file)):
+            return _NOT_SUPPORTED
+        state.busy, planes = False, destinations + index * ctypes.sizeof(_Image)
+        if status := nvjpegDecode(handle, jpeg_handle, *file, state.output_format, planes, stream):
+            return status
 
 
 @_offered(_Pointer, _Pointer, _Size, _Pointer, _Pointer, _Pointer, _Pointer)
@@ -140,7 +199,9 @@ def nvjpegDecode(handle, jpeg_handle, data, length, output_format, destination, 
         except OSError:
             state.busy = False
             raise
-        if fault := planted(queue.context.machine, "decoder"):
+        if fault := planted(
+            queue.context.machine, "decoder", *["hardware decoder"] * _Library.of(handle).is_hardware
+        ):
             pixels = fault(pixels, image)
 
     def work():

@@ -43,7 +43,7 @@ def _errors(ours, theirs, conf):
         yield "probability", np.abs(ours.probabilities - theirs.probs.data).max()
         return
     own, other = rows(ours), _rows(theirs)
-    # Ultralytics drops a detection whose box is clipped to nothing, or whose mask is empty.
+    # Ultralytics drops a detection whose mask is empty, and with `retina_masks` that is at the image's size.
     needed = (own[:, 4] > conf + 0.002) & (own[:, 2:4] > own[:, :2]).all(axis=1)
     if ours.masks is not None:
         needed &= ours.masks.any(axis=(1, 2))

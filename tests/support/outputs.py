@@ -47,7 +47,7 @@ def manifest_for(task, bundle, size=SIZE):
         channels="RGB",
         divide_by=255,
     )
-    options = bundle.manifest.options.model_copy(update={"nms": "none"} if crops else {})
+    options = bundle.manifest.options.model_copy(update={"rect": False} | ({"nms": "none"} if crops else {}))
     changes = {"task": task, "letterbox": preprocess, "names": NAMES, "options": options}
     return without_head_plan(bundle.manifest).model_copy(update=changes)
 

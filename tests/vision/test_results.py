@@ -77,9 +77,17 @@ def test_masks_are_in_the_pictures_pixels_and_inside_their_boxes(results):
     "shape", [(64, 96), (1, 1), (8, 4000), (4000, 8), (427, 640), (640, 427), (97, 211), (30, 48), (13, 17)]
 )
 def test_masks_and_their_rle_equal_ultralytics_native_masks(shape, bundle, ultralytics):
-    outputs = blobs((64, 96), 12)
+    outputs = blobs((64, 96), 60)
     (result,) = model_for("segment", bundle, outputs).predict(np.zeros((*shape, 3), np.uint8))
-    tensors = map(torch.tensor, (outputs["prototypes"][0], outputs["mask_coefficients"][0], result.boxes))
+    prototypes, weights, boxes = (
+        torch.tensor(outputs[x][0]) for x in ("prototypes", "mask_coefficients", "bboxes")
+    )
+    kept = (
+        ultralytics.utils.ops.process_mask(prototypes, weights, boxes, (64, 96), upsample=True).amax((1, 2))
+        > 0
+    )
+    assert not kept.all() and result.scores.tolist() == outputs["scores"][0, kept.numpy()].tolist()
+    tensors = prototypes, weights[kept], torch.tensor(result.boxes)
     expected = ultralytics.utils.ops.process_mask_native(*tensors, shape).numpy() > 0
     assert expected.any()
     assert (result.masks != expected).sum() <= 1e-4 * expected.sum()

@@ -10,7 +10,7 @@ import pytest
 from tests.support import shapes
 from trtbuild import Result
 from trtbuild.core.average_precision import box_map
-from trtbuild.core.images.masks import Masks
+from trtbuild.core.images.masks import Cut, Masks
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.polygons import convex_overlap
 from trtbuild.evaluation.dataset import ModelInfo
@@ -39,7 +39,7 @@ def filling(box):
     """A segmenter's result whose mask is its whole box."""
     at = Placement.unscaled((HEIGHT, WIDTH))
     prototypes = np.ones((1, HEIGHT // 4, WIDTH // 4), np.float32)
-    return result([box], _masks=Masks(np.ones((1, 1), np.float32), prototypes, np.float32([box]), at))
+    return result([box], _masks=Masks([lambda: Cut(0, 0, prototypes[0], 4)], np.float32([box]), at))
 
 
 def scored(folder, task, labels, found, keypoints=0, pictures=1):

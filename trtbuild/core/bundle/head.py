@@ -26,3 +26,5 @@ class Head(BaseModel):
     """The extra is in strides or radians as it stands. See the `decode` op."""
     end_to_end: bool = False
     """It gives one box for each object, and so needs no NMS."""
+    keeps_empty_masks: bool = False
+    """Bundles from before format 3 report a detection whose mask has no pixel."""

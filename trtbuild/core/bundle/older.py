@@ -15,10 +15,11 @@ def upgraded(fields: Any) -> Any:
     """A manifest's JSON in today's form. `format` stays as it was stored."""
     with suppress(LookupError, TypeError, AttributeError):  # validation then says where it is damaged
         if fields["format"] < 3:
+            head = fields["head"] if "head" in fields else _head(fields)
             return fields | {
                 "files": fields["files"]
                 | {name: fields[x] for name, x in _FILE_FIELDS.items() if fields.get(x)},
-                "head": fields["head"] if "head" in fields else _head(fields),
+                "head": head and head | {"keeps_empty_masks": True},
                 "head_format": _head_format(fields),
             }
     return fields

@@ -6,7 +6,8 @@ much as the mask's outline, where testing each pixel would cost as much as its a
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -15,30 +16,61 @@ from numpy.typing import NDArray
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.runs import Runs, Switches
 
+CUTS = "cuts"
+"""Among an image's outputs, in place of its prototypes: a `Cut` for each detection, which the GPU made."""
+
+
+class Cut(NamedTuple):
+    """One mask's weighted sum of the prototypes, in the cells around its box."""
+
+    left: int
+    top: int
+    logits: NDArray[np.float32]
+    stride: int
+    """How many of the input's pixels a cell spans."""
+
+
+def margin(at: Placement, stride: int) -> int:
+    """How many cells past its box a mask can be read: its last pixel's centre may lie half a pixel outside."""
+    return 1 + math.ceil(at.destination.width / at.source.width / (2 * stride))
+
+
+def cut_mask(coefficients: NDArray[Any], prototypes: NDArray[Any], box: NDArray[Any], at: Placement) -> Cut:
+    """`box` is in the input's pixels. The masks kernel does the same."""
+    stride, (_, rows, columns) = at.size[0] // prototypes.shape[1], prototypes.shape
+    beyond = margin(at, stride) + 1
+    edges = np.floor(np.nan_to_num(box) / stride) + np.array([-1, -1, beyond, beyond])
+    left, top, right, bottom = edges.clip(0, (columns, rows) * 2).astype(int).tolist()
+    part = prototypes[:, top:bottom, left:right]
+    return Cut(left, top, np.einsum("m,myx->yx", coefficients, part, dtype=np.float32), stride)
+
 
 class Masks(Runs):
-    """Nothing is worked out until it is asked for, so the thread that ran the engine never pays."""
+    """No outline is traced until it is asked for, so the thread that ran the engine never pays."""
 
-    def __init__(
-        self, coefficients: NDArray[Any], prototypes: NDArray[Any], boxes: NDArray[np.float32], at: Placement
-    ) -> None:
-        """`boxes` are in the image's pixels. A mask is empty outside its box."""
-        self.coefficients, self.prototypes, self.boxes, self.at = coefficients, prototypes, boxes, at
+    def __init__(self, cuts: Sequence[Callable[[], Cut]], boxes: NDArray[np.float32], at: Placement) -> None:
+        """`boxes` are in the input's pixels. A mask is empty outside its box."""
+        self.cuts, self.boxes, self.at = cuts, boxes, at
         self.height, self.width = at.height, at.width
 
     def __getitem__(self, rows: NDArray[Any]) -> "Masks":
-        return Masks(self.coefficients[rows], self.prototypes, self.boxes[rows], self.at)
+        return Masks([self.cuts[row] for row in np.arange(len(self.cuts))[rows]], self.boxes[rows], self.at)
+
+    def have_pixels(self) -> list[bool]:
+        """At the input's size, which is where Ultralytics decides it."""
+        boxes = np.ceil(np.nan_to_num(self.boxes)).clip(0, self.at.size[::-1] * 2).astype(int).tolist()
+        return [_has_pixels(cut(), *box) for cut, box in zip(self.cuts, boxes, strict=True)]
 
     @functools.cached_property
     def switches(self) -> list[Switches]:
-        return [self._trace(*item) for item in zip(self.coefficients, self.boxes, strict=True)]
+        return [self._trace(*item) for item in zip(self.cuts, self.at.restore(self.boxes), strict=True)]
 
-    def _trace(self, coefficients: NDArray[Any], box: NDArray[np.float32]) -> Switches:
+    def _trace(self, cut: Callable[[], Cut], box: NDArray[np.float32]) -> Switches:
         at = self.at
         left, top, right, bottom = np.ceil(np.nan_to_num(box)).astype(int).tolist()
         if left >= right or top >= bottom:
             return np.empty(0, np.int64)
-        grid = self._logits(coefficients)
+        grid = self._logits(cut())
         rows, columns = grid.shape
         xs = ((np.arange(left, right) + 0.5) * (columns / at.width) - 0.5).clip(0, columns - 1)
         ys = ((np.array([top, bottom - 1]) + 0.5) * (rows / at.height) - 0.5).clip(0, rows - 1)
@@ -49,15 +81,30 @@ class Masks(Runs):
         switches, repeats = np.unique((x + left) * at.height + y, return_counts=True)
         return np.asarray(switches[repeats % 2 == 1])  # on and off at one pixel is no switch
 
-    def _logits(self, coefficients: NDArray[Any]) -> NDArray[np.float32]:
+    def _logits(self, cut: Cut) -> NDArray[np.float32]:
         """Over the image alone. The grid is refined until the padding is whole cells, as Ultralytics does."""
-        to, (_, rows, _) = self.at.destination, self.prototypes.shape
-        stride = self.at.size[0] // rows
+        to, stride, (rows, columns) = self.at.destination, cut.stride, cut.logits.shape
         cell = math.gcd(stride, to.top, to.left, to.height, to.width)
-        coarse = np.nan_to_num(np.einsum("m,myx->yx", coefficients, self.prototypes, dtype=np.float32))
+        coarse = np.zeros([side // stride for side in self.at.size], np.float32)
+        coarse[cut.top : cut.top + rows, cut.left : cut.left + columns] = np.nan_to_num(cut.logits)
         fine: Any = cv2.resize(coarse, None, fx=stride // cell, fy=stride // cell)
         top, left = to.top // cell, to.left // cell
         return np.asarray(fine[top : top + to.height // cell, left : left + to.width // cell])
+
+
+def _has_pixels(cut: Cut, left: int, top: int, right: int, bottom: int) -> bool:
+    if left >= right or top >= bottom:
+        return False
+    x, y = cut.left * cut.stride, cut.top * cut.stride
+    # Four positive cells around the box's centre settle nearly every mask, without scaling it.
+    column, row = (
+        int((a + b) / 2 / cut.stride - 0.5) for a, b in ((left - x, right - x), (top - y, bottom - y))
+    )
+    is_roomy = min(right - left, bottom - top) > 2 * cut.stride
+    if is_roomy and cut.logits[row : row + 2, column : column + 2].min() > 0:
+        return True
+    scaled = cv2.resize(cut.logits, None, fx=cut.stride, fy=cut.stride)
+    return bool((scaled[top - y : bottom - y, left - x : right - x] > 0).any())
 
 
 def _crossings(grid: NDArray[np.float32], xs: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

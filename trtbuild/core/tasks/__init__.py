@@ -40,7 +40,7 @@ def result_of(
     """One item of an engine's batch as a result. `notes` say what selection left out, if that ran outside the plan."""
     task = task_for(manifest)
     notes = task.losses(outputs, index, manifest) if notes is None else notes
-    return Result(
+    result = Result(
         class_names=manifest.names,
         width=at.width,
         height=at.height,
@@ -48,3 +48,4 @@ def result_of(
         notes=(*image_notes, *notes),
         **NO_ROWS | task.read(outputs, index, at),
     )
+    return task.pruned(result, manifest)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pydantic
@@ -14,6 +15,8 @@ from .fields import Array, Column
 from .task import Outputs
 
 if TYPE_CHECKING:
+    from ..bundle.manifest import Manifest
+    from ..images.masks import Masks
     from ..images.placement import Placement
     from .matching import Pieces
     from .results import Result
@@ -55,10 +58,23 @@ class Segment(Detect):
     metric, overlap = "mask", "segm"
 
     def placed(self, own: Outputs, at: Placement) -> dict[str, Any]:
-        from ..images.masks import Masks
+        from ..images.masks import CUTS, Masks, cut_mask
 
-        boxes = at.restore(own["bboxes"])
-        return {"boxes": boxes, "_masks": Masks(own[self.extra], own["prototypes"], boxes, at)}
+        boxes = own["bboxes"]
+        cuts: Any = own.get(CUTS)
+        if cuts is None:
+            cuts = [
+                functools.partial(cut_mask, weights, own["prototypes"], box, at)
+                for weights, box in zip(own[self.extra], boxes, strict=True)
+            ]
+        return {"boxes": at.restore(boxes), "_masks": Masks(cuts, boxes, at)}
+
+    def pruned(self, result: Result, manifest: Manifest) -> Result:
+        """Ultralytics drops a detection whose mask is empty."""
+        if manifest.head and manifest.head.keeps_empty_masks:
+            return result
+        kept = cast("Masks", result._masks).have_pixels()
+        return result if all(kept) else result[np.array(kept)]
 
     def backdrop(self, result: Result, image: Array) -> Array:
         from ..images.draw import tint

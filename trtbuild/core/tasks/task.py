@@ -47,6 +47,10 @@ class Task:
         """The fields of `Result` for one item of a batch, in its image's own pixels. Rows may be left out."""
         raise NotImplementedError
 
+    def pruned(self, result: Result, manifest: Manifest) -> Result:
+        """Without the rows that the model's own tool leaves out."""
+        return result
+
     def losses(self, outputs: Outputs, index: int, manifest: Manifest) -> list[str]:
         """Notes on what the plan may have left out of one item's outputs."""
         return []

@@ -23,8 +23,8 @@ class Selected(NamedTuple):
     rows: NDArray[np.float32]
     """[n, 6 + extras], best first: corners in the input's pixels, score, label and extras."""
     candidates: int
-    others: dict[str, Array]
-    """The head plan's outputs that the kernel does not read, without their batch axis."""
+    others: dict[str, Any]
+    """The head plan's outputs that the kernel does not read, without their batch axis, or the masks' `CUTS`."""
 
 
 def kernel_head(manifest: Manifest) -> Head:
@@ -81,7 +81,8 @@ def result_of_rows(
     image_notes: Sequence[str] = (),
 ) -> Result:
     """The result keeps `others`, which have no batch axis, so they must not be a reused buffer."""
-    outputs: dict[str, Any] = {name: y[None] for name, y in {**others, **columns_of(rows, manifest)}.items()}
+    outputs: dict[str, Any] = {name: y[None] for name, y in columns_of(rows, manifest).items()}
+    outputs |= {name: [y] for name, y in others.items()}
     outputs["num_dets"] = np.array([[len(rows)]])
     notes = []
     if candidates > MOST_CANDIDATES and not (manifest.head and manifest.head.end_to_end):

@@ -6,7 +6,7 @@ Each stage is judged on the input that it really got, so a fault is found where 
 import io
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from trtbuild.core.bundle.head import HEAD_TENSORS
 from trtbuild.core.errors import DeviceError
 from trtbuild.core.images.decode import open_image
 from trtbuild.core.images.image import HostImage, Image, Window
+from trtbuild.core.images.masks import CUTS, Cut, cut_mask
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.preprocessing import input_batch, preprocessed
 from trtbuild.core.tasks.thresholds import Thresholds
@@ -28,6 +29,7 @@ from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, describe_fai
 from trtbuild.runtime.selfcheck.frames import yuv_noise
 from trtbuild.runtime.selfcheck.heads import with_selection
 from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, probe_canvas
+from trtbuild.runtime.tensorrt.masks import PROTOTYPES
 from trtbuild.runtime.tensorrt.runner import TensorRtRunner
 from trtbuild.runtime.tensorrt.slot import Binding, ExecutionSlot
 
@@ -98,6 +100,8 @@ class _StageCheck:
         cases = [case for case in cases if case.at.size == self._preprocess.size]
         most, endless = self._manifest.inputs[0].max_shape[0], itertools.cycle(cases)
         calls = [(most, most)] * -(-len(cases) // most) + [(most // 2, most), (1, 1)] * (most > 1)
+        if self._selects and self._manifest.task == "segment":  # so few that their masks are cut on the GPU
+            self._call(slot, list(itertools.islice(cases, most)), most, Thresholds(0, 0.5, 3))
         for turn, (rows, batch) in enumerate(calls):
             binding, outputs = self._call(slot, list(itertools.islice(endless, rows)), batch, turn)
         if graphs:
@@ -133,7 +137,7 @@ class _StageCheck:
 
     def _decoded_jpeg(self) -> Image:
         """As the runner decodes it. Each kind of JPEG is tried."""
-        patches = PIL.Image.fromarray(self._noise(6, 9).pixels()).resize((75, 53))
+        patches = PIL.Image.fromarray(self._noise(6, 9).pixels()).resize((139, 101))
         for kind, (mode, options) in _JPEGS.items():
             patches.convert(mode).save(file := io.BytesIO(), "JPEG", quality=90, **options)
             expected = open_image(file.getvalue())
@@ -143,10 +147,9 @@ class _StageCheck:
                 if error.max() > _DECODER_ERROR or error.mean() > _MEAN_DECODER_ERROR:
                     raise DeviceError(f"It is off by up to {error.max()} grey levels.")
             except DeviceError as fault:
-                message = "JPEG will be decoded on the CPU. The GPU's decoder failed its self-check on a %s file. %s"
-                _log.warning(message, kind, fault)
-                self._runner.decodes_jpeg = False
-                return expected
+                message = "JPEG will be decoded %s. The GPU's decoder failed its self-check on a %s file. %s"
+                _log.warning(message, self._runner.distrust_jpeg(), kind, fault)
+                return self._decoded_jpeg() if self._runner.decodes_jpeg else expected
         return image
 
     def _thresholds(self, turn: int) -> Thresholds:
@@ -159,11 +162,16 @@ class _StageCheck:
         )[turn % 3]
 
     def _call(
-        self, slot: ExecutionSlot, cases: list[_Case], batch: int, turn: int
+        self, slot: ExecutionSlot, cases: list[_Case], batch: int, turn: int | Thresholds
     ) -> tuple[Binding, Outputs]:
         """Each row has other thresholds than its neighbours, and than it had in the call before."""
         call, preprocess = self._runner.call_of(slot), self._preprocess.at(cases[0].at.size)
-        jobs = [ImageJob(case.image, case.at, self._thresholds(turn + row)) for row, case in enumerate(cases)]
+        jobs = [
+            ImageJob(
+                case.image, case.at, turn if isinstance(turn, Thresholds) else self._thresholds(turn + row)
+            )
+            for row, case in enumerate(cases)
+        ]
         answer = (call.select if self._selects else call.outputs)(jobs, preprocess, batch)
         binding, _ = call.prepare(preprocess, batch)
         (inputs,), outputs = slot.read(binding.inputs).values(), slot.read(binding.outputs)
@@ -177,6 +185,8 @@ class _StageCheck:
             if self._selects:
                 self._check_selection(answer[row].rows, own, job.thresholds)
             returned = answer[row].others if self._selects else {x: y[row] for x, y in answer.items()}
+            if CUTS in returned:
+                _check_masks(returned.pop(CUTS), answer[row].rows, own[PROTOTYPES][0], case.at)
             if wrong := [name for name, y in returned.items() if y.tobytes() != own[name].tobytes()]:
                 raise StageError("download", [f"at batch {batch}, {wrong[0]} is not what the GPU holds"])
         return binding, outputs
@@ -229,6 +239,16 @@ class _StageCheck:
         rows = np.column_stack([found[name][0, :count] for name in ("bboxes", "scores", "labels")])
         self._check_selection(rows, head, self._runner.built_thresholds)
         return binding, head
+
+
+def _check_masks(cuts: Sequence[Callable[[], Cut]], rows: Any, prototypes: Any, at: Placement) -> None:
+    for cut, row in zip(cuts, rows, strict=True):
+        found, expected = cut(), cut_mask(row[6:], prototypes, row[:4], at)
+        # Terms that cancel leave the rounding of their own size.
+        limit = _SCORE_ERROR * np.abs(row[6:]).sum() * np.abs(prototypes).max()
+        is_placed = (*found[:2], found.logits.shape) == (*expected[:2], expected.logits.shape)
+        if not (is_placed and np.allclose(found.logits, expected.logits, 0, limit, equal_nan=True)):
+            raise StageError("masks kernel", ["a mask is not the CPU's"])
 
 
 def _same_rows(found: Any, expected: Any) -> bool:

@@ -11,11 +11,13 @@ from trtbuild.core.bundle.head import HEAD_TENSORS
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.bundle.tensors import Shape
+from trtbuild.core.images.masks import CUTS
 from trtbuild.core.tasks.thresholds import MOST_DETECTIONS, Thresholds
 from trtbuild.runtime.device.buffers import Allocator, aligned
 from trtbuild.runtime.device.staging import Staging
 from trtbuild.runtime.runner import ImageJob
 from trtbuild.runtime.selection.rows import Selected, as_outputs, kernel_head, kernel_thresholds
+from trtbuild.runtime.tensorrt.masks import PROTOTYPES, MaskCutter
 from trtbuild.runtime.tensorrt.slot import Binding, ExecutionSlot
 from trtbuild.runtime.tensors import Outputs
 from trtbuild_plugins.cuda import Program
@@ -57,7 +59,10 @@ class CapturedCall:
 
     def _capture(self, binding: Binding, preprocess: Preprocess, batch: int) -> Callable[[], None]:
         slot, (image,) = self._slot, binding.inputs.values()
-        start, finish = self.staging.kernels(preprocess, batch, image.address), self._ending(binding, batch)
+        start, finish = (
+            self.staging.kernels(preprocess, batch, image.address),
+            self._ending(binding, preprocess, batch),
+        )
 
         def enqueue() -> None:
             start()
@@ -66,7 +71,7 @@ class CapturedCall:
 
         return slot.captured(binding, "images", enqueue)
 
-    def _ending(self, binding: Binding, batch: int) -> Callable[[], None]:
+    def _ending(self, binding: Binding, preprocess: Preprocess, batch: int) -> Callable[[], None]:
         """What follows the engine."""
         return functools.partial(self._slot.download, list(binding.outputs.values()))
 
@@ -84,6 +89,8 @@ class SelectingCall(CapturedCall):
         tensors = {y.name: y for y in manifest.head_outputs or ()}
         self._others = [name for name in tensors if name not in HEAD_TENSORS]
         batch, anchors, _ = tensors[HEAD_TENSORS[1]].max_shape
+        self._cutter = MaskCutter(allocator, batch) if PROTOTYPES in tensors else None
+        self._downloaded = [name for name in self._others if name != PROTOTYPES]
         self._workspace_bytes = selection_steps(head, batch, anchors, MOST_DETECTIONS)[1]
         self._workspace = allocator.device(self._workspace_bytes)
         self._summary = allocator.pinned(8 * batch).view(np.uint32).reshape(-1, 2)
@@ -98,12 +105,17 @@ class SelectingCall(CapturedCall):
         """The rows are good only until the slot's next call."""
         self._set_thresholds([job.thresholds for job in jobs], batch)
         outputs = self._run(jobs, preprocess, batch).outputs
-        return [
-            Selected(
-                self._rows[i, :kept], found, {name: outputs[name].staged[i].copy() for name in self._others}
-            )
+        selected = [
+            Selected(self._rows[i, :kept], found, {x: outputs[x].staged[i].copy() for x in self._downloaded})
             for i, (kept, found) in enumerate(self._summary[: len(jobs)].tolist())
         ]
+        if cutter := self._cutter:
+            prototypes = outputs[PROTOTYPES]
+            cuts = [cutter.cuts(prototypes, i, len(selected[i].rows), job.at) for i, job in enumerate(jobs)]
+            whole = self._slot.read({PROTOTYPES: prototypes})[PROTOTYPES] if None in cuts else np.empty(0)
+            for i, own in enumerate(cuts):
+                selected[i].others.update({PROTOTYPES: whole[i]} if own is None else {CUTS: own})
+        return selected
 
     def prepare_infer(self, shapes: tuple[Shape, ...]) -> tuple[Binding, Callable[[], None]]:
         slot, staging, binding = self._slot, self.staging, self._slot.binding(shapes)
@@ -148,12 +160,17 @@ class SelectingCall(CapturedCall):
             self.staging.extras[: len(words)] = words
             self._asked = thresholds, batch
 
-    def _ending(self, binding: Binding, batch: int) -> Callable[[], None]:
+    def _ending(self, binding: Binding, preprocess: Preprocess, batch: int) -> Callable[[], None]:
         slot, select = self._slot, self.selection(binding, batch)
-        others = [binding.outputs[name] for name in self._others]
+        steps = [select]
+        steps += [functools.partial(slot.download, [binding.outputs[name]]) for name in self._downloaded]
+        if self._cutter:
+            selected = self._summary.ctypes.data, self._rows.ctypes.data
+            where = selected, self._workspace.address, slot.stream.handle
+            steps.append(self._cutter.kernel(binding.outputs[PROTOTYPES], preprocess.size[0], *where))
 
         def finish() -> None:
-            select()
-            slot.download(others)
+            for step in steps:
+                step()
 
         return finish

@@ -87,6 +87,14 @@ class TensorRtRunner(Runner):
                 return on_gpu
         return super().decode(content, label, max_pixels)
 
+    def distrust_jpeg(self) -> str:
+        """Stop using the first decoder that is tried. Returns where JPEG will be decoded."""
+        if (decoder := self._jpeg(self.gpu)) and decoder.hardware is not None:
+            decoder.hardware = None
+            return "without the GPU's hardware decoder"
+        self.decodes_jpeg = False
+        return "on the CPU"
+
     def share(self, image: Image) -> Image:
         if image.gpu:
             return image
