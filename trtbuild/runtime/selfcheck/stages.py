@@ -242,10 +242,11 @@ class _StageCheck:
 
 
 def _check_masks(cuts: Sequence[Callable[[], Cut]], rows: Any, prototypes: Any, at: Placement) -> None:
+    sizes = np.abs(prototypes)
     for cut, row in zip(cuts, rows, strict=True):
         found, expected = cut(), cut_mask(row[6:], prototypes, row[:4], at)
         # Terms that cancel leave the rounding of their own size.
-        limit = _SCORE_ERROR * np.abs(row[6:]).sum() * np.abs(prototypes).max()
+        limit = _SCORE_ERROR * cut_mask(np.abs(row[6:]), sizes, row[:4], at).logits
         is_placed = (*found[:2], found.logits.shape) == (*expected[:2], expected.logits.shape)
         if not (is_placed and np.allclose(found.logits, expected.logits, 0, limit, equal_nan=True)):
             raise StageError("masks kernel", ["a mask is not the CPU's"])
