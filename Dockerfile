@@ -27,7 +27,7 @@ RUN /opt/trtbuild/bin/pip install --no-cache-dir --no-deps "/src/${INSTALL#full}
 
 USER 10001
 ENV PATH=/opt/trtbuild/bin:$PATH \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     TRTBUILD_HOST=0.0.0.0 \
     TRTBUILD_DATA_DIR=/data \
     TRTBUILD_CACHE_DIR=/data/tensorrt-cache

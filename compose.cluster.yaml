@@ -45,7 +45,7 @@ x-gpu: &gpu
     resources:
       reservations:
         devices:
-          - {driver: nvidia, count: all, capabilities: [gpu]}
+          - {driver: nvidia, count: all, capabilities: [gpu, compute, utility, video]}
 
 services:
   proxy:

@@ -1,21 +1,29 @@
-"""A 720p H.264 file to detections, against Ultralytics' `predict` and `track`. Each runs in a process of its own."""
+"""H.264 to detections: against Ultralytics' `predict` and `track`, and on an idle device against bare decoding."""
 
 import functools
 import multiprocessing
+import os
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import av
 import cv2
 import numpy as np
 import torch
 
 import trtbuild
 from benchmarks.common import Ratio, medians_in_turn, photos, seconds, weights
+from tests.simulated.machine import Machine
+from tests.simulated.switch import plugged_in
 from trtbuild.core.images.decode import read_image
+from trtbuild.runtime.video.addresses import Address
+from trtbuild.runtime.video.sources import VideoSource
 from trtbuild.runtime.video.writing import VideoWriter
 
 Streamer = Callable[[Path, bool], Iterable[object]]
@@ -26,12 +34,13 @@ _CASES = (
 )
 
 
-def write_clip(path: Path, frames: int) -> Path:
+def write_clip(path: Path, frames: int, height: int = 720) -> Path:
     """A slow pan over one photograph."""
-    photo = cv2.resize(read_image(photos()[2]), (1280 + 2 * frames, 720))
+    width = height * 16 // 9
+    photo = cv2.resize(read_image(photos()[2]), (width + 2 * frames, height))
     with closing(VideoWriter(path)) as writer:
         for number in range(frames):
-            writer.write(np.ascontiguousarray(photo[:, 2 * number : 2 * number + 1280]), number / 30)
+            writer.write(np.ascontiguousarray(photo[:, 2 * number : 2 * number + width]), number / 30)
     return path
 
 
@@ -123,8 +132,48 @@ def compare(
             yield Ratio(f"a frame, {name}", "ms", own, theirs, at_most=1.0)
 
 
+def decode_only(clip: Path, threads: int) -> Iterator[object]:
+    with av.open(str(clip)) as container:
+        stream = container.streams.video[0]
+        stream.thread_type, stream.thread_count = "AUTO", threads
+        yield from container.decode(stream)
+
+
+def on_an_idle_device(rounds: int = 9, threads: int = 2, frames: int = 300) -> Iterator[Ratio]:
+    """The simulated device does no work, which leaves the host's. Its NVDEC is FFmpeg's decoder on one thread."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRTBUILD_SELF_CHECK="off"):
+        machine: Any = Machine(folder)  # type: ignore[no-untyped-call]
+        clip = write_clip(Path(folder, "clip.mp4"), frames, 1080)
+        with (
+            plugged_in(machine),
+            trtbuild.load(trtbuild.build(weights(), verify=False, max_batch=8), "cuda") as model,
+        ):
+            for _ in zip(range(4), VideoSource(Address.of(clip)).frames(model._session.runner), strict=False):
+                pass  # NVDEC's trial, which an idle device would fail
+            machine.change(idle=True)
+            for nvdec, own_threads in (("off", threads), ("on", 1)):
+                os.environ["TRTBUILD_NVDEC"] = nvdec
+                cv2.setNumThreads(own_threads)
+                sides = (
+                    functools.partial(model.stream, clip),
+                    functools.partial(decode_only, clip, own_threads),
+                )
+                for unit, clock in (("ms", time.perf_counter), ("ms of CPU", time.process_time)):
+                    turns = [functools.partial(_milliseconds, side, clock) for side in sides]
+                    figures = medians_in_turn(*turns, rounds=rounds)
+                    yield Ratio(
+                        f"a 1080p frame with NVDEC {nvdec}, to bare decoding", unit, *figures, at_most=1.15
+                    )
+
+
+def _milliseconds(frames: Callable[[], Iterable[object]], clock: Callable[[], float]) -> float:
+    start, count = clock(), sum(1 for _ in frames())
+    return 1e3 * (clock() - start) / count
+
+
 def measure(rounds: int = 3, threads: int = 2) -> Iterator[Ratio]:
     print(f"  Both: YOLOv8n in FP32 at 640x640, one frame at a time, {threads} threads for torch and OpenCV.")
     print(f"  Without the network, each side repeats its first raw output. Medians of {rounds} turns.")
     cases = [(name, has_network, track, 16 if has_network else 60) for name, has_network, track in _CASES]
-    return compare("cpu", cases, rounds, threads)
+    yield from compare("cpu", cases, rounds, threads)
+    yield from on_an_idle_device(threads=threads)

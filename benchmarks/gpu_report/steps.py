@@ -51,7 +51,7 @@ STEPS = (
     benchmark("gpu_rect", 3, rehearses=True),
     benchmark("gpu_http", 6, rehearses=True),
     benchmark("gpu_tiles", 6, rehearses=True),
-    benchmark("gpu_video", 6),
+    benchmark("gpu_video", 8, rehearses=True),
     benchmark("accuracy", 8),
     Step("real_checkpoints", 8, tests="tests/test_real_checkpoints.py", has_run=True),
     Step("layers", 8, tests="tests/ops tests/passes/test_vectors.py", has_run=True),

@@ -34,6 +34,9 @@ class Settings:
     nvjpeg_version: tuple = (13, 0, 0)
     jpeg_hardware: bool = False
     """Whether the GPU has a hardware JPEG decoder."""
+    nvdec_width: int = 4096
+    """The widest video that NVDEC takes. 0 is as if the driver had no libnvcuvid."""
+    nvdec_swaps_chroma: bool = False
     context_bytes: int = 64 << 10
     """The device memory that an execution context takes, beside its scratch memory."""
     graph_bytes: int = 16 << 10

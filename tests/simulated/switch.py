@@ -31,7 +31,19 @@ def _rtx(module):
     return replacements
 
 
-_REPLACEMENTS = {"cuda.bindings.driver": _driver, "cuda.bindings.nvrtc": _nvrtc, "tensorrt_rtx": _rtx}
+def _av(module):
+    if not State.machine:
+        return {}
+    simulated = import_module("tests.simulated.nvdec").codec_context(module, original(module, "CodecContext"))
+    return {"CodecContext": simulated}
+
+
+_REPLACEMENTS = {
+    "av": _av,
+    "cuda.bindings.driver": _driver,
+    "cuda.bindings.nvrtc": _nvrtc,
+    "tensorrt_rtx": _rtx,
+}
 
 
 def _update(module):
@@ -88,7 +100,7 @@ def plug_in(machine, plans=None):
         for library in ("cuda.bindings.driver", "tensorrt_rtx"):
             if library in sys.modules:
                 _update(sys.modules[library])
-    for library in ("cuda.bindings.nvrtc", "tensorrt_rtx"):
+    for library in ("cuda.bindings.nvrtc", "tensorrt_rtx", "av"):
         if library in sys.modules:
             _update(sys.modules[library])
     sys.modules.pop("tensorrt", None)

@@ -24,7 +24,17 @@ def moving(count, shapes=(0, 1), height=HEIGHT, width=WIDTH, sway=20):
 
 
 def write(
-    path, pictures, *, times=None, codec="h264", options=None, turn=None, sound_seconds=0, key_every=0, **tags
+    path,
+    pictures,
+    *,
+    times=None,
+    codec="h264",
+    options=None,
+    turn=None,
+    sound_seconds=0,
+    key_every=0,
+    settings=None,
+    **tags,
 ):
     """At 25 frames a second, or at `times` in milliseconds. `turn` is degrees anticlockwise and two flips.
 
@@ -32,7 +42,9 @@ def write(
     """
     pictures = list(pictures)
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream(codec, 25, {"preset": "veryfast"} if codec == "h264" else {})
+        stream = container.add_stream(
+            codec, 25, settings or ({"preset": "veryfast"} if codec == "h264" else {})
+        )
         stream.height, stream.width = pictures[0].shape[:2]
         stream.codec_context.thread_count = 1
         for name, value in tags.items():

@@ -70,24 +70,20 @@ def test_an_iterable_may_refill_one_buffer(model):
 
 
 def test_sources_share_batches_and_keep_their_own_ids(model, monkeypatch):
-    runner, sizes, all_waiting = model._session.runner, [], threading.Semaphore(0)
+    runner, sizes = model._session.runner, []
     run = runner.predict
-
-    def source(shapes):
-        for frame in videos.moving(4, shapes):
-            yield frame
-            all_waiting.release()
 
     def recording(jobs, *rest):
         if not sizes:
-            assert all(all_waiting.acquire(timeout=60) for _ in range(4))
+            wait_for(lambda: len(jobs) + len(model._session.queue) == 5)
         sizes.append(len(jobs))
         return run(jobs, *rest)
 
-    monkeypatch.setattr(runner, "warm_up", lambda *_: None)
     monkeypatch.setattr(runner, "predict", recording)
     scenes = {"a": (0,), "b": (1, 1), "c": (0, 1), "d": (1,), "e": (0, 0)}
-    results = list(model.stream({key: source(shapes) for key, shapes in scenes.items()}, track=True))
+    results = list(
+        model.stream({key: videos.moving(4, shapes) for key, shapes in scenes.items()}, track=True)
+    )
     assert max(sizes) > 2  # more than one source may have waiting
     for key, shapes in scenes.items():
         own = [x for x in results if x.source == key]

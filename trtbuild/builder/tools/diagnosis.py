@@ -36,6 +36,7 @@ def diagnose() -> Iterator[Finding]:
         ("plugins", _efficient_nms),
         ("torch", _torch),
         ("ONNX", _onnx),
+        ("video", _video),
         ("build", _tiny_build),
     ):
         try:
@@ -85,6 +86,20 @@ def _onnx() -> Iterator[Finding]:
         yield Finding("ok", "ONNX", ", ".join(f"{n} {metadata.version(n)}" for n in ("onnx", "onnxruntime")))
     except metadata.PackageNotFoundError:
         yield Finding("absent", "ONNX", "Only needed for ONNX models: pip install 'trtbuild[onnx]'")
+
+
+def _video() -> Iterator[Finding]:
+    if not importlib.util.find_spec("av"):
+        yield Finding("absent", "video", "Only needed for videos and cameras: pip install 'trtbuild[video]'")
+        return
+    from trtbuild.runtime.video.nvdec import why_not_nvdec
+
+    yield Finding("ok", "video", f"PyAV {metadata.version('av')}")
+    for gpu in gpus():
+        if reason := why_not_nvdec(gpu):
+            yield Finding("absent", f"NVDEC {gpu.index}", f"A test video is decoded on the CPU: {reason}.")
+        else:
+            yield Finding("ok", f"NVDEC {gpu.index}", "It decodes H.264 as the CPU does.")
 
 
 def _torch() -> Iterator[Finding]:

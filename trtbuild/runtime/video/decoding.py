@@ -18,6 +18,7 @@ from trtbuild.runtime.video import tls
 from trtbuild.runtime.video.addresses import Address, RefusedError
 from trtbuild.runtime.video.frames import orientation_of, upright_rgb, yuv_image
 from trtbuild.runtime.video.hls import Playlist
+from trtbuild.runtime.video.nvdec import Nvdec
 
 WAIT_SECONDS = 10.0
 """The longest wait to connect, and for each frame of a live source."""
@@ -44,7 +45,12 @@ class Video:
                 raise RefusedError(f"{address.label} has no video in it.")
             self._stream = streams[0]
             self.is_live = not container.duration if address.is_live is None else address.is_live
-            self._set_up_decoder()
+            self._decoder = self._cpu_decoder()
+            self._nvdec = None
+            if runner and runner.gpu:
+                self._decoder = self._nvdec = Nvdec(
+                    self._decoder, runner.gpu, runner.user_code, address.label
+                )
         except InputError:
             container.close()
             raise
@@ -61,6 +67,8 @@ class Video:
         self._before_join: list[Any] = []
 
     def close(self) -> None:
+        if self._nvdec:
+            self._nvdec.close()
         with av.logging.Capture():
             self._container.close()
 
@@ -68,7 +76,7 @@ class Video:
         """An `Image` in YUV if there is a GPU whose kernel reads it, and otherwise upright RGB."""
         self._check_size(frame.width, frame.height)
         if not self._orientation:
-            self._orientation = orientation_of(frame)
+            self._orientation = (self._nvdec.orientation if self._nvdec else 0) or orientation_of(frame)
             if self._orientation > 4:
                 self.pixel_aspect = 1 / self.pixel_aspect
         yuv = yuv_image(frame, self._orientation, self._gpu) if self._gpu else None
@@ -217,7 +225,7 @@ class Video:
 
     def _decoded(self, packet: Any) -> list[av.VideoFrame] | None:
         try:
-            frames: list[av.VideoFrame] = self._restart_at(packet) + self._stream.codec_context.decode(packet)
+            frames: list[av.VideoFrame] = self._restart_at(packet) + self._decoder.decode(packet)
         except av.FFmpegError:
             return None
         for frame in frames:
@@ -231,11 +239,11 @@ class Video:
         before, self._last_pts = self._last_pts, packet.pts
         if not packet.is_keyframe or before is None or packet.pts > before or self._is_avi:
             return []
-        frames: list[av.VideoFrame] = self._stream.codec_context.decode(None)
-        self._stream.codec_context.flush_buffers()
+        frames: list[av.VideoFrame] = self._decoder.decode(None)
+        self._decoder.flush_buffers()
         return frames
 
-    def _set_up_decoder(self) -> None:
+    def _cpu_decoder(self) -> Any:
         decoder, options = self._stream.codec_context, self._address.options
         allowed = options.get("codec_whitelist")
         if decoder is None or (allowed and decoder.name not in allowed.split(",")):
@@ -247,6 +255,7 @@ class Video:
         # Each thread delays the frames by one, which only a file can afford.
         decoder.thread_type = "AUTO"
         decoder.thread_count = 1 if self.is_live else min(max(cv2.getNumThreads(), 1), _MOST_THREADS)
+        return decoder
 
     def _check_size(self, width: int, height: int) -> None:
         if (most := self._address.max_pixels) and width * height > most:
