@@ -26,7 +26,7 @@ class Ratio:
         return (self.at_least or 0) <= self.ours / self.peer <= (self.at_most or float("inf"))
 
     def __str__(self) -> str:
-        goal = f"at most {self.at_most}" if self.at_most else f"at least {self.at_least}"
+        goal = f"at most {self.at_most:.3g}" if self.at_most else f"at least {self.at_least}"
         verdict = f" ({goal}: {'met' if self.met else 'MISSED'})" if self.at_most or self.at_least else ""
         figures = f"{self.ours:.4g} against {self.peer:.4g} {self.unit}"
         return f"{self.what}: {figures} = {self.ours / self.peer:.2f}{verdict}"

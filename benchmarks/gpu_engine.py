@@ -87,7 +87,7 @@ def measure() -> Iterator[Ratio]:
             rounds=rounds,
         )
     yield Ratio(
-        "decoded image to detections, to the bare ONNX route", "ms", 1e3 * alone, 1e3 * bare, at_most=1.35
+        "decoded image to detections, to the bare ONNX route", "ms", 1e3 * alone, 1e3 * bare, at_most=1.2
     )
     yield Ratio(
         "a stream of images, to the bare ONNX route", "images/s", 1 / streamed, 1 / bare, at_least=0.9

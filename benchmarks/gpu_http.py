@@ -34,4 +34,4 @@ def measure() -> Iterator[Ratio]:
                 server.process.terminate()
                 server.process.wait()
             yield Ratio(f"with --processes {count}", "images/s", rates[count], bare)
-    yield Ratio("JPEGs over HTTP, to the bare engine", "images/s", max(rates.values()), bare, at_least=0.6)
+    yield Ratio("JPEGs over HTTP, to the bare engine", "images/s", max(rates.values()), bare, at_least=0.8)

@@ -9,12 +9,12 @@ from tests.support.detections import count_unmatched, rows
 
 # Photos of several shapes, in which each detector finds something.
 CHECKPOINTS = {
-    "yolov8n.pt": [1, 2, 3],
-    "yolov8n-seg.pt": [1, 2, 3],
-    "yolov8n-10class.pt": [1, 2, 3],
-    "yolo11n-5class.pt": [1, 2, 3],
-    "yolo26n-1class.pt": [1, 2, 3],
-    "yolov12n-fork-2class.pt": [1, 2, 3],
+    "yolov8n.pt": [0, 3, 6],
+    "yolov8n-seg.pt": [0, 3, 6],
+    "yolov8n-10class.pt": [0, 7, 5],
+    "yolo11n-5class.pt": [0, 3, 5],
+    "yolo26n-1class.pt": [3, 23, 33],
+    "yolov12n-fork-2class.pt": [0, 3],
 }
 
 

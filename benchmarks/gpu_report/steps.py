@@ -48,6 +48,7 @@ STEPS = (
     Step("real_tasks", 8, tests="tests/test_real_tasks.py"),
     Step("other_tests", 15, tests="tests"),
     benchmark("gpu_engine", 10, rehearses=True),
+    benchmark("gpu_ultralytics", 10, rehearses=True),
     benchmark("gpu_rect", 3, rehearses=True),
     benchmark("gpu_http", 6, rehearses=True),
     benchmark("gpu_tiles", 6, rehearses=True),
