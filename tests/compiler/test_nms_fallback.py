@@ -11,7 +11,6 @@ from tests.simulated import efficient_nms
 from tests.support import shapes
 from trtbuild import BuildError, DeviceError, VerificationError
 from trtbuild.builder import stages as builder
-from trtbuild.builder.compiler import progress
 from trtbuild.builder.frontends.graphs import GraphSource
 from trtbuild.builder.verification import run
 
@@ -148,19 +147,7 @@ def test_a_gpu_that_has_failed_is_not_built_on_again(compiled, simulated, monkey
 
 
 def test_ctrl_c_ends_the_build(compiled, monkeypatch):
-    """The simulated builder reports no progress on a plugin's network, so RTX's own error is replayed."""
-    with monkeypatch.context() as patch:
-        monitor = type(progress.make_monitor(builder.resolve_toolchain(trtbuild.BuildOptions()).kit.trt))
-        patch.setattr(monitor, "step_complete", lambda *_: signal.raise_signal(signal.SIGINT))
-        patch.setattr("trtbuild.builder.compiler.config.make_monitor", lambda _: monitor())
-        with pytest.raises((BuildError, KeyboardInterrupt)) as cancelled:
-            build(flavor="rtx")
-
-    def cancel(*_):
-        raise cancelled.value
-
-    compiled.clear()
-    monkeypatch.setattr(builder, "compile_network", cancel)
-    with pytest.raises(cancelled.type):
+    monkeypatch.setattr(builder, "compile_network", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
         build()
     assert compiled == ["efficient"]

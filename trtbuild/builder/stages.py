@@ -1,7 +1,6 @@
 """`build`: read, calibrate, compile, verify."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -34,8 +33,6 @@ _KERNEL_NOTE = (
     "the downloaded plan and Triton give those. nms=auto adds a plan that ends in detections."
 )
 _FALLBACK_NOTE = "The plan has nms=native, with the same outputs, because the one with EfficientNMS_TRT {}."
-# TensorRT swallows a Ctrl-C that reaches its progress monitor, and fails with "Build canceled by user".
-_CANCELLED = re.compile("cancell?ed", re.IGNORECASE)
 
 
 class Prepared(NamedTuple):
@@ -131,7 +128,7 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
     try:
         built = _compile(source, signature, toolchain, is_head=source.options.nms == "kernel", reports=True)
     except (BuildError, RuntimeError, TypeError) as error:  # the last two are how the bindings refuse
-        if may_fall_back and not _CANCELLED.search(str(error)):
+        if may_fall_back:
             raise _PluginError("did not build", error) from error
         raise
     head = build_head()

@@ -28,6 +28,16 @@ def show_warnings() -> None:
 
 @contextmanager
 def show_progress(*, verbose: bool) -> Iterator[None]:
+    try:
+        with _stages(verbose):
+            yield
+    except KeyboardInterrupt:
+        tell("Cancelled. Nothing was written.")
+        raise
+
+
+@contextmanager
+def _stages(verbose: bool) -> Iterator[None]:
     logging.getLogger("trtbuild").setLevel(logging.INFO)
     if verbose or not sys.stderr.isatty():
         logging.getLogger("trtbuild" if verbose else "trtbuild.build").addHandler(logging.StreamHandler())

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from trtbuild.builder.compiler.network import Network
-from trtbuild.builder.compiler.progress import make_monitor
 from trtbuild.builder.compiler.targets import Toolchain, rtx_targets
 from trtbuild.builder.graph import Shape
 from trtbuild.core.errors import InputError
@@ -19,10 +18,8 @@ Profiles = Mapping[str, Sequence[Shape]]
 _log = logging.getLogger("trtbuild.tensorrt")
 
 
-def configure(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> Any:
+def configure(net: Network, profiles: Profiles, toolchain: Toolchain) -> Any:
     config = net.builder.create_builder_config()
-    if reports:
-        config.progress_monitor = net.keep(make_monitor(net.trt))
     config.clear_flag(net.trt.BuilderFlag.TF32)
     if toolchain.kit.flavor == "rtx":  # or it allocates while it runs, which no CUDA graph can capture
         config.set_flag(net.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)

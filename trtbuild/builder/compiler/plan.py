@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 from trtbuild.builder.compiler.config import Profiles, configure, timing_cache
 from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.compiler.progress import monitored
 from trtbuild.builder.compiler.targets import Toolchain
 from trtbuild.builder.graph import Graph
 from trtbuild.core.bundle.manifest import TensorInfo
@@ -54,9 +55,10 @@ def load_graph_plan(graph: Graph, plan: bytes, toolchain: Toolchain) -> Engine:
 
 def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain, reports: bool = True) -> bytes:
     """Of plans that are built together, only one `reports` its progress."""
-    config = configure(net, profiles, toolchain, reports)
+    config = configure(net, profiles, toolchain)
     with timing_cache(config, toolchain):
-        plan = net.builder.build_serialized_network(net.definition, config)
+        with monitored(net, config, reports=reports):
+            plan = net.builder.build_serialized_network(net.definition, config)
         if plan is None:
             raise BuildError(f"TensorRT could not build the engine: {reasons(net.errors)}")
     return bytes(plan)
