@@ -98,7 +98,7 @@ def test_the_user_is_not_root_and_the_health_check_follows_the_server(engine, vo
 
 
 def test_its_extras_import(engine):
-    modules = "av, cv2, edgefirst.tracker, trtbuild.builder.frontends.pytorch.processors, timm, torchvision"
+    modules = "av, cv2, lap, trtbuild.builder.frontends.pytorch.processors, timm, torchvision"
     assert engine.shell(TAG, f"python -c 'import {modules}; print(1)'") == "1"
 
 

@@ -127,7 +127,7 @@ def test_mistakes_are_named(model, clip, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         list(model.stream(1 / 0 for _ in "a"))
     monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.setitem(sys.modules, "edgefirst", None)
+    monkeypatch.setitem(sys.modules, "lap", None)
     for source, track in ((clip, False), ([frame], True)):
         with pytest.raises(InputError, match=r"pip install 'trtbuild\[video\]'"):
             model.stream(source, track=track)

@@ -1,20 +1,15 @@
 """Ids, on objects whose paths are known."""
 
-import types
+import itertools
+import tracemalloc
 
 import cv2
+import lap
 import numpy as np
 import pytest
 
-from trtbuild import Result
-from trtbuild.runtime.tracking import Tracker
-
-
-def result_of(boxes, scores=None, **more):
-    boxes = np.array(boxes, np.float32).reshape(-1, 4)
-    scores = np.full(len(boxes), 0.9, np.float32) if scores is None else np.array(scores, np.float32)
-    about = {"class_names": ["thing"], "width": 640, "height": 640, "device": "cpu"}
-    return Result(boxes=boxes, scores=scores, labels=np.zeros(len(boxes), np.int32), **about, **more)
+from tests.support.tracks import KINDS, coming_and_going, drawn, idf1, ours, result_of, theirs, walkers
+from trtbuild.runtime.tracking.association import best_pairs
 
 
 def crossing_pairs(seed, speed, bend, jitter, longest_gap):
@@ -65,62 +60,110 @@ def faults(scene, ids_of):
     return np.array([switches, untracked])
 
 
-def ours(manifest):
-    tracker = Tracker(manifest)
-    return lambda result: tracker.update(result).track_ids.tolist()
-
-
-def theirs():
-    from ultralytics.engine.results import Boxes
-    from ultralytics.trackers.byte_tracker import BYTETracker
-    from ultralytics.utils import ROOT, YAML
-
-    tracker = BYTETracker(types.SimpleNamespace(**YAML.load(ROOT / "cfg/trackers/bytetrack.yaml")))
-
-    def ids_of(result):
-        rows = tracker.update(
-            Boxes(np.column_stack([result.boxes, result.scores, result.labels]), (640, 640))
-        )
-        by_row = {int(row[-1]): int(row[4]) for row in rows}
-        return [by_row.get(row, -1) for row in range(len(result))]
-
-    return ids_of
-
-
 @pytest.mark.models
 @pytest.mark.parametrize("kind", ["gentle", "erratic", "drawn"])
 def test_ids_survive_crossings_and_gaps_as_well_as_ultralytics(model, ultralytics, kind):
-    pytest.importorskip("lap", reason="Ultralytics' tracker needs it")
     if kind == "drawn":
         scenes = [list(drawn_crossing(model, seed)) for seed in range(3)]
     else:
         motion = (7, 10, 1.2, 12) if kind == "gentle" else (10, 25, 2.5, 20)
         scenes = [list(crossing_pairs(seed, *motion)) for seed in range(100, 110)]
-    own = sum(faults(scene, ours(model.manifest)) for scene in scenes)
+    own = sum(faults(scene, ours()) for scene in scenes)
     peer = sum(faults(scene, theirs()) for scene in scenes)
     print(f"{kind}: switches and detections with no id: ours {own}, Ultralytics {peer}")
     assert (own <= peer).all()
 
 
-def test_a_newcomer_is_confirmed_when_it_is_seen_again(model):
-    ids, first, second = ours(model.manifest), [0, 0, 40, 40], [100, 100, 140, 140]
+def test_a_newcomer_is_confirmed_when_it_is_seen_again():
+    ids, first, second = ours(), [0, 0, 40, 40], [100, 100, 140, 140]
     assert ids(result_of([first])) == [1]
     assert ids(result_of([second, first])) == [-1, 1]
     assert ids(result_of([second, first])) == [2, 1]
 
 
-@pytest.mark.parametrize(("gap", "then"), [(29, [1]), (40, [-1])])
-def test_an_object_is_remembered_for_30_frames(model, gap, then):
-    ids, seen = ours(model.manifest), result_of([0, 0, 40, 40])
+@pytest.mark.parametrize(("gap", "then"), [(30, [1]), (31, [-1])])
+def test_an_object_is_remembered_for_30_frames(gap, then):
+    ids, seen = ours(), result_of([0, 0, 40, 40])
     assert [ids(x) for x in [seen, seen, *[result_of([])] * gap, seen]][-1] == then
 
 
-def test_a_faint_detection_continues_a_track_and_starts_none(model):
-    ids, boxes = ours(model.manifest), [[0, 0, 40, 40], [100, 100, 140, 140]]
+def test_a_faint_detection_continues_a_track_and_starts_none():
+    ids, boxes = ours(), [[0, 0, 40, 40], [100, 100, 140, 140]]
     assert ids(result_of(boxes, [0.9, 0.15])) == ids(result_of(boxes, [0.15, 0.15])) == [1, -1]
 
 
-def test_flat_boxes_get_no_id_and_rotated_boxes_do(model):
-    ids, angles = ours(model.manifest), np.array([0, 1], np.float32)
+def test_flat_boxes_get_no_id_and_rotated_boxes_do():
+    ids, angles = ours(), np.array([0, 1], np.float32)
     for _ in range(3):
         assert ids(result_of([[5, 5, 30, 5], [50, 50, 90, 70]], angles=angles)) == [-1, 1]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("step", [1, 3, 5, 8])
+def test_walkers_keep_their_ids_as_well_as_with_ultralytics(data, ultralytics, step):
+    clip = list(walkers(data / "tracks/tud-campus.txt", step))
+    own, peer = idf1(clip, ours()), idf1(clip, theirs())
+    print(f"every {step}: IDF1 {own:.3f} against {peer:.3f}")
+    assert own >= peer - 0.02
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("kind", KINDS)
+def test_drawn_objects_keep_their_ids_as_well_as_with_ultralytics(ultralytics, full, kind):
+    clips = [list(drawn(seed, **KINDS[kind])) for seed in range(100, 120 if full else 101)]
+    own, peer = (np.array([idf1(clip, tracker()) for clip in clips]) for tracker in (ours, theirs))
+    print(f"{kind}: IDF1 {own.mean():.3f} against {peer.mean():.3f}, at worst {(own - peer).min():+.3f}")
+    assert own.mean() >= peer.mean() - 0.02
+
+
+@pytest.mark.parametrize("side", [4, 40])
+@pytest.mark.parametrize("widths", [0.5, 1])
+def test_a_fast_object_has_one_id(side, widths):
+    ids, box, step = ours(), np.array([0, 0, side, side]), np.array([1, 0, 1, 0]) * side * widths
+    assert [ids(result_of(box + frame * step)) for frame in range(22)] == [[1]] * 22
+
+
+@pytest.mark.parametrize("weak", [0.15, 0.3, 0.6])
+def test_a_car_keeps_its_id_from_a_weaker_truck_in_its_place(weak):
+    for seed in range(10):
+        ids, random = ours(), np.random.default_rng(seed)
+        for frame in range(30):
+            boxes = np.add([0, 0, 80, 50], [4 * frame, 0] * 2) + random.normal(0, 2, (2, 4))
+            rows = random.permutation(2) if frame and random.random() < 0.5 else np.array([0])
+            assert ids(result_of(boxes, [0.8, weak], [0, 1])[rows])[rows.argmin()] == 1
+
+
+def test_an_object_keeps_its_id_when_its_class_changes():
+    ids = ours()
+    assert [ids(result_of([0, 0, 80, 50], 0.6, label)) for label in (0, 0, 1, 0, 1, 1)] == [[1]] * 6
+
+
+def test_thin_rotated_boxes_are_told_apart_by_their_angles():
+    """They make an X, so the upright boxes around them are the same."""
+    ids, angles = ours(), np.float32([np.pi / 4, 3 * np.pi / 4])
+    cross = result_of([[0, 45, 100, 55]] * 2, angles=angles)
+    assert [ids(x) for x in (cross, cross[::-1], cross)] == [[1, 2], [2, 1], [1, 2]]
+
+
+def test_a_box_that_is_not_finite_gets_no_id_and_harms_no_other():
+    ids = ours()
+    for _ in range(3):
+        assert ids(result_of([[0, 0, np.nan, 9], [0, 0, np.inf, 9], [0, 0, 9, 9]])) == [-1, -1, 1]
+
+
+def test_1000_objects_that_come_and_go_take_little_memory():
+    ids, frames = ours(), list(coming_and_going(1000, frames=40, stay=3))
+    tracemalloc.start()
+    last_id = max(max(ids(result)) for result in frames)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert last_id > 3000 and peak < 32 << 20
+
+
+def test_the_sparse_assignment_gains_as_much_as_a_dense_one():
+    random = np.random.default_rng(0)
+    for shape, share in itertools.product(random.integers(1, 30, (40, 2)), (0, 0.05, 0.3, 1)):
+        gains = random.choice([0.25, 0.5, *random.random(3)], shape) * (random.random(shape) < share)
+        rows, others = best_pairs(*gains.nonzero(), gains[gains > 0])
+        assert len(set(rows)) == len(set(others)) == np.count_nonzero(gains[rows, others]) == len(rows)
+        assert gains[rows, others].sum() == pytest.approx(-lap.lapjv(-gains, extend_cost=True)[0])

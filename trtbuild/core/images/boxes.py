@@ -13,39 +13,56 @@ def boxes_around(corners: NDArray[Any]) -> NDArray[Any]:
 
 def pairwise_overlap(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     """[len(a), len(b)]: the area that each pair shares."""
-    across, down = (
-        (np.minimum(a[:, None, axis + 2], b[:, axis + 2]) - np.maximum(a[:, None, axis], b[:, axis])).clip(0)
-        for axis in (0, 1)
-    )
-    return np.asarray(across * down)
+    return _overlap(a[:, None], b)
 
 
 def pairwise_iou(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """[len(a), len(b)]. Two boxes with no area have an IoU of 0."""
-    overlap = pairwise_overlap(a, b)
-    union = (a[:, 2:] - a[:, :2]).prod(axis=1)[:, None] + (b[:, 2:] - b[:, :2]).prod(axis=1) - overlap
-    iou: NDArray[Any] = overlap / np.maximum(union, 1e-12)
-    return iou
+    """[len(a), len(b)]."""
+    return paired_iou(a[:, None], b)
+
+
+def paired_iou(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """Of each box with its counterpart, after broadcasting. Two boxes with no area have an IoU of 0."""
+    overlap = _overlap(a, b)
+    return np.asarray(overlap / np.maximum(_area(a) + _area(b) - overlap, 1e-12))
 
 
 def gaussian_iou(
     a: NDArray[Any], a_angles: NDArray[Any], b: NDArray[Any], b_angles: NDArray[Any]
 ) -> NDArray[Any]:
     """[len(a), len(b)] for turned boxes: 1 less the Hellinger distance of their Gaussians (ProbIoU)."""
+    return paired_gaussian_iou(a[:, None], a_angles[:, None], b[None], b_angles[None])
+
+
+def paired_gaussian_iou(
+    a: NDArray[Any], a_angles: NDArray[Any], b: NDArray[Any], b_angles: NDArray[Any]
+) -> NDArray[Any]:
+    """Of each turned box with its counterpart, after broadcasting."""
     (a_centres, a_shapes), (b_centres, b_shapes) = _gaussians(a, a_angles), _gaussians(b, b_angles)
-    x, y = a_centres[..., None] - b_centres[:, None]
-    xx, xy, yy = (a_shapes[..., None] + b_shapes[:, None]) / 2
-    a_area, b_area = (np.abs((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / 12 for boxes in (a, b))
+    x, y = a_centres - b_centres
+    xx, xy, yy = (a_shapes + b_shapes) / 2
     determinant = np.maximum(xx * yy - xy**2, 1e-12)
     distance = np.maximum(yy * x**2 - 2 * xy * x * y + xx * y**2, 0) / (8 * determinant)
-    likeness = np.exp(-distance) * np.sqrt(a_area[:, None] * b_area / determinant)
+    likeness = np.exp(-distance) * np.sqrt(np.abs(_area(a) / 12 * (_area(b) / 12)) / determinant)
     iou: NDArray[Any] = 1 - np.sqrt(1 - np.minimum(likeness, 1))
     return iou
 
 
+def _area(boxes: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]))
+
+
+def _overlap(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    across, down = (
+        (np.minimum(a[..., axis + 2], b[..., axis + 2]) - np.maximum(a[..., axis], b[..., axis])).clip(0)
+        for axis in (0, 1)
+    )
+    return np.asarray(across * down)
+
+
 def _gaussians(boxes: NDArray[Any], angles: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The means [2, n] and covariances (xx, xy, yy) [3, n] of points spread evenly over each box."""
-    low, high = boxes.astype(np.float64).T.reshape(2, 2, -1)
+    """The means [2, ...] and covariances (xx, xy, yy) [3, ...] of points spread evenly over each box."""
+    low, high = np.split(np.moveaxis(boxes.astype(np.float64), -1, 0), 2)
     along, across = (high - low) ** 2 / 12
     cos, sin = np.cos(angles, dtype=float), np.sin(angles, dtype=float)
     xx, yy = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2
