@@ -16,7 +16,7 @@ CLIENTS = 64
 
 def rate(server: Running) -> float:
     url = f"http://127.0.0.1:{server.port}/v1/engines/yolo/predict"
-    return wrk.rate(url, "image/jpeg", photos()[:CLIENTS], CLIENTS)
+    return wrk.rate(url, ["Content-Type: image/jpeg"], photos()[:CLIENTS], CLIENTS)
 
 
 def measure() -> Iterator[Ratio]:

@@ -11,9 +11,9 @@ from pathlib import Path
 _SCRIPT = """
 local requests, sent = {}, 0
 function init(arguments)
-  for i = 2, #arguments do
+  for i = 1, #arguments do
     local body = assert(io.open(arguments[i], "rb")):read("*a")
-    requests[i - 1] = wrk.format("POST", nil, {["Content-Type"] = arguments[1]}, body)
+    requests[i] = wrk.format("POST", nil, nil, body)
   end
 end
 function request()
@@ -23,15 +23,15 @@ end
 """
 
 
-def rate(url: str, content_type: str, bodies: Sequence[Path], clients: int, seconds: int = 2) -> float:
+def rate(url: str, headers: Sequence[str], bodies: Sequence[Path], clients: int, seconds: int = 2) -> float:
     """Answers a second. Each client sends the next of the `bodies` as soon as it is answered."""
     if not shutil.which("wrk"):
         sys.exit("This benchmark needs wrk: apt-get install wrk.")
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(_SCRIPT)
         script.flush()
-        command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", f"-s{script.name}", url]
-        report = subprocess.check_output([*command, content_type, *bodies], text=True)
+        command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", f"-s{script.name}"]
+        report = subprocess.check_output([*command, *(f"-H{x}" for x in headers), url, *bodies], text=True)
     found = re.search(r"Requests/sec:\s*(\S+)", report)
     if not found or "Non-2xx" in report or "Socket errors" in report:
         raise RuntimeError(f"{url} did not answer every request:\n{report}")

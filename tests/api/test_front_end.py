@@ -16,7 +16,7 @@ from trtbuild.runtime.batching import Client
 from trtbuild_api.output import one_line, say
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference import arrays, resolver
-from trtbuild_api.service.inference.oip import encode_response, parse_request
+from trtbuild_api.service.inference.oip import NO_BYTES, encode_response, parse_request
 from trtbuild_api.service.inference.semaphore import FairSemaphore
 from trtbuild_api.service.problems import NotFoundError, UnavailableError
 
@@ -26,7 +26,7 @@ MANIFEST = SimpleNamespace(inputs=[SimpleNamespace(name="x", dtype="float32")], 
 def parsed(data, shape, **more):
     head = json.dumps(more | {"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "data": 0}]})
     body = head.replace('"data": 0}]', f'"data": {data}}}]').encode()
-    return parse_request(body, len(body), MANIFEST)[1]["x"]
+    return parse_request(body, NO_BYTES, MANIFEST)[1]["x"]
 
 
 def peak_bytes(work):
@@ -97,7 +97,7 @@ def test_json_tensors_take_memory_in_proportion_to_the_tensor():
     count = 500_000
     head = b'{"inputs":[{"name":"x","datatype":"FP32","shape":[%d],"data":[' % count
     body = head + b"0.5," * (count - 1) + b"0.5]}]}"
-    assert peak_bytes(lambda: parse_request(body, len(body), MANIFEST)) < 2 * 4 * count
+    assert peak_bytes(lambda: parse_request(body, NO_BYTES, MANIFEST)) < 2 * 4 * count
 
 
 @pytest.mark.parametrize("item", [b"0.5", b"{}", b'{"data":[1]}', b"[]"])
@@ -106,7 +106,7 @@ def test_mistaken_json_is_refused_without_parsing_it(item):
 
     def refuse():
         with pytest.raises(InputError, match="Not an inference request"):
-            parse_request(body, len(body), MANIFEST)
+            parse_request(body, NO_BYTES, MANIFEST)
 
     assert peak_bytes(refuse) < len(body)
 

@@ -23,6 +23,7 @@ from trtbuild.core.tasks import result_of
 from trtbuild.core.tasks.results import Result
 from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.runtime.input_pool import InputPool
 from trtbuild.runtime.selection.cpu import select
 from trtbuild.runtime.selection.rows import Selected, as_outputs, kernel_head, result_of_rows
 from trtbuild.runtime.tensors import Outputs, TensorLike
@@ -50,6 +51,7 @@ class Runner(ABC):
         self.manifest, self.device = manifest, device
         self.most_rows = manifest.options.max_batch if manifest.batchable else 1
         """Of a batch that separate requests share."""
+        self.input_pool = InputPool(lambda size: np.empty(size, np.uint8))
         self.user_code = UserCode()
 
     @property

@@ -12,8 +12,6 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.images.image import Image
 from trtbuild.core.tasks.merging import merged, without_prototypes
@@ -21,10 +19,12 @@ from trtbuild.core.tasks.results import Result
 from trtbuild.runtime.batching import Batcher, Client, Job
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
-from trtbuild.runtime.tensors import Outputs, TensorLike, check_inputs, shape_and_dtype
+from trtbuild.runtime.tensors import Joined, Outputs, TensorLike, check_inputs, shape_and_dtype
 from trtbuild.runtime.threads import Threads
 
 _DECODING_THREADS = min(os.cpu_count() or 1, 8)
+_MOST_FORMS = 1024
+_UNLESS_CANCELLED = suppress(InvalidStateError)  # another thread may cancel an answer at any moment
 
 
 class Answer(Protocol):
@@ -49,6 +49,8 @@ class Session:
         self.runner, self.manifest = runner, runner.manifest
         self.queue = Batcher(functools.partial(_run_batch, runner), runner.slots, runner.most_rows)
         self._decoders = Threads(_DECODING_THREADS, "trtbuild-decode")
+        self._forms: dict[Hashable, tuple[Hashable, int]] = {}
+        """The names, shapes and types that `tensor_job` has checked, and their jobs' kind and rows."""
 
     def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
         """In order. It reads only far enough ahead to keep the GPU busy."""
@@ -111,14 +113,13 @@ class Session:
 
     def tensor_job(self, tensors: Outputs, answer: Answer, *, head: bool = False) -> Job:
         """`infer`, as a job for `queue`, where it shares a batch with others if it can. Or `infer_head`, alone."""
-        self._check(tensors)
-        manifest, rows = self.manifest, {x.shape[:1] for x in tensors.values()}
-        settle = functools.partial(_settle, answer)
-        if head or not manifest.shares_batches or len(rows) > 1:
-            alone = self.runner.infer_head if head else self.runner.infer
-            return Job(alone, tensors, self.runner.most_rows, settle, answer.cancelled)
-        kind = tuple(tensors[x.name].shape[1:] for x in manifest.inputs)
-        return Job(kind, tensors, rows.pop()[0], settle, answer.cancelled)
+        form = head, *[(name, x.shape, x.dtype) for name, x in tensors.items()]
+        if (known := self._forms.get(form)) is None:
+            self._check(tensors)
+            known = self._kind_and_rows(tensors, head)
+            if len(self._forms) < _MOST_FORMS and all(x.minimum is None for x in self.manifest.inputs):
+                self._forms[form] = known
+        return Job(known[0], tensors, known[1], functools.partial(_settle, answer), answer.cancelled)
 
     def close(self) -> None:
         """Blocks until what is waiting has run."""
@@ -159,6 +160,12 @@ class Session:
             *(Job(kind, x, len(x), next(finishes), answer.cancelled, client) for kind, x in batches)
         )
 
+    def _kind_and_rows(self, tensors: Outputs, head: bool) -> tuple[Hashable, int]:
+        runner, rows = self.runner, {x.shape[:1] for x in tensors.values()}
+        if head or not self.manifest.shares_batches or len(rows) > 1:
+            return runner.infer_head if head else runner.infer, runner.most_rows
+        return tuple(tensors[x.name].shape[1:] for x in self.manifest.inputs), rows.pop()[0]
+
     def _check(self, inputs: Mapping[str, TensorLike]) -> None:
         check_inputs(inputs, self.manifest.inputs)
         if preprocess := self.manifest.letterbox:
@@ -193,7 +200,7 @@ def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _settle(answer: Answer, outcome: Any) -> None:
-    with suppress(InvalidStateError):  # another thread may cancel it at any moment
+    with _UNLESS_CANCELLED:
         (answer.set_exception if isinstance(outcome, Exception) else answer.set_result)(outcome)
 
 
@@ -228,7 +235,7 @@ def _run_batch(runner: Runner, kind: Hashable, payloads: list[Any]) -> list[Any]
         return [runner.infer(payloads[0])]
     outputs = runner.infer(
         {
-            name: np.concatenate([*(tensors[name] for tensors in payloads), *[first[:1]] * spare])
+            name: Joined([*(tensors[name] for tensors in payloads), *[first[:1]] * spare])
             for name, first in payloads[0].items()
         }
     )

@@ -32,6 +32,21 @@ class DeviceArray:
         return {"shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": None, "version": 3}
 
 
+class Pinned(np.ndarray[Any, Any]):
+    """An array in pinned memory, which a GPU reads as it is. Its copies have this type too, and are only slower."""
+
+
+class Joined:
+    """Several requests' tensors as one batch. They are not copied until something needs them in one piece."""
+
+    def __init__(self, parts: Sequence[NDArray[Any]]) -> None:
+        self.parts, self.dtype = parts, parts[0].dtype
+        self.shape = (sum(map(len, parts)), *parts[0].shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        return np.concatenate(self.parts, dtype=dtype)
+
+
 def is_torch(tensor: TensorLike) -> bool:
     return hasattr(tensor, "detach") and hasattr(tensor, "is_cuda")
 
@@ -56,7 +71,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def shape_and_dtype(tensor: TensorLike) -> tuple[tuple[int, ...], str]:
-    if isinstance(tensor, np.ndarray):
+    if isinstance(tensor, (np.ndarray, Joined)):
         return tensor.shape, _dtype_name(tensor.dtype)
     if is_torch(tensor):
         return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")

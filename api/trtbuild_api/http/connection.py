@@ -1,132 +1,240 @@
-"""Limits on what a connection may do before and after its request is with the app. uvicorn has none of its own."""
+"""An HTTP/1.1 connection, for uvicorn's server, on llhttp's parser.
+
+uvicorn's own has no limits on what a connection may do, copies a body five times, and takes a fifth of a small
+request's time.
+"""
 
 import asyncio
+import logging
 import time
+from collections import deque
 from typing import Any, cast
+from urllib.parse import unquote
 
 import httptools
-from starlette.types import ASGIApp, Receive, Scope, Send
+import uvicorn
+from uvicorn.server import ServerState
 
 from trtbuild_api.http.errors import as_response
+from trtbuild_api.http.exchange import Exchange, Headers, response_head
 from trtbuild_api.service.problems import Problem
 from trtbuild_api.service.settings import Settings
 
-KEEP_ALIVE_SECONDS = 5
+_KEEP_ALIVE_SECONDS = 5
 _MOST_HEAD_BYTES = 1 << 20
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+# Each read is parsed before the next, so connections share these. A request's first is short, as its body may be
+# wanted elsewhere.
+_READ = memoryview(bytearray(1 << 18))
+_FIRST_READ = _READ[: 1 << 16]
+_log = logging.getLogger("trtbuild_api")
 
 
-class LimitedConnection(asyncio.Protocol):
-    """Stands in front of uvicorn's protocol, and knows it only as an `asyncio.Protocol`.
+class Connection(asyncio.BufferedProtocol):
+    """It answers requests in the order of their arrival, one at a time."""
 
-    A parser of its own tells where each request's headers end, and `counting_requests` tells when the app is at work.
-    """
-
-    running = 0
+    drained: asyncio.Event | None = None
+    """What to wait for while the client is behind with reading."""
+    _arriving: Exchange | None = None
     _requests = _head_bytes = 0
-    _is_in_head = False
+    _is_in_head = _is_broken = False
     _stalled: tuple[object, float] = (None, 0)
 
     def __init__(
-        self, protocol: type[Any], settings: Settings, app_state: dict[str, Any], **arguments: Any
+        self, settings: Settings, config: uvicorn.Config, server_state: ServerState, **_: Any
     ) -> None:
-        self._inner: asyncio.Protocol = protocol(app_state=app_state | {"connection": self}, **arguments)
-        self._settings, self._parser = settings, httptools.HttpRequestParser(self)
-        self._loop = asyncio.get_running_loop()
+        self._settings, self._config, self._server = settings, config, server_state
+        self._loop, self._parser = asyncio.get_running_loop(), httptools.HttpRequestParser(self)
+        self._exchanges: deque[Exchange] = deque()
+        self.quiet_seconds = settings.max_quiet_seconds
+
+    @property
+    def default_headers(self) -> Headers:
+        return self._server.default_headers
+
+    def read_on(self) -> None:
+        if len(self._exchanges) < 2 and not self._is_broken and not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def finish(self, exchange: Exchange) -> None:
+        """Its answer has been written."""
+        self._exchanges.popleft().is_over = True
+        exchange.wake()
+        if not exchange.keep_alive:
+            return self.transport.close()
+        if self._exchanges:
+            self._start(self._exchanges[0])
+        self.read_on()
+
+    def shutdown(self) -> None:
+        """uvicorn calls it when the server stops."""
+        if self._exchanges:
+            self._exchanges[0].keep_alive = False
+        else:
+            self.transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
         self._timer = self._loop.call_later(1, self._close_if_stalled)
-        self._inner.connection_made(cast(asyncio.Transport, _JoinedWrites(self._transport, self._loop)))
+        self._server.connections.add(cast(Any, self))
+        server, client = (
+            (transport.get_extra_info(end) or ())[:2] or None for end in ("sockname", "peername")
+        )
+        self._scope = {"type": "http", "asgi": _ASGI, "scheme": "http", "server": server, "client": client}
 
     def connection_lost(self, error: Exception | None) -> None:
         self._timer.cancel()
-        self._inner.connection_lost(error)
-        del self._inner, self._parser  # cycles, which only the garbage collector would free
+        self._server.connections.discard(cast(Any, self))
+        self.resume_writing()
+        for exchange in self._exchanges:
+            exchange.is_over = True
+            exchange.wake()
+        self._exchanges.clear()  # these are cycles, which only the garbage collector would free
+        self._arriving = None
+        del self._parser
 
     def pause_writing(self) -> None:
-        self._inner.pause_writing()
+        self.drained = asyncio.Event()
 
     def resume_writing(self) -> None:
-        self._inner.resume_writing()
+        if self.drained:
+            self.drained.set()
+            self.drained = None
 
-    def data_received(self, data: bytes) -> None:
-        self._inner.data_received(data)
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # uvicorn has dealt with it
-            return
-        self._head_bytes = self._head_bytes + len(data) if self._is_in_head else 0
-        if self._head_bytes > _MOST_HEAD_BYTES:
-            self._refuse(431, "The request's headers are over 1 MiB.")
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return (self._arriving.space or _READ) if self._arriving else _FIRST_READ
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not (exchange := self._arriving) or not exchange.space:
+            return self._parse(_READ[:nbytes])
+        exchange.filled(nbytes)
+        if not exchange.space:
+            self._parser = httptools.HttpRequestParser(self)  # the last one still waits for this body
+            self.on_message_complete()
 
     def on_message_begin(self) -> None:
-        self._is_in_head = True
+        self._is_in_head, self._is_waiting, self._url = True, False, b""
+        self._headers: Headers = []
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._is_in_head:  # and not a trailer
+            self._headers.append((name := name.lower(), value.rstrip(b" \t")))
+            if name == b"expect":
+                self._is_waiting = value.lower().startswith(b"100-continue")
 
     def on_headers_complete(self) -> None:
-        self._is_in_head = False
+        parser, self._is_in_head, self._head_bytes = self._parser, False, 0
+        if parser.should_upgrade():
+            return
+        url, version = httptools.parse_url(self._url), parser.get_http_version()
+        scope = {
+            **self._scope,
+            "http_version": version,
+            "method": parser.get_method().decode(),
+            "path": unquote(path) if "%" in (path := url.path.decode("ascii")) else path,
+            "raw_path": url.path,
+            "query_string": url.query or b"",
+            "headers": self._headers,
+        }
+        keep_alive = version != "1.0" and parser.should_keep_alive()
+        self._arriving = Exchange(self, scope, keep_alive=keep_alive, is_waiting=self._is_waiting)
+        self._exchanges.append(self._arriving)
         self._requests += 1
+        if len(self._exchanges) == 1:
+            self._start(self._arriving)
+        else:
+            self.transport.pause_reading()
+
+    def on_body(self, piece: bytes) -> None:
+        self._head_bytes = 0
+        if self._arriving:
+            self._arriving.add(piece)
+
+    def on_message_complete(self) -> None:
+        if exchange := self._arriving:
+            self._arriving, exchange.has_body = None, True
+            exchange.wake()
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        self._head_bytes += len(data)  # until a head ends or some body arrives, so that trailers count too
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._upgrade(bytes(data[upgrade.args[0] :]))
+        except httptools.HttpParserError:
+            self._refuse(400, "The request is not valid HTTP.")
+        else:
+            if self._head_bytes > _MOST_HEAD_BYTES:
+                self._refuse(431, "The request's headers are over 1 MiB.")
+
+    def _upgrade(self, rest: bytes) -> None:
+        """A WebSocket goes to uvicorn's protocol. Any other offer is ignored, so its request is parsed again."""
+        offer = dict(self._headers).get(b"upgrade", b"").lower()
+        is_socket = offer == b"websocket"
+        if not offer or (is_socket and self._exchanges):
+            return self._refuse(400, "This connection cannot change its protocol.")
+        lines = (b"%b: %b\r\n" % header for header in self._headers if is_socket or header[0] != b"upgrade")
+        request = b"%b %b HTTP/1.1\r\n%b\r\n%b" % (
+            self._parser.get_method(),
+            self._url,
+            b"".join(lines),
+            rest,
+        )
+        if not is_socket:
+            self._parser = httptools.HttpRequestParser(self)
+            return self._parse(request)
+        kind: Any = self._config.ws_protocol_class
+        protocol = kind(config=self._config, server_state=self._server, app_state={})
+        self.connection_lost(None)
+        self.transport.pause_reading()  # uvloop chooses how to read when it resumes
+        self.transport.set_protocol(protocol)
+        self.transport.resume_reading()
+        protocol.connection_made(self.transport)
+        protocol.data_received(request)
+
+    def _start(self, exchange: Exchange) -> None:
+        exchange.task = self._loop.create_task(self._answer(exchange))
+        self._server.tasks.add(exchange.task)
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            await self._config.loaded_app(exchange.scope, exchange.receive, exchange.send)
+        except Exception:
+            _log.exception("A request failed")
+        finally:
+            self._server.tasks.discard(exchange.task)
+            if not exchange.is_over:
+                self._close(500, "The server could not finish this request.")
 
     def _close_if_stalled(self) -> None:
-        """While the app reads a body, `RequestContext` keeps the time."""
-        if self._transport.get_protocol() is not self:  # it has become a WebSocket
-            return
+        """While the app reads a body, its `Exchange` keeps the time."""
         self._timer = self._loop.call_later(1, self._close_if_stalled)
-        unsent, now = self._transport.get_write_buffer_size(), time.monotonic()
-        state = None if self.running and not unsent else (self._requests, unsent)
+        unsent, now = self.transport.get_write_buffer_size(), time.monotonic()
+        state = None if self._exchanges and not unsent else (self._requests, unsent)
+        is_idle = self._requests and not (unsent or self._is_in_head or self._arriving)
         if state is None or state != self._stalled[0]:
             self._stalled = state, now
-        elif (seconds := now - self._stalled[1]) > self._settings.max_quiet_seconds:
+        elif now - self._stalled[1] > (_KEEP_ALIVE_SECONDS if is_idle else self.quiet_seconds):
             if self._is_in_head and not unsent:
                 limit = self._settings.describe("max_quiet_seconds")
-                self._refuse(408, f"The request's headers took more seconds than {limit}.")
-            elif unsent or not self._requests or seconds > KEEP_ALIVE_SECONDS:
-                self._transport.abort()
+                self._close(408, f"The request's headers took more seconds than {limit}.")
+            else:
+                self.transport.abort()
 
     def _refuse(self, status: int, detail: str) -> None:
-        answer = as_response(Problem.of(status, detail), {"Connection": "close"})
-        headers = b"".join(b"%s: %s\r\n" % header for header in answer.raw_headers)
-        self._transport.write(b"HTTP/1.1 %d \r\n%s\r\n%s" % (status, headers, answer.body))
-        self._transport.close()
-
-
-def counting_requests(app: ASGIApp) -> ASGIApp:
-    """Keeps `running` up to date in the connection of each request."""
-
-    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        connection = scope["state"].pop("connection")
-        connection.running += 1
-        try:
-            await app(scope, receive, send)
-        finally:
-            connection.running -= 1
-
-    return counted
-
-
-class _JoinedWrites:
-    """A transport that sends a small answer's head and body in one system call. uvicorn writes each alone."""
-
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._loop, self._head = transport, loop, b""
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if head := self._head:
-            self._head = b""
-            self._transport.writelines((head, data))
-        elif data[:12] == b"HTTP/1.1 200":
-            self._head = data
-            self._loop.call_soon(self._flush)  # the body may be long in coming
+        """Nothing more can be read. Whole requests that came before are answered first."""
+        if whole := [exchange for exchange in self._exchanges if exchange.has_body]:
+            whole[-1].keep_alive, self._is_broken = False, True
+            self.transport.pause_reading()
         else:
-            self._transport.write(data)
+            self._close(status, detail)
 
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if self._head and not self.is_closing():
-            self.write(b"")
+    def _close(self, status: int, detail: str) -> None:
+        current = self._exchanges[0] if self._exchanges else self._arriving
+        if not (self.transport.is_closing() or (current and current.has_begun)):
+            answer = as_response(Problem.of(status, detail), {"Connection": "close"})
+            self.transport.write(response_head(status, answer.raw_headers) + answer.body)
+        self.transport.close()

@@ -1,6 +1,5 @@
 """One HTTP request in progress: its admission, the limits on its query and its body, and its answer's status."""
 
-import asyncio
 import io
 from collections.abc import Awaitable, Sequence
 from typing import Annotated
@@ -15,7 +14,6 @@ from trtbuild import InputError
 from trtbuild.core.aliases import in_place_of
 from trtbuild.core.errors import LimitError
 from trtbuild.core.files import MIB
-from trtbuild_api.http.deadlines import Deadlines
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.problems import StalledError
 
@@ -31,19 +29,18 @@ class RequestContext:
     status = 0
     _limit: str | None = None
     _most_bytes, _received = MIB, 0
-    _has_body = _went_quiet = False
+    _has_body = False
 
     def __init__(
         self,
         service: InferenceService,
-        silences: Deadlines,
         headers: dict[bytes, bytes],
         request_id: bytes,
         receive: Receive,
         send: Send,
     ) -> None:
         self.service, self.admission, self.headers = service, service.admit(), headers
-        self._silences, self._id, self._receive, self._send = silences, request_id, receive, send
+        self._id, self._receive, self._send = request_id, receive, send
 
     def check(self, route: APIRoute, query: bytes) -> None:
         """Refuse a query parameter that the route does not take, and a body that is announced as too large."""
@@ -75,31 +72,22 @@ class RequestContext:
             message = await self.receive()
         raise ClientDisconnect
 
-    async def receive(self) -> Message:
-        if self._has_body:  # this waits for the client to leave, which may take any time
-            return await self._receive()
-        task = asyncio.current_task()
-        assert task is not None
+    async def body_into(self, buffer: memoryview) -> None:
+        """For a buffer of the Content-Length."""
+        message = await self.receive(buffer)
+        while not self._has_body:
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            message = await self.receive()
 
-        def give_up() -> None:
-            self._went_quiet = True
-            task.cancel()
-
-        self._silences.start(give_up)
-        try:
-            message = await self._receive()
-        except asyncio.CancelledError:
-            if not self._went_quiet or task.uncancel():
-                raise
+    async def receive(self, *into: memoryview) -> Message:
+        message = await self._receive(*into)
+        if "stalled" in message:
             limit = self.service.settings.describe("max_quiet_seconds")
-            raise StalledError(
-                f"The request's body stopped arriving for more seconds than {limit}."
-            ) from None
-        finally:
-            self._silences.cancel(give_up)
+            raise StalledError(f"The request's body stopped arriving for more seconds than {limit}.")
         if message["type"] == "http.request":
             self._has_body = not message.get("more_body")
-            self._received += (size := len(message.get("body", b"")))
+            self._received += (size := message.get("size") or len(message.get("body", b"")))
             if self._received > self._most_bytes:
                 raise self._too_large()
             if self._limit != UPLOAD_LIMIT:  # which goes to disk

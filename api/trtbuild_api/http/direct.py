@@ -3,6 +3,8 @@
 They need no store, so they run in whichever of the server's processes has the connection.
 """
 
+import functools
+
 from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.routing import Match, Route
@@ -14,6 +16,7 @@ from trtbuild_api.http.routes import inference, predict
 from trtbuild_api.service.inference.service import InferenceService
 
 _ENDPOINTS = (inference.infer, predict.predict, predict.decode)
+_MOST_PATH_CHARACTERS = 1024  # longer than any that names an engine
 
 
 def with_direct_routes(service: InferenceService, fallback: ASGIApp) -> ASGIApp:
@@ -24,13 +27,19 @@ def with_direct_routes(service: InferenceService, fallback: ASGIApp) -> ASGIApp:
         if isinstance(route, APIRoute) and route.endpoint in _ENDPOINTS
     ]
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    @functools.lru_cache(256)
+    def find(path: str) -> tuple[ASGIApp, Scope]:
         for route in routes:
-            match, found = route.matches(scope)
+            match, found = route.matches({"type": "http", "method": "POST", "path": path})
             if match is Match.FULL:
-                scope.update(found, route=route)
-                return await route.app(scope, receive, send)
-        await fallback(scope, receive, send)
+                return route.app, {**found, "route": route}
+        return fallback, {}
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        is_candidate = scope.get("method") == "POST" and len(scope["path"]) <= _MOST_PATH_CHARACTERS
+        chosen, found = find(scope["path"]) if is_candidate else (fallback, {})
+        scope.update(found)
+        await chosen(scope, receive, send)
 
     return app
 

@@ -11,7 +11,6 @@ from starlette.websockets import WebSocket
 from trtbuild_api.http import sockets
 from trtbuild_api.http.access import check_access
 from trtbuild_api.http.context import RequestContext
-from trtbuild_api.http.deadlines import Deadlines
 from trtbuild_api.http.errors import as_response, http_problem_for
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.service import InferenceService
@@ -24,7 +23,6 @@ _request_timer = functools.cache(observe.REQUESTS.labels)
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, service: InferenceService) -> None:
         self._app, self._service = app, service
-        self._silences = Deadlines(service.settings.max_quiet_seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -35,7 +33,7 @@ class RequestMiddleware:
         given = headers.get(b"x-request-id")
         own_id = given if given and _USABLE_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
         observe.request_id.set(own_id.decode())
-        context = scope["context"] = RequestContext(service, self._silences, headers, own_id, receive, send)
+        context = scope["context"] = RequestContext(service, headers, own_id, receive, send)
         try:
             # Browsers let any site open a WebSocket to any other.
             check_access(service, method, path, headers)

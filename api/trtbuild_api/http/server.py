@@ -14,7 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from trtbuild import DeviceError, InputError, TrtbuildError
-from trtbuild_api.http.connection import KEEP_ALIVE_SECONDS, LimitedConnection, counting_requests
+from trtbuild_api.http.connection import Connection
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.settings import Settings
 
@@ -46,14 +46,10 @@ class Server(uvicorn.Server):
     def __init__(self, process: Process, on_ready: Callable[[], None] = lambda: None) -> None:
         self._process, self._on_ready = process, on_ready
         self._settings, self._gpus = process.inference.settings, process.inference.gpus
-        app = counting_requests(process.app)
-        # The option names the protocol, and loading finds its class.
-        (plain := uvicorn.Config(app, http="httptools", log_config=None)).load()
-        limited: Any = functools.partial(LimitedConnection, plain.http_protocol_class, self._settings)
+        connection: Any = functools.partial(Connection, self._settings)
         config = uvicorn.Config(
-            app,
-            http=limited,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            process.app,
+            http=connection,
             lifespan="off",
             proxy_headers=False,
             timeout_graceful_shutdown=self._settings.drain_seconds,

@@ -17,12 +17,13 @@ from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.device.images import MOST_IDLE_BYTES, DeviceImage
 from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
 from trtbuild.runtime.device.yuv import YuvImage
+from trtbuild.runtime.input_pool import InputPool
 from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
 from trtbuild.runtime.tensorrt.calls import CapturedCall, SelectingCall
 from trtbuild.runtime.tensorrt.engine import SLOTS, Engine
 from trtbuild.runtime.tensorrt.flavors import toolkit
 from trtbuild.runtime.tensorrt.slot import ExecutionSlot
-from trtbuild.runtime.tensors import TensorLike, cuda_interface
+from trtbuild.runtime.tensors import Pinned, TensorLike, cuda_interface
 
 # A larger image is decoded on the CPU, so that a queue of them cannot fill the GPU's memory.
 _MOST_GPU_PIXELS = 25_000_000
@@ -31,6 +32,11 @@ _MOST_GPU_PIXELS = 25_000_000
 def served_batches(most: int) -> list[int]:
     """Each batch size costs a context and a CUDA graph, so shared batches are rounded up to these."""
     return sorted({most, *(2**n for n in range(most.bit_length()))})
+
+
+def _pinned(gpu: Gpu, size: int) -> Pinned:
+    with gpu.current():
+        return DriverAllocator(gpu).pinned(size).view(Pinned)
 
 
 class TensorRtRunner(Runner):
@@ -67,6 +73,7 @@ class TensorRtRunner(Runner):
         self._calls: dict[ExecutionSlot, Any] = {}
         self._jpeg, self._opening, self._closed = functools.cache(jpeg), threading.Lock(), False
         self._copies = BlockPool(DriverAllocator(gpu), MOST_IDLE_BYTES)
+        self.input_pool = InputPool(functools.partial(_pinned, gpu))
 
     @property
     def memory_bytes(self) -> int:
@@ -152,6 +159,7 @@ class TensorRtRunner(Runner):
             self.engine.close(self._calls.clear)
             self._jpeg.cache_clear()
             self._copies.clear()
+            self.input_pool.clear()
 
     def _for_tensors(self) -> Engine:
         if self.open_second is None:

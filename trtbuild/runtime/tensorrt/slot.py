@@ -20,7 +20,7 @@ from trtbuild.runtime.device.gpu import Gpu, driver
 from trtbuild.runtime.device.stream import Stream
 from trtbuild.runtime.tensorrt.contexts import ContextFactory
 from trtbuild.runtime.tensorrt.flavors import Toolkit, reasons
-from trtbuild.runtime.tensors import DeviceArray, Outputs, cuda_interface, to_host
+from trtbuild.runtime.tensors import DeviceArray, Joined, Outputs, Pinned, cuda_interface, to_host
 from trtbuild.runtime.user_code import UserCode
 
 # With `rect`, a size of 640 has 39 input shapes for each batch size. All are kept, unless they take much memory.
@@ -144,8 +144,7 @@ class ExecutionSlot:
                 if cuda_interface(tensor := inputs[name]):
                     self.stream.copy_device_array(buffer.address, tensor, f"The input {name}", self._gpu)
                 else:
-                    np.copyto(buffer.staged, to_host(tensor))
-                    self.stream.copy(buffer.address, buffer.pinned_address, buffer.staged.nbytes)
+                    self._upload(buffer, tensor.parts if isinstance(tensor, Joined) else [tensor])
             launch()
         finally:
             self.stream.synchronize()
@@ -203,6 +202,21 @@ class ExecutionSlot:
                 binding.context.set_aux_streams([stream.handle for stream in self._aux_streams])
             if not binding.context.execute_async_v3(self.stream.handle):
                 raise DeviceError(f"The engine failed to run: {reasons(errors)}")
+
+    def _upload(self, buffer: Buffer, parts: Sequence[Any]) -> None:
+        """Pinned parts go as they are. The others are first copied to the buffer's pinned twin."""
+        offset = sent = 0
+        staged = buffer.staged.reshape(-1)
+        for part in parts:
+            if isinstance(part, Pinned) and part.flags.c_contiguous:
+                self.stream.copy(buffer.address + sent, buffer.pinned_address + sent, offset - sent)
+                self.stream.copy(buffer.address + offset, part.ctypes.data, part.nbytes)
+                offset = sent = offset + part.nbytes
+            else:
+                array = to_host(part)
+                np.copyto(staged[offset // staged.itemsize :][: array.size].reshape(array.shape), array)
+                offset += array.size * staged.itemsize
+        self.stream.copy(buffer.address + sent, buffer.pinned_address + sent, offset - sent)
 
     def _bind(self, shapes: tuple[Shape, ...], memory: MemoryMeter) -> Binding:
         with self._kit.errors() as errors:

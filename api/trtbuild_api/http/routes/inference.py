@@ -5,12 +5,14 @@ import functools
 import time
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
+from starlette.types import Receive, Scope, Send
 
 from trtbuild import InputError, __version__
 from trtbuild.core.files import MIB
-from trtbuild_api.http.context import BODY_LIMIT, Inference, context_of
+from trtbuild_api.http.context import BODY_LIMIT, Inference, RequestContext, context_of
 from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import FILE, REF, JsonBytes
 from trtbuild_api.http.routes.probes import Store
@@ -18,6 +20,8 @@ from trtbuild_api.service import observe
 from trtbuild_api.service.inference.admission import Admission
 from trtbuild_api.service.inference.oip import (
     HEADER_LENGTH,
+    NO_BYTES,
+    Bytes,
     TensorMetadata,
     describe_model,
     encode_response,
@@ -29,6 +33,7 @@ from trtbuild_api.service.schemas import Engine, Health
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
 _SMALL_BYTES = 8192  # coding this much takes less than handing it to a thread
+_LARGE_BYTES, _ALIGNMENT = 12 * _SMALL_BYTES, 64
 _HEADER_LENGTH = HEADER_LENGTH.encode()
 _BYTES_PER_NUMBER = 48  # up to 24 characters, in pieces and then joined
 _CONTENT = {"application/json": {"schema": {"type": "object"}}, "application/octet-stream": {"schema": FILE}}
@@ -78,14 +83,14 @@ async def infer(request: Request) -> Response:
     service, engine = context.service, await _engine(request, context.admission)
     if context.headers.get(b"content-encoding", b"identity") != b"identity":
         raise InputError("Compressed requests are not supported. Send the body as it is.")
-    body, started = await context.body(), time.perf_counter()
-    json_bytes = json_length(body, context.headers.get(_HEADER_LENGTH))
-    if json_bytes <= _SMALL_BYTES:
-        parsed, tensors = parse_request(body, json_bytes, engine.manifest)
+    text, binary = await _read(context, engine)
+    started = time.perf_counter()
+    if len(text) <= _SMALL_BYTES:
+        parsed, tensors = parse_request(text, binary, engine.manifest)
     else:
-        context.admission.hold(4 * json_bytes)  # two characters can become eight bytes
-        parse = functools.partial(parse_request, body, json_bytes, engine.manifest)
-        parsed, tensors = await service.threads.run(parse, is_long=json_bytes > MIB)
+        context.admission.hold(4 * len(text))  # two characters can become eight bytes
+        parse = functools.partial(parse_request, text, binary, engine.manifest)
+        parsed, tensors = await service.threads.run(parse, is_long=len(text) > MIB)
     observe.DECODE.observe(time.perf_counter() - started)
 
     with WhileConnected(request):
@@ -93,19 +98,52 @@ async def infer(request: Request) -> Response:
 
     started, wanted = time.perf_counter(), parsed.wanted(outputs)
     about = describe_model(request.path_params["ref"], engine.id, device, _runtime(engine, device))
-    size = 0
+    size = binary_size = 0
     for name, is_binary in wanted.items():
-        size += 3 * outputs[name].nbytes if is_binary else _BYTES_PER_NUMBER * outputs[name].size
-    if size <= 12 * _SMALL_BYTES:
-        content, length = encode_response(about, parsed.id, wanted, outputs)
+        if is_binary:
+            binary_size += outputs[name].nbytes
+        else:
+            size += _BYTES_PER_NUMBER * outputs[name].size
+    if size + binary_size > _LARGE_BYTES:
+        context.admission.hold(size + binary_size)
+    if size <= _LARGE_BYTES:
+        text, parts = encode_response(about, parsed.id, wanted, outputs)
     else:
-        context.admission.hold(size)
         encode = functools.partial(encode_response, about, parsed.id, wanted, outputs)
-        content, length = await service.threads.run(encode, is_long=size > 4 * MIB)
+        text, parts = await service.threads.run(encode, is_long=size > 4 * MIB)
     observe.ENCODE.observe(time.perf_counter() - started)
-    if length is None:
-        return JsonBytes(content)
-    return Response(content, media_type="application/octet-stream", headers={HEADER_LENGTH: str(length)})
+    return _BinaryTensors(text, parts, binary_size) if parts else JsonBytes(text)
+
+
+async def _read(context: RequestContext, engine: Engine) -> tuple[bytes, Bytes]:
+    """The body's JSON, and its binary tensors. Large ones go from the socket to where the engine reads them."""
+    header = context.headers.get(_HEADER_LENGTH)
+    size = int(context.headers.get(b"content-length", 0)) if header else 0
+    if size > _LARGE_BYTES and (length := json_length(size, header)) <= _SMALL_BYTES:
+        start = -length % _ALIGNMENT
+        whole = (await context.service.input_buffer(engine, start + size))[start:]
+        await context.body_into(whole.data)
+        return whole[:length].tobytes(), whole[length:]
+    body = await context.body()
+    length = json_length(len(body), header)
+    return body[:length], np.frombuffer(body, np.uint8)[length:] if header else NO_BYTES
+
+
+class _BinaryTensors(Response):
+    """Large tensors are sent from where they are."""
+
+    def __init__(self, text: bytes, tensors: list[memoryview], size: int) -> None:
+        self._parts = [text, *tensors] if size > _LARGE_BYTES else [b"".join([text, *tensors])]
+        self.raw_headers = [
+            (b"content-length", b"%d" % (len(text) + size)),
+            (b"content-type", b"application/octet-stream"),
+            (_HEADER_LENGTH, b"%d" % len(text)),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for number, part in enumerate(self._parts, 1):
+            await send({"type": "http.response.body", "body": part, "more_body": number < len(self._parts)})
 
 
 @router.get("")

@@ -24,6 +24,8 @@ _FIRST_MARK = secrets.randbits(48)  # so that no number in a request is taken fo
 _BY_DTYPE = {np.dtype(name): datatype for name, datatype in DATATYPES.items()}
 _DTYPES = {name: np.dtype(name) for name in DATATYPES}
 Tensors = dict[str, NDArray[Any]]
+Bytes = NDArray[np.uint8]
+NO_BYTES = np.empty(0, np.uint8)
 
 
 class TensorParameters(BaseModel):
@@ -75,13 +77,13 @@ class TensorMetadata(BaseModel):
         return cls(name=info.name, datatype=DATATYPES[info.dtype], shape=list(info.shape))
 
 
-def json_length(body: bytes, header: bytes | None) -> int:
+def json_length(body_bytes: int, header: bytes | None) -> int:
     """How much of the body is JSON. Binary tensors follow it."""
-    if header is not None and not (header.isdigit() and len(header) < 12 and int(header) <= len(body)):
+    if header is not None and not (header.isdigit() and len(header) < 12 and int(header) <= body_bytes):
         raise InputError(
-            f"Inference-Header-Content-Length must be a number up to the body's {len(body)} bytes."
+            f"Inference-Header-Content-Length must be a number up to the body's {body_bytes} bytes."
         )
-    length = len(body) if header is None else int(header)
+    length = body_bytes if header is None else int(header)
     if length > MOST_JSON_BYTES:
         raise LimitError(
             f"The request has over {MOST_JSON_BYTES // MIB} MiB of JSON. Send the tensors as binary data."
@@ -104,8 +106,9 @@ def _validate(outline: bytes) -> InferRequest:
 _validate_once = functools.lru_cache(512)(_validate)
 
 
-def parse_request(body: bytes, offset: int, manifest: Manifest) -> tuple[InferRequest, Tensors]:
-    if not (parts := arrays.cut_out(body, offset, _FIRST_MARK, _MOST_OUTLINE_BYTES)):
+def parse_request(text: bytes, binary: Bytes, manifest: Manifest) -> tuple[InferRequest, Tensors]:
+    """The binary tensors are views of `binary`."""
+    if not (parts := arrays.cut_out(text, len(text), _FIRST_MARK, _MOST_OUTLINE_BYTES)):
         raise InputError(
             f"Not an inference request: over {_MOST_OUTLINE_BYTES // 1024} KiB of its JSON is not tensor data. "
             'Each of "inputs" is an object with "name", "shape", "datatype", and its numbers in "data".'
@@ -125,18 +128,18 @@ def parse_request(body: bytes, offset: int, manifest: Manifest) -> tuple[InferRe
                 f"{entry.name} is {entry.datatype[:20]}, and the engine takes {_BY_DTYPE[dtype]}."
             )
         if size is None:
-            flat = _from_json(entry, dtype, body, spans)
-        elif size % dtype.itemsize or offset + size > len(body):
+            flat = _from_json(entry, dtype, text, spans)
+        elif size % dtype.itemsize or size > len(binary):
             raise InputError(f"{entry.name}: binary_data_size {size} does not fit its datatype or the body.")
         else:
-            flat, offset = np.frombuffer(body, dtype, size // dtype.itemsize, offset), offset + size
+            flat, binary = binary[:size].view(dtype), binary[size:]
         if flat.size != math.prod(entry.shape) or not flat.size:
             raise InputError(
                 f"{entry.name} has {flat.size} values, which do not fill the shape {entry.shape}."
             )
         tensors[entry.name] = flat.reshape(entry.shape)
-    if offset < len(body):
-        raise InputError(f"The body has {len(body) - offset} bytes that no input's binary_data_size claims.")
+    if len(binary):
+        raise InputError(f"The body has {len(binary)} bytes that no input's binary_data_size claims.")
     return request, tensors
 
 
@@ -167,15 +170,15 @@ def _describe_output(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) ->
 
 def encode_response(
     start: bytes, request_id: str | None, wanted: dict[str, bool], outputs: Tensors
-) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if binary tensors follow it."""
+) -> tuple[bytes, list[memoryview]]:
+    """The JSON, and the binary tensors that follow it, which are not copied."""
     text = [start, b"" if request_id is None else b',"id":' + to_json(request_id), b',"outputs":[']
     binary = []
     for name, is_binary in wanted.items():
         array = outputs[name]
         text.append(_describe_output(name, array.dtype, array.shape))
         if is_binary:
-            binary.append(array.tobytes())
+            binary.append(array.ravel().view(np.uint8).data)
             text += [b',"parameters":{"binary_data_size":%d}' % array.nbytes, b"},"]
             continue
         try:
@@ -185,4 +188,4 @@ def encode_response(
                 f"{name} holds NaN or infinity, which JSON cannot carry. Ask for binary_data."
             ) from None
     text[-1] = b"}]}"
-    return b"".join(text + binary), sum(map(len, text)) if binary else None
+    return b"".join(text), binary

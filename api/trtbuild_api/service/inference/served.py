@@ -38,6 +38,7 @@ class Served:
         self._inbox, self._unsent = _Inbox(), [list[Job]() for _ in sessions]
         self._gpus, self._videos = [x.runner.gpu for x in sessions], itertools.cycle(sessions)
         runner = sessions[0].runner
+        self.input_pool = runner.input_pool  # every GPU can read any pinned memory
         to_feed_every_slot = max((runner.slots + 1) * runner.most_rows, 16) * len(sessions)
         self._ordinary = FairSemaphore(min(to_feed_every_slot, threads.most_pixels // ORDINARY_PIXELS))
         for session in sessions:

@@ -1,11 +1,15 @@
 """`InferenceService`: everything about serving that does not depend on the transport."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+import numpy as np
+
 from trtbuild import InputError, Result
+from trtbuild.core.files import MIB
 from trtbuild.core.images.decode import read_image
 from trtbuild.core.images.draw import encode_jpeg
 from trtbuild.runtime.batching import Client
@@ -18,7 +22,7 @@ from trtbuild_api.service.access import Keys
 from trtbuild_api.service.inference.admission import Admission, Capacity
 from trtbuild_api.service.inference.catalog import Catalog
 from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
-from trtbuild_api.service.inference.oip import Tensors
+from trtbuild_api.service.inference.oip import Bytes, Tensors
 from trtbuild_api.service.inference.pool import EnginePool
 from trtbuild_api.service.inference.resolver import best_for
 from trtbuild_api.service.inference.threads import ThreadPools
@@ -62,6 +66,17 @@ class InferenceService:
         if admission:
             admission.engine_name = ref if ref != engine.id else next(iter(engine.names), "(unnamed)")
         return engine
+
+    async def input_buffer(self, engine: Engine, size: int) -> Bytes:
+        """Where to receive a request's tensors, so that they reach the engine with no further copy on the host."""
+        most = sum(math.prod(x.max_shape) * np.dtype(x.dtype).itemsize for x in engine.manifest.inputs)
+        if size > most + MIB:  # it will be refused, and must not take the pool's room for good
+            return np.empty(size, np.uint8)
+        served = await self.engines.acquire(engine.id)
+        try:
+            return served.input_pool.take(size)
+        finally:
+            self.engines.release(served)
 
     async def infer(self, engine: Engine, tensors: Tensors, names: Sequence[str] = ()) -> tuple[Tensors, str]:
         """The outputs in `names` at least, or with none the engine's own, and the device that made them."""
