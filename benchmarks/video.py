@@ -34,13 +34,17 @@ _CASES = (
 )
 
 
-def write_clip(path: Path, frames: int, height: int = 720) -> Path:
-    """A slow pan over one photograph."""
+def write_clip(path: Path, frames: int, height: int = 720, grain: int = 0) -> Path:
+    """A slow pan over one photograph. `grain` is a sensor's noise in grey levels, without which it has few bits."""
     width = height * 16 // 9
     photo = cv2.resize(read_image(photos()[2]), (width + 2 * frames, height))
+    random = np.random.default_rng(0)
+    noise = random.normal(0, grain, (height, width, 1)).round().astype(np.int8).repeat(3, axis=2)
     with closing(VideoWriter(path)) as writer:
         for number in range(frames):
-            writer.write(np.ascontiguousarray(photo[:, 2 * number : 2 * number + width]), number / 30)
+            part = photo[:, 2 * number : 2 * number + width]
+            noisy = cv2.add(part, np.roll(noise, random.integers(noise.size // 3) * 3), dtype=cv2.CV_8U)
+            writer.write(np.asarray(noisy), number / 30)
     return path
 
 

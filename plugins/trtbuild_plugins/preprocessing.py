@@ -38,7 +38,9 @@ def preprocess_launch(
 
 @functools.lru_cache(64)
 def paired_rows(height: int, scaled_height: int) -> NDArray[np.intp]:
-    """The two rows that the kernel reads for each scaled row, by its own arithmetic."""
+    """The two rows that the kernel reads for each scaled row, by its own arithmetic. Or one, if it weighs all."""
+    if height % scaled_height == 0 and (step := height // scaled_height) % 2:  # as from 1080 to 360
+        return np.arange(step // 2, height, step)
     numerators = (2 * np.arange(scaled_height) + 1) * height - scaled_height
     near = np.floor(numerators.astype(np.float32) / np.float32(2 * scaled_height)).astype(np.intp)
     return np.asarray(near[:, None] + [0, 1]).clip(0, height - 1).ravel()

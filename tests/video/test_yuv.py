@@ -52,7 +52,7 @@ def test_every_orientation_size_and_window_equals_the_same_in_rgb(scaling, shift
         Preprocess(size=(24, 24), stride=1, **scaling, **FORMS["uint8"]),
         np.random.default_rng(0),
     )
-    sizes = itertools.product([(20, 30), (37, 41), (130, 23)], range(1, 9))
+    sizes = itertools.product([(20, 30), (37, 41), (72, 23), (130, 23)], range(1, 9))
     whole = [yuv_noise(YuvFormat(*x, shifts, orientation=turn), random, is_nv12=is_nv12) for x, turn in sizes]
     parts = [
         x.window(Window(1, 0, 19, x.height)).window(Window(2, n % 3, 17, x.height))

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
@@ -19,6 +19,8 @@ from trtbuild.runtime.session import Session
 from trtbuild.runtime.tracking import Tracker
 from trtbuild.runtime.video.sources import CLOSE_SECONDS, Frame, Source
 
+_MOST_FRAMES_TOGETHER, _MOST_PIXELS_TOGETHER = 32, 64_000_000
+"""Over all the sources."""
 _log = logging.getLogger("trtbuild.video")
 
 
@@ -27,13 +29,13 @@ class _Feed:
 
     def __init__(self, key: int | str, source: Source, tracker: Tracker | None, ahead: int) -> None:
         self.key, self.source, self.tracker = key, source, tracker
-        self.pending: deque[tuple[Frame, Future[list[Result]]] | BaseException | None] = deque()
+        self.pending: deque[tuple[list[Frame], Future[list[Result]]] | BaseException | None] = deque()
         """It ends in an error or `None`."""
         self._ahead, self._stopped, self._changed = ahead, False, threading.Condition()
 
-    def wait_for_room(self) -> bool:
+    def wait_for_room(self, together: int) -> bool:
         """False once stopped. A live frame would only grow old in a queue."""
-        most = 1 if self.source.is_live else self._ahead
+        most = 1 if self.source.is_live else max(self._ahead // together, 2)
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or len(self.pending) < most)
         return not self._stopped
@@ -60,6 +62,7 @@ class Streams:
         self._session, self._request, runner = session, request, session.runner
         to_fill_every_slot = (runner.slots + 1) * (1 if request.tiling else runner.most_rows)
         ahead = max(-(-to_fill_every_slot // max(len(sources), 1)), 2)
+        self._share = 1 / max(len(sources), 1) if runner.gpu and not request.tiling else 0
         self._feeds = [
             _Feed(key, source, Tracker(session.manifest) if track else None, ahead)
             for key, source in sources.items()
@@ -81,10 +84,13 @@ class Streams:
             while running:
                 feed = self._ready.get()
                 if isinstance(entry := feed.pending[0], tuple):
-                    result = self._finished(feed, *entry)
-                    item = (result, entry[0].image.pixels()) if with_frames else result
-                    with self._session.runner.user_code.running():
-                        yield item
+                    frames, results = entry[0], entry[1].result()  # a later entry may have finished first
+                    feed.make_room()
+                    for frame, result in zip(frames, results, strict=True):
+                        result = self._finished(feed, frame, result)
+                        item = (result, frame.image.pixels()) if with_frames else result
+                        with self._session.runner.user_code.running():
+                            yield item
                     continue
                 running -= 1
                 if entry is not None:
@@ -105,9 +111,7 @@ class Streams:
                 listed("Not every source was read", (f"{k!r}: {e}" for k, e in failures.items()))
             )
 
-    def _finished(self, feed: _Feed, frame: Frame, future: Future[list[Result]]) -> Result:
-        (result,) = future.result()  # a later frame may have finished first, on another slot
-        feed.make_room()
+    def _finished(self, feed: _Feed, frame: Frame, result: Result) -> Result:
         result = dataclasses.replace(
             result, source=feed.key, frame=frame.number, time=frame.time, dropped=frame.dropped
         )
@@ -117,21 +121,37 @@ class Streams:
         ending, session, client, lends = None, self._session, Client(), feed.source.lends_images
         try:
             with closing(feed.source.frames(session.runner)) as frames:
-                own = session.runner.user_code.each(frames) if lends else frames
-                while feed.wait_for_room() and (frame := next(own, None)):
-                    # An iterable may fill one buffer again and again.
-                    image = session.runner.take(
-                        frame.image, f"Frame {frame.number}", lends, lends and self._request.bgr
-                    )
-                    frame = frame._replace(image=image() if callable(image) else image)
+                groups = self._groups(feed.source, session.runner.user_code.each(frames) if lends else frames)
+                group: list[Frame] = []
+                while feed.wait_for_room(len(group) or 1) and (group := next(groups, [])):
                     future: Future[list[Result]] = Future()
-                    session.submit([frame.image], self._request, future, client)
-                    feed.pending.append((frame, future))
+                    session.submit([frame.image for frame in group], self._request, future, client)
+                    feed.pending.append((group, future))
                     future.add_done_callback(lambda _: self._ready.put(feed))
                     # An iterator that is always waiting would leave no time for a capture.
-                    if frame.number == 0 and lends:
+                    if group[0].number == 0 and lends:
                         future.exception()
         except BaseException as error:  # the caller's iterable may raise anything
             ending = error
         feed.pending.append(ending)
         self._ready.put(feed)
+
+    def _groups(self, source: Source, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
+        """A GPU takes a file's frames a batch at a time, which spares the host. No other frame waits for company."""
+        runner, lends, group = self._session.runner, source.lends_images, list[Frame]()
+        try:
+            for frame in frames:
+                # An iterable may fill one buffer again and again.
+                taken = runner.take(frame.image, f"Frame {frame.number}", lends, lends and self._request.bgr)
+                image = taken() if callable(taken) else taken
+                group.append(Frame(image, *frame[1:]))
+                most = self._share * min(
+                    _MOST_FRAMES_TOGETHER, _MOST_PIXELS_TOGETHER / (image.height * image.width)
+                )
+                if lends or source.is_live or len(group) >= min(runner.most_rows, most):
+                    yield group
+                    group = []
+        except Exception:
+            yield from filter(None, [group])
+            raise
+        yield from filter(None, [group])

@@ -9,7 +9,7 @@ struct alignas(16) Image {
   const int* weights;
   int row_step, column_step, channel_step;   // in bytes. Signed steps express every EXIF orientation.
   int height, width;
-  short paired;  // only the two rows that each scaled row is made from are there, in order
+  short paired;  // if not 0, only the 1 or 2 rows that each scaled row is made from are there, in order
   short vertical_first;
   int top, left, scaled_height, scaled_width;
   int row_taps, column_taps;  // how many weights each list has
@@ -43,7 +43,7 @@ __device__ inline void read(const Image& p, const Yuv& f, long long line, int ro
     for (int c = 0; c < 3; ++c) colour[c] = at[(long long)c * p.channel_step];
     return;
   }
-  long long chroma = (long long)((f.top + row) >> f.row_shift) * f.row_step;
+  long long chroma = (p.paired ? line : (f.top + row) >> f.row_shift) * f.row_step;
   chroma += (long long)((f.left + column) >> f.column_shift) * f.column_step;
   const int u = f.u[chroma] - 128, v = f.v[chroma] - 128, kept = f.floors ? -8192 : -1;
   const int y = ((*at - f.black) * f.luma & kept) + 4096;
@@ -69,7 +69,7 @@ __device__ inline void linear(const Image& p, const Yuv& f, int y, int x, int (&
   int sum[3] = {2, 2, 2};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    int source = i ? row.far : row.near, line = p.paired ? 2 * y + i : source, near[3], far[3];
+    int source = i ? row.far : row.near, line = p.paired ? p.paired * y + i * (p.paired - 1) : source, near[3], far[3];
     read<YUV>(p, f, line, source, column.near, near);
     read<YUV>(p, f, line, source, column.far, far);
     for (int c = 0; c < 3; ++c) {

@@ -129,15 +129,13 @@ class Staging:
             origin, *walk = image.view.window(source)
             return image.block.address + origin, weights, *walk, False, *area, *NOT_YUV
         if isinstance(image, YuvImage):
-            # The linear filter skips rows, and those of luma are not sent.
-            skips = not (image.gpu or weights) and source.height == image.format.height > 2 * to.height
-            paired = skips and image.format.orientation == 1
             self._stream.wait_for(image.written)
-            picked = paired_rows(source.height, to.height) if paired else None, None, None
-            addresses = [
-                x.address if image.gpu else self._put(x.on_host(), own)
-                for x, own in zip(image.planes, picked, strict=False)
-            ]
+            addresses, paired = [x.address for x in image.planes], 0
+            if not image.gpu:
+                is_plain = (
+                    not weights and image.format.orientation == 1 and source.height == image.format.height
+                )
+                addresses, paired = self._put_planes(image, to.height if is_plain else 0)
             (address, *steps), yuv = image.walk(source, addresses)
             return address, weights, *steps, paired, *area, *yuv
         is_bgr = isinstance(image, HostImage) and image.is_bgr
@@ -146,10 +144,21 @@ class Staging:
             pixels = pixels[source.top : source.bottom, source.left : source.right]
         height, width, _ = pixels.shape
         # The linear filter skips rows, and those are not sent.
-        paired = not weights and height > 2 * (bottom - top)
-        address = self._put(pixels, paired_rows(height, to.height) if paired else None)
+        picked = paired_rows(height, to.height) if not weights and height > 2 * to.height else None
+        address, paired = self._put(pixels, picked), 0 if picked is None else len(picked) // to.height
         steps = [3 * width, 3, -1 if is_bgr else 1]
         return address + 2 * is_bgr, weights, *steps, height, width, paired, *area, *NOT_YUV
+
+    def _put_planes(self, image: YuvImage, scaled_height: int) -> tuple[list[int], int]:
+        """Their addresses, and `paired`. With `scaled_height`, rows may be left out. Each then has its own chroma."""
+        luma, *chroma = (x.on_host() for x in image.planes)
+        picked = paired_rows(image.format.height, scaled_height) if scaled_height else None
+        if picked is None or 4 * len(picked) > 3 * len(luma):
+            return [self._put(x) for x in (luma, *chroma)], 0
+        halved = picked >> image.format.shifts[0]
+        return [self._put(luma, picked), *(self._put(x, halved) for x in chroma)], len(
+            picked
+        ) // scaled_height
 
     def _put(self, values: NDArray[np.uint8], rows: NDArray[np.intp] | None = None) -> int:
         """Stage them, or only those rows, if there is room. Returns where they will be on the device."""

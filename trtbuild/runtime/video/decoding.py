@@ -54,6 +54,8 @@ class Video:
         except InputError:
             container.close()
             raise
+        self._ticks = [float(x.time_base or 0) for x in container.streams]  # fractions are slow
+        self._tick = self._ticks[self._stream.index]
         self._step = 1 / float(self._stream.guessed_rate or 25)
         self.frame_count: int | None = self._stream.frames or None
         """As the file states or its length suggests."""
@@ -103,7 +105,7 @@ class Video:
             stamp = frame.dts if self._is_avi else frame.pts
             seconds = previous + self._step
             if stamp is not None:
-                stated = float(stamp * self._stream.time_base)
+                stated = stamp * self._tick
                 if origin is None or stated - origin < previous:  # joined recordings start their clock again
                     origin = stated - seconds
                 seconds = stated - origin
@@ -120,7 +122,7 @@ class Video:
             is_transport = self._container.format.name == "mpegts"
             for packet in self._across_joins(packets) if is_transport else packets:
                 if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                    reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+                    reached = max(reached, (stamp + (packet.duration or 0)) * self._ticks[packet.stream_index])
                 if packet.stream is not self._stream:
                     continue
                 is_corrupt = packet.is_corrupt and packet not in self._before_join
@@ -132,7 +134,7 @@ class Video:
                 last_dts = packet.dts
                 for frame in frames:
                     if last is not None and last.pts is not None and frame.pts is not None:
-                        widest_gap = max(widest_gap, frame.time - last.time)
+                        widest_gap = max(widest_gap, (frame.pts - last.pts) * self._tick)
                     damaged += frame.is_corrupt
                     if not frame.is_corrupt:
                         count, last = count + 1, frame
@@ -185,7 +187,8 @@ class Video:
         """Frames are stored out of order, so a cut can remove one that is shown before this."""
         if self._is_avi or last is None or last.pts is None or frame.pts is None:
             return frame.dts is not None  # the decoder let it go in its turn, and not for lack of data
-        return (last_dts is not None and frame.pts <= last_dts) or frame.time - last.time < 1.5 * self._step
+        is_next = (frame.pts - last.pts) * self._tick < 1.5 * self._step
+        return is_next or (last_dts is not None and frame.pts <= last_dts)
 
     def _ends_early(self, seconds: float, longest_frame: float) -> bool:
         """FFmpeg takes a cut for the end. These formats state what they should hold."""
@@ -228,8 +231,6 @@ class Video:
             frames: list[av.VideoFrame] = self._restart_at(packet) + self._decoder.decode(packet)
         except av.FFmpegError:
             return None
-        for frame in frames:
-            frame.time_base = self._stream.time_base
         return frames
 
     def _restart_at(self, packet: Any) -> list[av.VideoFrame]:
