@@ -39,7 +39,7 @@ def bare_nvdec(clip: Path, gpu: Gpu) -> None:
 def eight_streams(rounds: int, frames: int, size: int) -> Iterator[Ratio]:
     bundle = trtbuild.build(weights(), size=size, max_batch=STREAMS, verify=False)
     with tempfile.TemporaryDirectory() as folder, trtbuild.load(bundle, "cuda") as model:
-        clip, runner = write_clip(Path(folder, "clip.mp4"), frames, 1080), vars(model._session)["runner"]
+        clip, runner = write_clip(Path(folder, "clip.mp4"), frames, 1080, 5), vars(model._session)["runner"]
         with closing(VideoSource(Address.of(clip)).frames(runner)) as decoded:
             if not all(getattr(frame.image, "gpu", None) for frame in decoded):
                 raise RuntimeError("The clip was decoded on the CPU. The log says why.")

@@ -1,13 +1,14 @@
 """H.264 to detections: against Ultralytics' `predict` and `track`, and on an idle device against bare decoding."""
 
 import functools
+import itertools
 import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -143,31 +144,29 @@ def decode_only(clip: Path, threads: int) -> Iterator[object]:
         yield from container.decode(stream)
 
 
-def on_an_idle_device(rounds: int = 9, threads: int = 2, frames: int = 300) -> Iterator[Ratio]:
+def on_an_idle_device(rounds: int = 7, threads: int = 2, max_batch: int = 8) -> Iterator[Ratio]:
     """The simulated device does no work, which leaves the host's. Its NVDEC is FFmpeg's decoder on one thread."""
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRTBUILD_SELF_CHECK="off"):
-        machine: Any = Machine(folder)  # type: ignore[no-untyped-call]
-        clip = write_clip(Path(folder, "clip.mp4"), frames, 1080)
-        with (
-            plugged_in(machine),
-            trtbuild.load(trtbuild.build(weights(), verify=False, max_batch=8), "cuda") as model,
-        ):
-            for _ in zip(range(4), VideoSource(Address.of(clip)).frames(model._session.runner), strict=False):
-                pass  # NVDEC's trial, which an idle device would fail
-            machine.change(idle=True)
-            for nvdec, own_threads in (("off", threads), ("on", 1)):
-                os.environ["TRTBUILD_NVDEC"] = nvdec
-                cv2.setNumThreads(own_threads)
-                sides = (
-                    functools.partial(model.stream, clip),
-                    functools.partial(decode_only, clip, own_threads),
-                )
-                for unit, clock in (("ms", time.perf_counter), ("ms of CPU", time.process_time)):
-                    turns = [functools.partial(_milliseconds, side, clock) for side in sides]
-                    figures = medians_in_turn(*turns, rounds=rounds)
-                    yield Ratio(
-                        f"a 1080p frame with NVDEC {nvdec}, to bare decoding", unit, *figures, at_most=1.15
-                    )
+    frames = 150
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(patch.dict(os.environ, TRTBUILD_SELF_CHECK="off", TRTBUILD_NVDEC="on"))
+        machine: Any = stack.enter_context(plugged_in(Machine(folder)))  # type: ignore[no-untyped-call]
+        bundle = trtbuild.build(weights(), verify=False, max_batch=max_batch)
+        model = stack.enter_context(trtbuild.load(bundle, "cuda"))
+        # A camera's bit rate, and then hardly any: that is decoded so fast that our own work shows most.
+        clips = {write_clip(folder / f"{x}.mp4", frames, 1080, x): most for x, most in ((5, 1.15), (0, None))}
+        for clip in clips:  # NVDEC's trial, which an idle device would fail
+            list(itertools.islice(VideoSource(Address.of(clip)).frames(model._session.runner), 4))
+        machine.change(idle=True)
+        for (clip, most), (nvdec, count) in itertools.product(clips.items(), (("off", threads), ("on", 1))):
+            os.environ["TRTBUILD_NVDEC"] = nvdec
+            cv2.setNumThreads(count)
+            sides = functools.partial(model.stream, clip), functools.partial(decode_only, clip, count)
+            what = f"1080p at {clip.stat().st_size * 240e-6 / frames:.1f} Mbit/s, NVDEC {nvdec}, to bare decoding"
+            for unit, clock in (("ms", time.perf_counter), ("ms of CPU", time.process_time)):
+                turns = [functools.partial(_milliseconds, side, clock) for side in sides]
+                own, bare = medians_in_turn(*turns, rounds=rounds)
+                yield Ratio(what, unit, own, bare, at_most=most)
 
 
 def _milliseconds(frames: Callable[[], Iterable[object]], clock: Callable[[], float]) -> float:

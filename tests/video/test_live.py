@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing
 import av.logging
 import pytest
 
+import trtbuild
 from tests.support import videos
 from tests.support.rtsp import Camera, media_server
 from tests.support.server import wait_for
@@ -83,6 +84,19 @@ def test_a_slow_reader_gets_the_newest_frame_and_a_count_of_the_rest(camera):
         wait_for(lambda: source._newest and source._newest[2] > first.number + 5)
         later = next(frames)
     assert later.number > first.number + 5 and later.dropped == later.number - 1
+
+
+@pytest.mark.gpu
+def test_nvdec_decodes_a_camera_before_and_after_a_loss(bundle, camera, caplog):
+    only = camera((0, 1))
+    with trtbuild.load(bundle, "cuda") as model, closing(model.stream(only.url)) as stream:
+        results = [next(stream)]
+        only.stop()
+        wait_for(lambda: "Reconnecting" in caplog.text)
+        only.start()
+        results += itertools.islice(stream, 4)
+    assert {tuple(sorted(x.labels)) for x in results} == {(0, 1)}
+    assert "is back" in caplog.text and "decoded on the CPU" not in caplog.text
 
 
 def test_a_source_that_stays_away_ends_in_an_error(model, camera):

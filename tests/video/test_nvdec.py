@@ -154,6 +154,17 @@ def test_a_stream_equals_predict_on_its_frames(bundle, tmp_path, monkeypatch, mo
             assert_same([rows(next(tiled))], model.predict(frames[0], tile=160))
 
 
+def test_frames_that_wait_for_a_batch_are_answered_before_an_error(bundle, tmp_path):
+    path = write(tmp_path / "a.mp4", 12, options={"movflags": "faststart"}, settings={"bf": "0"})
+    with av.open(str(path)) as container:
+        cut = list(container.demux())[6].pos
+    path.write_bytes(path.read_bytes()[:cut])
+    numbers = []
+    with trtbuild.load(bundle, "cuda") as model, pytest.raises(trtbuild.InputError, match="only 6 frames"):
+        numbers.extend(x.frame for x in model.stream(path))
+    assert numbers == list(range(6))
+
+
 def test_on_a_second_gpu_no_pixel_goes_through_the_host(simulated, bundle, tmp_path, monkeypatch):
     simulated.change(gpus=["L4", "L4"])
     path, staged = write(tmp_path / "a.mp4", 8), []

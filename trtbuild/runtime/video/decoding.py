@@ -122,7 +122,9 @@ class Video:
             is_transport = self._container.format.name == "mpegts"
             for packet in self._across_joins(packets) if is_transport else packets:
                 if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                    reached = max(reached, (stamp + (packet.duration or 0)) * self._ticks[packet.stream_index])
+                    reached = max(
+                        reached, (stamp + (packet.duration or 0)) * self._ticks[packet.stream_index]
+                    )
                 if packet.stream is not self._stream:
                     continue
                 is_corrupt = packet.is_corrupt and packet not in self._before_join

@@ -18,9 +18,9 @@ import numpy as np
 from av.codec.hwaccel import HWAccel
 from av.video.frame import PictureType
 
-from trtbuild.core.errors import InputError
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.user_code import UserCode
+from trtbuild.runtime.video.addresses import RefusedError
 from trtbuild.runtime.video.frames import on_host, orientation_of, samples, yuv_format
 
 SETTING = "TRTBUILD_NVDEC"
@@ -92,7 +92,7 @@ class Nvdec:
     def _open(self) -> Any:
         cpu, codec = self._cpu, self._cpu.codec.canonical_name
         if (mode := os.environ.get(SETTING) or "on") not in ("on", "off"):
-            raise InputError(f"{SETTING} is {mode!r}. Use on or off.")
+            raise RefusedError(f"{SETTING} is {mode!r}. Use on or off.")
         if mode == "off":
             raise _Unfit(f"{SETTING} is off")
         if codec not in _CODECS:
