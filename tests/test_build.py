@@ -14,8 +14,8 @@ from tests.support.networks import network_of, read_back_model
 from trtbuild.builder.compiler import targets
 from trtbuild.builder.reference.network.record import layers_of
 from trtbuild.builder.stages import prepare
-from trtbuild.model import check_loadable
 from trtbuild.runtime.device.gpu import Gpu
+from trtbuild.runtime.tensorrt.flavors import check_loadable
 
 
 def build(**options):

@@ -12,6 +12,6 @@ _public, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    if name == "build":
-        require_full_install("trtbuild.build")
+    if name in ("build", "tune"):
+        require_full_install(f"trtbuild.{name}")
     return _public(name)

@@ -1,4 +1,5 @@
 from .builder.stages import build as build
+from .builder.tools.tune import tune as tune
 from .core.bundle.files import Bundle as Bundle
 from .core.bundle.options import BuildOptions as BuildOptions
 from .core.errors import BuildError as BuildError

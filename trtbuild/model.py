@@ -10,8 +10,7 @@ import numpy as np
 
 from trtbuild.core.aliases import explains_aliases
 from trtbuild.core.bundle.files import Bundle
-from trtbuild.core.bundle.manifest import Manifest
-from trtbuild.core.errors import DeviceError, InputError
+from trtbuild.core.errors import InputError
 from trtbuild.core.images.decode import ImageInput
 from trtbuild.core.install import require_full_install
 from trtbuild.core.tasks.results import Result
@@ -24,12 +23,10 @@ from trtbuild.runtime.runner import Runner
 from trtbuild.runtime.selfcheck.check import checked_runner
 from trtbuild.runtime.session import Session
 from trtbuild.runtime.streaming import Streams
-from trtbuild.runtime.tensorrt.flavors import INSTALL_HINTS, installed_flavors, toolkit
+from trtbuild.runtime.tensorrt.flavors import check_loadable
 from trtbuild.runtime.tensorrt.runner import TensorRtRunner
 from trtbuild.runtime.tensors import TensorLike, cuda_interface
 from trtbuild.runtime.video.sources import RECONNECT_SECONDS, sources_of
-
-_REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
 
 
 class Model:
@@ -176,18 +173,3 @@ def open_runner(
     from trtbuild.builder.reference.runner import reference_runner
 
     return reference_runner(bundle)
-
-
-def check_loadable(manifest: Manifest, gpu: Gpu) -> None:
-    """Name both sides of a mismatch: TensorRT's own message for one is a serialisation assertion."""
-    built_with = f"{manifest.flavor} {manifest.tensorrt_version}"
-    if manifest.flavor not in installed_flavors():
-        raise DeviceError(
-            f"The plan needs {built_with}, which is not installed: {INSTALL_HINTS[manifest.flavor]}. {_REBUILD}"
-        )
-    if (installed := toolkit(manifest.flavor).version) != manifest.tensorrt_version:
-        raise DeviceError(f"The plan was built with {built_with}, and {installed} is installed. {_REBUILD}")
-    if gpu.target not in manifest.targets:
-        raise DeviceError(
-            f"The plan was built for {', '.join(manifest.targets)}, and the {gpu.name} is {gpu.target}. {_REBUILD}"
-        )

@@ -8,10 +8,11 @@ from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import DeviceError
 from trtbuild.core.images.placement import padded_sizes
 from trtbuild.core.tasks import gives_results
-from trtbuild.model import check_loadable, open_runner
+from trtbuild.model import open_runner
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.device.jpeg import jpeg_decoder
 from trtbuild.runtime.session import Session
+from trtbuild.runtime.tensorrt.flavors import check_loadable
 
 _USUAL_IMAGES = ((1080, 1920), (480, 640))
 

@@ -12,6 +12,7 @@ from trtbuild.core.images.decode import read_image
 from trtbuild.core.tasks import gives_results
 from trtbuild.model import Model, open_runner
 from trtbuild.runtime.device.gpu import select_gpu
+from trtbuild.runtime.tensors import noise_for
 
 _WARM_UP_RUNS = 3
 
@@ -30,9 +31,7 @@ def time_stages(
     for info in manifest.inputs:
         batched = info.name in manifest.batched_inputs and info.shape[:1] == (-1,)
         shape = (batch, *info.opt_shape[1:]) if batched else info.opt_shape
-        inputs[info.name] = np.asarray(
-            random.random(shape) * (255 if info.dtype == "uint8" else 1), info.dtype
-        )
+        inputs[info.name] = noise_for(info, shape)
     with Model(runner := open_runner(bundle, select_gpu(device))) as model:
         infer = _time(lambda: model.infer(inputs), runs)  # first: the engine is timed on what this leaves
         seconds = {"engine": runner.time_engine([x.shape for x in inputs.values()], runs), "infer": infer}

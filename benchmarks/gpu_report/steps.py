@@ -50,6 +50,7 @@ STEPS = (
     benchmark("gpu_engine", 10, rehearses=True),
     benchmark("gpu_ultralytics", 10, rehearses=True),
     benchmark("gpu_rect", 3, rehearses=True),
+    benchmark("gpu_tune", 15, rehearses=True),
     benchmark("gpu_http", 6, rehearses=True),
     benchmark("gpu_tiles", 6, rehearses=True),
     benchmark("gpu_video", 8, rehearses=True),

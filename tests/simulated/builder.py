@@ -205,7 +205,7 @@ class RtxBuilder(Wrapper):
             chosen = map(config.get_compute_capability, range(config.num_compute_capabilities))
             capabilities = [int(each.name.removeprefix("SM")) for each in chosen] or PORTABLE
             plan = describe(network, _profiles(network, config), "rtx", capabilities)
-            plan.max_aux_streams = config.max_aux_streams
+            plan.max_aux_streams, plan.level = config.max_aux_streams, config.builder_optimization_level
             plan.allocates = not config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             plans.save(plans.path_of(State.plans, content), plan)
         return content
@@ -237,7 +237,7 @@ class Builder(RtxBuilder):
             plan = describe(network, _profiles(network, config), "tensorrt", [self._context.capability], gpu)
         except ValueError as error:
             return report(self._logger, str(error))
-        plan.max_aux_streams = config.max_aux_streams
+        plan.max_aux_streams, plan.level = config.max_aux_streams, config.builder_optimization_level
         content = (b"simulated plan " + hashlib.sha256(pickle.dumps(plan)).digest()).ljust(len(plan.network))
         plans.save(plans.path_of(State.plans, content), plan)
         return memoryview(content)

@@ -372,7 +372,7 @@ def cuEventQuery(hEvent):
 
 @offered(1)
 def cuEventElapsedTime(hStart, hEnd):
-    """The host's time for the work in between, which says nothing of a GPU's."""
+    """The host's time for the work in between, or that of the setting `pace`. Neither says anything of a GPU's."""
     start, end = Event.of(hStart), Event.of(hEnd)
     if not all(event.timed and event.stream for event in (start, end)):
         raise CudaError("INVALID_HANDLE")

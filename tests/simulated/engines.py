@@ -378,7 +378,10 @@ class _Run:
             None,
             *shape[2:],
         )
+        is_hit &= settings.wrong_with is None or settings.wrong_with in self._plan.traits
         error = settings.wrong_by if is_hit else 0
+        if settings.pace is not None:
+            self._context.clock += 0.1 * math.prod(settings.pace.get(x, 1) for x in self._plan.traits)
         for name, y in outputs.items():
             if results is None:
                 poison(memoryview(y.reshape(-1).view(np.uint8)))

@@ -55,6 +55,10 @@ class Settings:
     """If given, they do so only when their first input has this many rows."""
     wrong_at_side: int | None = None
     """Likewise, when it has this height or width."""
+    wrong_with: str | None = None
+    """Likewise, when their plan has this among its `traits`."""
+    pace: dict | None = None
+    """If given, time passes only as engines run: 100 ms each, times the factor here for each of the plan's `traits`."""
     fatal: bool = False
     """Every call on a context fails with an illegal address."""
     idle: bool = False

@@ -35,6 +35,14 @@ class Plan:
     """As the builder had it: -1 sets no limit."""
     allocates: bool = False
     """While it runs, as TensorRT-RTX does unless it was built with `REQUIRE_USER_ALLOCATION`."""
+    level: int = 3
+    """The builder's optimisation level."""
+
+    @property
+    def traits(self):
+        """Its kinds of layer and of activation, as "QUANTIZE" and "TANH", and "level 3" and "streams -1"."""
+        kinds = {x for layer in self._record.layers for x in (layer.kind, getattr(layer, "type", None))}
+        return {*kinds, f"level {self.level}", f"streams {self.max_aux_streams}"}
 
     def corner(self, index):
         return {name: self.profiles.get(name, [shape] * 3)[index] for name, (_, shape) in self.inputs.items()}

@@ -63,7 +63,7 @@ class Context(Handled):
     def __init__(self, machine, index, kind):
         super().__init__()
         self.machine, self.index, self.kind, self.capability = machine, index, kind, CAPABILITIES[kind]
-        self.used, self.error, self.streams = 0, None, []
+        self.used, self.error, self.streams, self.clock = 0, None, [], 0.0
         self.default_stream = Stream(self, blocking=True)
 
     @staticmethod
@@ -71,6 +71,9 @@ class Context(Handled):
         if not THREAD.contexts:
             raise CudaError("INVALID_CONTEXT", "no context is current")
         return THREAD.contexts[-1].healthy()
+
+    def now(self):
+        return time.perf_counter() if self.machine.settings.pace is None else self.clock
 
     def healthy(self):
         if self.error or self.machine.settings.fatal:
@@ -287,7 +290,7 @@ class Event(Handled):
         if stream.context is not self.context:
             raise CudaError("INVALID_HANDLE", "the event and the stream have different contexts")
         if not stream.capture and (self.timed or stream.blocking):
-            stream.submit(lambda: setattr(self, "time", time.perf_counter()), even_if_idle=True)
+            stream.submit(lambda: setattr(self, "time", self.context.now()), even_if_idle=True)
         self.stream, self.capture, self.mark = stream, stream.capture, stream.submitted
 
     def outside_capture(self):

@@ -1,6 +1,7 @@
 """`build`: read, calibrate, compile, verify."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from trtbuild.builder.samples import Calibration, Samples
 
 _log = logging.getLogger("trtbuild.build")
+TUNING_MINUTES = 15
 _RTX_NOTE = (
     "This plan loads only in TensorRT-RTX. For trtexec, Triton or DeepStream, build with flavor=tensorrt."
 )
@@ -74,7 +76,7 @@ def prepare(
     source = found.read(BuildOptions.parse(options, partial=found.is_rebuild), weights)
     toolchain = resolve_toolchain(source.options)
     source = source.settled(toolchain, found.manifest, calibration is not None)
-    return Prepared(source, toolchain, _samples(source, calibration, max_pixels), found.manifest)
+    return Prepared(source, toolchain, samples_for(source, calibration, max_pixels), found.manifest)
 
 
 @each_warning_once()
@@ -98,9 +100,21 @@ def build(
 
 def build_prepared(prepared: Prepared) -> Bundle:
     """The rest of a build, once its input has been read."""
-    source, toolchain, samples, old = prepared
+    source, toolchain, samples, _ = prepared
     if samples and source.needs_calibration:
         source = source.calibrated(samples)
+    bundle = build_untuned(prepared._replace(source=source))
+    if not source.options.tune:
+        return bundle
+    from trtbuild.builder.tuning import Variant, search  # imports torch
+
+    deadline = time.monotonic() + 60 * TUNING_MINUTES
+    return search(bundle, Variant.plain(bundle, source, toolchain), samples, deadline, {})
+
+
+def build_untuned(prepared: Prepared) -> Bundle:
+    """Of a source that has any scales that it needs."""
+    source, toolchain, _, _ = prepared
     signature = source.signature()  # first, because it names a shape that the model cannot take
     kit = toolchain.kit
     _log.info("Building with %s %s for %s", kit.flavor, kit.version, ", ".join(toolchain.targets))
@@ -111,7 +125,6 @@ def build_prepared(prepared: Prepared) -> Bundle:
         is_second = source.has_head_plan and source.options.nms != "kernel"
         return _compile(source, signature, toolchain, is_head=True, reports=False) if is_second else None
 
-    prepared = Prepared(source, toolchain, samples, old)
     try:
         return _attempt(prepared, signature, head)
     except _PluginError as fault:
@@ -199,7 +212,9 @@ def _network_of(source: Source, toolchain: Toolchain) -> NetworkRecord:
         return read_network(net.trt, net.definition)
 
 
-def _samples(source: Source, calibration: "Calibration | None", max_pixels: int | None) -> "Samples | None":
+def samples_for(
+    source: Source, calibration: "Calibration | None", max_pixels: int | None = None
+) -> "Samples | None":
     as_tensors, verifies = source.letterbox is None or source.graph is None, source.options.verify
     if calibration is not None and not (verifies or source.needs_calibration):
         raise InputError(
@@ -226,6 +241,10 @@ def _notes(source: Source, old: Manifest | None, patches: Patches | None) -> Ite
             f"This rebuild leaves out options of trtbuild {old.trtbuild_version} that {__version__} does not know: "
             f"{', '.join(map(ascii, old.unknown_options))}. To keep them, upgrade and rebuild the original."
         )
+        _log.warning("%s", note)
+        yield note
+    if old and old.tuning and old.tuning.kept and not source.options.tune:
+        note = "A rebuild is not tuned, so it may be slower than the original. Run `trtbuild tune`, or give tune=true."
         _log.warning("%s", note)
         yield note
     yield from source.notes

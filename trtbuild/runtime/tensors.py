@@ -107,3 +107,10 @@ def check_inputs(inputs: Mapping[str, TensorLike], expected: Sequence[TensorInfo
             problems.append(f"{info.name} must be at least {info.minimum:g}")
     if problems:
         raise InputError(listed("These tensors do not fit the engine", problems))
+
+
+def noise_for(info: TensorInfo, shape: Sequence[int]) -> NDArray[Any]:
+    """An input to time an engine on. Whole numbers but pixels are 0, since they may be indices."""
+    return np.asarray(
+        np.random.default_rng(0).random(shape) * (255 if info.dtype == "uint8" else 1), info.dtype
+    )

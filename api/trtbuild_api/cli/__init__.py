@@ -19,6 +19,7 @@ from trtbuild_api.output import plain
 
 _COMMANDS = {
     "build": "build.build",
+    "tune": "tune.tune",
     "predict": "predict.predict",
     "serve": "serve.serve",
     "worker": "cluster.worker",

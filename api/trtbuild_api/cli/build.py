@@ -11,7 +11,14 @@ from trtbuild import BuildOptions
 from trtbuild.core.bundle.files import check_destination
 from trtbuild_api.cli.flags import Weights
 from trtbuild_api.cli.progress import show_progress
-from trtbuild_api.cli.reports import note_rows, patch_rows, quantization_rows, verification_rows
+from trtbuild_api.cli.reports import (
+    note_rows,
+    patch_rows,
+    quantization_rows,
+    tuning_rows,
+    tuning_table,
+    verification_rows,
+)
 from trtbuild_api.output import say, tell
 
 _SCHEMAS = BuildOptions.model_json_schema()["properties"]
@@ -58,7 +65,9 @@ def build(
     bundle.save(output)
     manifest = bundle.manifest
     rows = *quantization_rows(manifest), *patch_rows(manifest.patches), *verification_rows(manifest)
-    for heading, text in (*rows, *note_rows(manifest)):
+    for line in tuning_table(manifest):
+        tell(line)
+    for heading, text in (*tuning_rows(manifest), *rows, *note_rows(manifest)):
         tell(f"{heading}: {text}")
     say(str(output))
 

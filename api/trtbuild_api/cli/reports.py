@@ -68,6 +68,21 @@ def quantization_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Always FP16", ", ".join(report.unsuited_layers)
 
 
+def tuning_table(manifest: Manifest) -> Iterator[str]:
+    if manifest.tuning:
+        yield f"{'Variant':<22}{'ms':>9}{'Ratio':>7}  Outcome"
+        for trial in manifest.tuning.trials:
+            figures = f"{trial.milliseconds:9.3f}{trial.ratio:7.2f}" if trial.ratio else ""
+            reason = f": {one_line(' '.join(trial.reason.split()))}" if trial.reason else ""
+            yield f"{trial.name:<22}{figures:16}  {trial.outcome}{reason}".rstrip()
+
+
+def tuning_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if report := manifest.tuning:
+        gain = f"{report.ratio:.2f} of the time before" if report.ratio < 1 else "nothing was faster"
+        yield "Tuned", f"on the {report.gpu}, with {', '.join(report.kept) or 'no variant'}: {gain}"
+
+
 def verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     report = manifest.verification
     batches = f", at batch {', '.join(map(str, report.batches))}" if report.batches else ""
@@ -112,6 +127,7 @@ def manifest_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield from _detection_rows(manifest)
     yield from quantization_rows(manifest)
     yield from patch_rows(manifest.patches)
+    yield from tuning_rows(manifest)
     for name, file in manifest.files.items():
         yield "File", f"{name}, {file.bytes / 1e6:.1f} MB"
     yield from verification_rows(manifest)

@@ -36,6 +36,8 @@ def configure(net: Network, profiles: Profiles, toolchain: Toolchain) -> Any:
         )
     if toolchain.one_stream:
         config.max_aux_streams = 0
+    for name, value in toolchain.settings.items():
+        setattr(config, name, value)
     if dynamic := {name: shapes for name, shapes in profiles.items() if len(set(shapes)) > 1}:
         profile = net.builder.create_optimization_profile()
         for name, shapes in dynamic.items():
@@ -68,6 +70,7 @@ def timing_cache(config: Any, toolchain: Toolchain) -> Iterator[None]:
         return
     # Timings hold only for the builder settings that they were taken with.
     name = f"{toolchain.kit.version}-{toolchain.targets[0]}" + "-any-model" * toolchain.suits_other_models
+    name += "".join(f"-{key}-{value}" for key, value in toolchain.settings.items())
     path = cache_dir() / "timing" / name
     cache = config.create_timing_cache(read_cached(path))
     if cache is None or not config.set_timing_cache(cache, False):

@@ -42,9 +42,9 @@ def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
         yield net
 
 
-def compile_graph(graph: Graph, toolchain: Toolchain) -> bytes:
+def compile_graph(graph: Graph, toolchain: Toolchain, reports: bool = True) -> bytes:
     with graph_network(graph, toolchain) as net:
-        return compile_network(net, {name: x.profile for name, x in graph.inputs.items()}, toolchain)
+        return compile_network(net, {name: x.profile for name, x in graph.inputs.items()}, toolchain, reports)
 
 
 def load_graph_plan(graph: Graph, plan: bytes, toolchain: Toolchain) -> Engine:
@@ -57,7 +57,7 @@ def compile_network(net: Network, profiles: Profiles, toolchain: Toolchain, repo
     """Of plans that are built together, only one `reports` its progress."""
     config = configure(net, profiles, toolchain)
     with timing_cache(config, toolchain):
-        with monitored(net, config, reports=reports):
+        with monitored(net, config, toolchain.deadline, reports=reports):
             plan = net.builder.build_serialized_network(net.definition, config)
         if plan is None:
             raise BuildError(f"TensorRT could not build the engine: {reasons(net.errors)}")

@@ -15,13 +15,13 @@ _QUIET_SECONDS = 0.1
 
 
 @contextmanager
-def monitored(net: Network, config: Any, *, reports: bool) -> Iterator[None]:
+def monitored(net: Network, config: Any, deadline: float, *, reports: bool) -> Iterator[None]:
     """Around a build. Ctrl-C ends it at its next step, and is raised here.
 
     TensorRT swallows what its callbacks raise, so the signal is only noted while it runs.
     """
     interrupted = threading.Event()
-    config.progress_monitor = net.keep(_monitor(net.trt, interrupted, reports))
+    config.progress_monitor = net.keep(_monitor(net.trt, interrupted, deadline, reports))
     takes_signal = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -37,7 +37,7 @@ def monitored(net: Network, config: Any, *, reports: bool) -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _monitor(trt: Any, interrupted: threading.Event, reports: bool) -> Any:
+def _monitor(trt: Any, interrupted: threading.Event, deadline: float, reports: bool) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
@@ -53,7 +53,7 @@ def _monitor(trt: Any, interrupted: threading.Event, reports: bool) -> Any:
             if name in self.phases:
                 self.phases[name][0] = min(step + 1, self.phases[name][1])
             self.report(name)
-            return not interrupted.is_set()
+            return not interrupted.is_set() and time.monotonic() < deadline
 
         def phase_finish(self, name: str) -> None:
             self.phases.pop(name, None)

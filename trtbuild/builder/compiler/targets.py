@@ -1,6 +1,8 @@
 """Decide which TensorRT builds the plan, and for which GPUs."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.errors import InputError
@@ -22,6 +24,10 @@ class Toolchain:
     """The targets are RTX's own default set."""
     one_stream: bool = False
     """Branches that run side by side cannot share memory, which is what patches are for."""
+    settings: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """Attributes of TensorRT's builder config, which tuning varies."""
+    deadline: float = math.inf
+    """By `time.monotonic`. A build that passes it fails at its next step."""
 
     @property
     def may_run_tf32(self) -> bool:
@@ -58,6 +64,18 @@ def _rtx_runs_on(kit: Toolkit, target: str) -> bool:
 
 
 def resolve_toolchain(options: BuildOptions) -> Toolchain:
+    if options.tune and not gpus():
+        raise InputError("Tuning times plans on a GPU, and there is none. Tune where the bundle will serve.")
+    toolchain = _for_options(options)
+    if options.tune and not toolchain.gpu:
+        raise InputError(
+            f"Tuning times plans on a GPU, and none here runs one for {', '.join(toolchain.targets)}. "
+            f"Tune where the bundle will serve, or build it for the {gpus()[0].name}."
+        )
+    return toolchain
+
+
+def _for_options(options: BuildOptions) -> Toolchain:
     toolchain = replace(_for_any_precision(options), one_stream=options.patches not in (None, (1, 1)))
     if toolchain.gpu:
         check_driver()

@@ -83,6 +83,11 @@ class GraphSource(Source):
     def _lowered(self) -> Graph:
         return self._head if self.options.nms == "kernel" else self._whole
 
+    @property
+    def served(self) -> Graph:
+        """That of the plan which `predict` runs."""
+        return self._head if self.has_head_plan else self._lowered
+
     def signature(self) -> Signature:
         return Signature(
             described_inputs(self._lowered, self.graph),

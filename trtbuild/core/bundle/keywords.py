@@ -41,3 +41,4 @@ class BuildKeywords(TypedDict, total=False):
     flavor: Literal["auto", "tensorrt", "rtx"] | None
     target: str | None
     verify: bool | None
+    tune: bool | None

@@ -112,6 +112,27 @@ class Patches(_Part):
     whole_multiply_adds: int
 
 
+class Trial(_Part):
+    """A variant that tuning tried, on top of those before it that were faster."""
+
+    name: str
+    outcome: str
+    milliseconds: float | None = None
+    """At the opt shapes."""
+    ratio: float | None = None
+    """Of its time to the present plan's, as a mean over the shapes that were timed."""
+    reason: str | None = None
+
+
+class Tuning(_Part):
+    gpu: str
+    kept: tuple[str, ...]
+    """The variants that are in the plan which `predict` runs."""
+    ratio: float
+    """Of that plan's time to the one's before this tuning."""
+    trials: tuple[Trial, ...]
+
+
 class Manifest(_Part):
     """What a bundle states about itself. Keys that a later release adds are ignored."""
 
@@ -149,6 +170,7 @@ class Manifest(_Part):
     notes: tuple[str, ...]
     quantization: Quantization | None = None
     patches: Patches | None = None
+    tuning: Tuning | None = None
     verification: Verification
     files: dict[str, StoredFile]
     """Every file but the manifest itself, by name."""

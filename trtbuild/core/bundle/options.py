@@ -215,6 +215,9 @@ class BuildOptions(BaseModel):
     verify: Annotated[bool, Rebuild.FORGETS] = Field(
         True, description="Compare with the FP32 reference, and fail if they disagree."
     )
+    tune: Annotated[bool, Rebuild.FORGETS] = Field(
+        False, description="Time variants of the plan on this GPU, and keep the fastest that verifies."
+    )
 
     @model_validator(mode="after")
     def _check_together(self, info: ValidationInfo) -> Self:
@@ -225,6 +228,8 @@ class BuildOptions(BaseModel):
             raise ValueError("patch_layers needs patches, such as patches=2x2")
         if self.nms == "efficient" and self.plugins == "off":
             raise ValueError("nms=efficient is a plugin, which plugins=off forbids: use nms=native")
+        if self.tune and not self.verify:
+            raise ValueError("tune keeps only what verifies, and verify is off: leave out one of the two")
         if "," in self.target:
             raise ValueError("a bundle has one target. Build once for each, or ask the service for several")
         if not re.fullmatch(r"auto|current|portable|sm[0-9]{2,3}", self.target):

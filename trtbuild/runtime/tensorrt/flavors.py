@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import trtbuild_plugins
+from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.options import Flavor
-from trtbuild.core.errors import BuildError
+from trtbuild.core.errors import BuildError, DeviceError
 from trtbuild.runtime.device.gpu import Gpu
 
 _MODULES: dict[Flavor, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
@@ -22,6 +23,7 @@ INSTALL_HINTS = {
     "rtx": "pip install 'tensorrt-rtx>=1.6,<2' (for CUDA 12, tensorrt-rtx-cu12; x86-64 Linux and Windows only)",
 }
 _OLDEST: dict[Flavor, tuple[int, int]] = {"tensorrt": (10, 8), "rtx": (1, 6)}  # 10.8 brought add_cumulative
+_REBUILD = "Rebuild it on this machine with `trtbuild build BUNDLE -o NEW`, or use device=cpu."
 WORKSPACE_VARIABLE = "TRTBUILD_BUILD_WORKSPACE_MB"
 _JETPACK_MARK = Path("/etc/nv_tegra_release")
 _log = logging.getLogger("trtbuild.tensorrt")
@@ -133,3 +135,18 @@ def reasons(messages: list[str]) -> str:
     if any("workspace" in cause.lower() for cause in causes):
         return f"{text} Raise {WORKSPACE_VARIABLE}, or lower max_batch or the input size."
     return text
+
+
+def check_loadable(manifest: Manifest, gpu: Gpu) -> None:
+    """Name both sides of a mismatch: TensorRT's own message for one is a serialisation assertion."""
+    built_with = f"{manifest.flavor} {manifest.tensorrt_version}"
+    if manifest.flavor not in installed_flavors():
+        raise DeviceError(
+            f"The plan needs {built_with}, which is not installed: {INSTALL_HINTS[manifest.flavor]}. {_REBUILD}"
+        )
+    if (installed := toolkit(manifest.flavor).version) != manifest.tensorrt_version:
+        raise DeviceError(f"The plan was built with {built_with}, and {installed} is installed. {_REBUILD}")
+    if gpu.target not in manifest.targets:
+        raise DeviceError(
+            f"The plan was built for {', '.join(manifest.targets)}, and the {gpu.name} is {gpu.target}. {_REBUILD}"
+        )

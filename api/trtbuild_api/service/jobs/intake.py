@@ -156,6 +156,8 @@ class Intake:
         self, build_id: str, job: JobFolder, options: dict[str, Any], capability: Capability
     ) -> bool:
         """Raise what a build would raise for its input. False leaves that check to the worker."""
+        if self._settings.broker_url and options.get("tune"):  # only the worker knows if it has a GPU
+            return False
         if self._settings.broker_url and not await asyncio.to_thread(_can_build_here, capability):
             # Only the worker has that toolchain. RTX stands in for it, except where the parser decides.
             if not await asyncio.to_thread(_rtx_can_check, job.uploads("model")[0]):
