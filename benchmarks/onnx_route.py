@@ -23,6 +23,8 @@ def build_plan(onnx: Path, trt: Any, logger: Any, *, for_this_gpu: bool = False)
     if not parser.parse_from_file(str(onnx)):
         sys.exit(f"The parser refused {onnx}: {parser.get_error(0)}")
     config = builder.create_builder_config()
+    if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):  # as ours, so that a CUDA graph can hold it
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if for_this_gpu and hasattr(trt, "ComputeCapability"):
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
