@@ -82,7 +82,8 @@ def test_network_read_back_returns_ultralytics_detections(
 def test_engine_returns_the_references_detections(name, options, data, coco, thorough):
     images, checks = coco, {"calibration": coco[:2]}
     if not thorough:
-        images, checks = coco[9:11], {"verify": False, "size": 320}
+        # One tie that FP16 breaks the other way leaves two unmatched, so a share of 1% needs 100 on each side.
+        images, checks = coco[:20], {"verify": False, "size": 320}
     bundle = trtbuild.build(data / "weights" / name, **checks, **options)
     with trtbuild.load(bundle, "cuda") as engine, trtbuild.load(bundle, "cpu") as reference:
         found, expected = (list(map(rows, model.predict(images))) for model in (engine, reference))

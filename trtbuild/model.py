@@ -20,6 +20,7 @@ from trtbuild.runtime.device.jpeg import JpegDecoder, jpeg_decoder
 from trtbuild.runtime.onnx import require_onnx
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.runner import Runner
+from trtbuild.runtime.secondary import Secondary
 from trtbuild.runtime.selfcheck.check import checked_runner
 from trtbuild.runtime.session import Session
 from trtbuild.runtime.streaming import Streams
@@ -53,12 +54,15 @@ class Model:
         tile: Any = None,
         overlap: float | None = None,
         channels: Literal["rgb", "bgr"] = "rgb",
+        secondary: "Model | None" = None,
+        secondary_classes: Iterable[int | str] | int | str | None = None,
     ) -> list[Result]:
         """One result for each image: a path, a file's bytes, or an array on the host or the GPU.
 
         `channels` is the order in arrays: OpenCV's are `bgr`.
         `size` is for dynamic engines. The thresholds default to the built ones. `classes` are names or labels.
         `tile` also runs each image as tiles of that size, which repeat the share `overlap` (0.2) of each other.
+        `secondary` is a model to run on the crop of each detection, or of those in `secondary_classes`.
         """
         is_usual = (
             size is conf is iou is max_det is classes is agnostic is multi_label is tile is overlap is None
@@ -69,6 +73,8 @@ class Model:
             wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "classes": classes}
             wanted |= {"agnostic": agnostic, "multi_label": multi_label}
             request = Request.of(self.manifest, size, tile, overlap, channels, **wanted)
+        if secondary is not None or secondary_classes is not None:
+            request = self._with_secondary(request, secondary, secondary_classes)
         return self._open_session().predict(_each(images), request)
 
     @explains_aliases
@@ -89,6 +95,8 @@ class Model:
         tile: Any = None,
         overlap: float | None = None,
         channels: Literal["rgb", "bgr"] = "rgb",
+        secondary: "Model | None" = None,
+        secondary_classes: Iterable[int | str] | int | str | None = None,
     ) -> Generator[Any, None, None]:
         """A `Result` for each frame of a video file, a URL, a camera's number or an iterable of images.
 
@@ -101,6 +109,7 @@ class Model:
             self._open_session(),
             Request.of(self.manifest, size, tile, overlap, channels, **wanted),
         )
+        request = self._with_secondary(request, secondary, secondary_classes)
         return Streams(session, request, sources_of(source, reconnect), track=track).results(with_frames)
 
     def infer(self, inputs: Mapping[str, TensorLike], *, on_device: bool = False) -> dict[str, Any]:
@@ -124,6 +133,12 @@ class Model:
     @functools.cached_property
     def _usual_request(self) -> Request:
         return Request.of(self.manifest)
+
+    def _with_secondary(self, request: Request, model: "Model | None", classes: Any) -> Request:
+        if not isinstance(model, Model | None):
+            raise InputError(f"secondary is a {type(model).__name__}. Give a model from trtbuild.load.")
+        sessions = [model._open_session()] if model else []
+        return request._replace(secondary=Secondary.of(self.manifest, sessions, classes))
 
     def _open_session(self) -> Session:
         if self._closed:

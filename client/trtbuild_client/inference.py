@@ -26,6 +26,8 @@ class Thresholds(TypedDict, total=False):
     classes: Iterable[int | str] | int | str | None
     agnostic: bool | None
     size: Size | None
+    secondary: str | None
+    secondary_classes: Iterable[int | str] | int | str | None
 
 
 class FrameOptions(Thresholds, total=False):
@@ -57,7 +59,8 @@ class Inference(Calls):
             Prediction, "POST", path, query=query, files=parts, repeatable=True
         )
         with understanding():
-            return [Result.from_dict(x, answer.engine_id, answer.device) for x in answer.results]
+            about, second = (answer.engine_id, answer.device), answer.secondary_id or ""
+            return [Result.from_dict(x, *about, secondary_id=second) for x in answer.results]
 
     async def infer(
         self, ref: str, inputs: Mapping[str, ArrayLike], *, outputs: str | Iterable[str] = ()
@@ -121,8 +124,9 @@ def _query(given: dict[str, Any]) -> dict[str, Any]:
     for name in ("size", "tile"):
         if isinstance(sides := given.get(name), tuple | list):
             given[name] = "x".join(map(str, sides))
-    if isinstance(classes := given.get("classes"), Iterable) and not isinstance(classes, str):
-        given["classes"] = list(map(str, classes))
-        if not given["classes"]:  # a query cannot tell that from None
-            raise ValueError("classes is empty, so nothing would be kept. Give None to keep every class.")
+    for name in ("classes", "secondary_classes"):
+        if isinstance(classes := given.get(name), Iterable) and not isinstance(classes, str):
+            given[name] = list(map(str, classes))
+            if not given[name]:  # a query cannot tell that from None
+                raise ValueError(f"{name} is empty, so nothing would be kept. Give None to keep every class.")
     return given

@@ -30,9 +30,15 @@ class Result(BaseResult):
 
     @classmethod
     def from_dict(
-        cls, record: Mapping[str, Any], engine_id: str = "", device: str = "unknown", *, tracked: bool = False
+        cls,
+        record: Mapping[str, Any],
+        engine_id: str = "",
+        device: str = "unknown",
+        *,
+        tracked: bool = False,
+        secondary_id: str = "",
     ) -> Self:
-        fields = fields_of(record)
+        fields = fields_of(record, lambda x: cls.from_dict(x, secondary_id, device))
         if tracked:  # JSON with no rows cannot say so
             fields.setdefault("track_ids", np.empty(0, np.int64))
         return cls(engine_id=engine_id, device=device, _record=record, **fields)

@@ -58,8 +58,11 @@ def test_photos_give_ultralytics_detections_in_one_graph(flavor, requests, data,
     if machine:
         work = after - before
         assert (work["JPEG decodes"], before["engines held"]) == (len(requests), 1)
-        assert work["cuGraphLaunch"] == work["engine runs"] == batches < rows
-        assert work["cuLaunchKernel"] == work["cuMemcpyAsync"] == work["execute_async_v3"] == 0
+        assert work["cuGraphLaunch"] == batches < rows
+        # A shape's first batch runs the engine once to set it up, and captures it with four kernels.
+        shapes = work["cuStreamBeginCapture"]
+        assert (work["engine runs"], work["execute_async_v3"]) == (batches + shapes, 2 * shapes)
+        assert (work["cuLaunchKernel"], work["cuMemcpyAsync"]) == (4 * shapes, 0)
         assert work["bytes host to device"] == work["bytes device to host"] == work["legacy stream uses"] == 0
 
     total = unmatched = 0

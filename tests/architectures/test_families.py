@@ -14,6 +14,7 @@ from tests.support import families
 from tests.support.detections import rows
 from tests.support.families import assert_close, create, expected_outputs, read, run_both
 from tests.support.networks import network_of, read_back_model, run_reference
+from tests.support.oracle import assert_results_match, oracle_results
 from trtbuild.builder.passes.pipeline import for_tensorrt
 from trtbuild.builder.stages import prepare
 
@@ -186,3 +187,13 @@ def test_anchor_based_yolov5_has_its_own_packages_thresholds(data):
         data / "weights/yolov5s-anchors-2class.pt", None, None, {"verify": False}
     ).source.options
     assert (options.conf, options.iou, options.max_det, options.agnostic) == (0.25, 0.45, 1000, False)
+
+
+@pytest.mark.parametrize("name", ["yoloe-11", "yolov10n", "yolo12", "yolov8-world"])
+def test_a_familys_default_answer_is_its_own_tools(name, ultralytics, tmp_path):
+    torch.save({"model": create(name), "train_args": {"imgsz": 128}}, path := tmp_path / "a.pt")
+    wide = np.ascontiguousarray((BATCH[0] * 255).byte().permute(1, 2, 0).numpy()[:60, :128])
+    bundle = trtbuild.build(path, precision="fp32", verify=False)
+    assert (bundle.manifest.options.rect, bundle.manifest.options.agnostic) == (True, name == "yoloe-11")
+    assert_results_match(trtbuild.load(bundle, "cpu").predict(wide), oracle_results(path, [wide]))
+    assert trtbuild.build(bundle, verify=False).manifest.options == bundle.manifest.options

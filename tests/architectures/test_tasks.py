@@ -40,7 +40,6 @@ def test_checkpoints_and_state_dicts_match_ultralytics(name, checkpoint):
     with read_back_model(bundle) as model:
         assert_results_match(model.predict(PICTURES), expected)
     model = torch.load(path, weights_only=False)["model"]
-    model.end2end = name.startswith("yolo26")  # fusing keeps only the branches in use
     for weights in (model.state_dict(), model.fuse(verbose=False).state_dict()):
         bare = trtbuild.build(weights, verify=False, **FP32)
         assert bare.manifest.options.family.startswith(name.partition("n")[0])
@@ -50,9 +49,9 @@ def test_checkpoints_and_state_dicts_match_ultralytics(name, checkpoint):
 @pytest.mark.parametrize(
     "name, options, theirs",
     [
-        ("yolo26n-pose", {"head": "one2many"}, {"nms": None}),
-        ("yolo26n", {"agnostic": True}, {"agnostic_nms": True}),
-        ("yolo26n", {"max_det": 3, "max_candidates": 50}, {"max_det": 3}),
+        *((f"yolo26n-{task}", {"head": "one2one"}, {"nms": False}) for task in ("seg", "pose", "obb")),
+        ("yolo26n", {"head": "one2one", "agnostic": True}, {"nms": False, "agnostic_nms": True}),
+        ("yolo26n", {"head": "one2one", "max_det": 3, "max_candidates": 50}, {"nms": False, "max_det": 3}),
         ("yolov8n-obb", {"iou": 0.3, "agnostic": True}, {"iou": 0.3, "agnostic_nms": True}),
     ],
     ids=str,
@@ -63,6 +62,15 @@ def test_options_mean_what_they_do_in_ultralytics(name, options, theirs, checkpo
     with read_back_model(bundle) as model:
         assert_results_match(model.predict(PICTURES), expected)
     assert_results_match(predictions(bundle), expected)
+
+
+def test_weights_that_were_fused_to_the_one_to_one_head_build_with_it(checkpoint):
+    model = torch.load(checkpoint("yolo26n"), weights_only=False)["model"]
+    model.end2end = True  # fusing keeps only the branches in use
+    bundle = trtbuild.build(model.fuse(verbose=False).state_dict(), verify=False, **FP32)
+    assert_results_match(
+        predictions(bundle), oracle_results(checkpoint("yolo26n"), PICTURES, imgsz=SIZE, nms=False)
+    )
 
 
 def test_keypoints_without_scores(ultralytics, tmp_path):
@@ -131,8 +139,8 @@ def test_a_classifiers_own_normalisation_is_built_in(ultralytics, tmp_path):
     "name, options, message",
     [
         ("yolov8n-cls", {"conf": 0.5, "agnostic": True}, "conf, agnostic: only for detectors"),
-        ("yolo26n", {"iou": 0.5}, "has no NMS. head=one2many has"),
-        ("yolo26n", {"nms": "efficient"}, "needs no NMS"),
+        ("yolo26n", {"head": "one2one", "iou": 0.5}, "has no NMS. head=one2many has"),
+        ("yolo26n", {"head": "one2one", "nms": "efficient"}, "needs no NMS"),
         ("yolov8n-pose", {"nms": "efficient"}, "cannot carry keypoints"),
         ("yolov8n-pose", {"head": "one2one"}, "has no one2one branches"),
     ],
@@ -146,9 +154,9 @@ def test_an_option_that_cannot_apply_is_refused(name, options, message, checkpoi
     "name, lost",
     [
         ("yolo26n-seg", "model.23.proto.upsample.weight"),
-        ("yolo26n-pose", "model.23.one2one_cv4_kpts.1.bias"),
+        ("yolo26n-pose", "model.23.cv4_kpts.1.bias"),
         ("yolo26n", "model.10.m.0.attn.qkv.conv.weight"),
-        ("yolo26n", "model.23.one2one_cv3.0.0.0.conv.weight"),
+        ("yolo26n", "model.23.cv3.0.0.0.conv.weight"),
         ("yolo11n-cls", "model.10.linear.weight"),
     ],
 )

@@ -114,7 +114,7 @@ def expected_outputs(model, batch):
         boxes, logits, *_ = model(batch)[1]
         boxes = boxes[0] * torch.tensor(batch.shape[:1:-1]).repeat(2)
         return {"bboxes": _corners(boxes).numpy(), "scores": logits[0].sigmoid().numpy()}
-    head.end2end = getattr(head, "one2one_cv2", None) is not None
+    head.end2end = getattr(head, "cv2", 1) is None  # as its own `predict` chooses
     head.postprocess = lambda rows: rows.mT
     rows, outputs = model(batch)[0], {}
     del head.postprocess

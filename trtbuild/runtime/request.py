@@ -1,7 +1,7 @@
 """What a caller wants done with each of its images."""
 
 import functools
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.notation import parse_size
@@ -13,6 +13,9 @@ from trtbuild.core.images.tiles import Tiling
 from trtbuild.core.tasks import gives_results, task_for
 from trtbuild.core.tasks.thresholds import Thresholds
 
+if TYPE_CHECKING:
+    from trtbuild.runtime.secondary import Secondary
+
 
 class Request(NamedTuple):
     preprocess: Preprocess
@@ -21,6 +24,7 @@ class Request(NamedTuple):
     rect: bool
     bgr: bool
     """The order of the channels in its arrays."""
+    secondary: "Secondary | None" = None
 
     def place(self, image: Image) -> tuple[Preprocess, Placement]:
         """The input that this image gets, whatever shares its batch, and where it lies in it."""

@@ -1,6 +1,6 @@
 """The only scheduler. Images, tiles, frames and tensors are decoded, queued, batched and run here.
 
-images ─ decode ─ cut into tiles ─ queue ─ batch ─ runner ─ merge tiles ─ results
+images ─ decode ─ cut into tiles ─ queue ─ batch ─ runner ─ merge tiles ─ a secondary model's session ─ results
 """
 
 import functools
@@ -19,8 +19,10 @@ from trtbuild.core.tasks.results import Result
 from trtbuild.runtime.batching import Batcher, Client, Job
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
+from trtbuild.runtime.secondary import Secondary
 from trtbuild.runtime.tensors import Joined, Outputs, TensorLike, check_inputs, shape_and_dtype
 from trtbuild.runtime.threads import Threads
+from trtbuild.runtime.user_code import UserCode, each
 
 _DECODING_THREADS = min(os.cpu_count() or 1, 8)
 _MOST_FORMS = 1024
@@ -55,8 +57,9 @@ class Session:
     def predict(self, sources: Iterable[Any], request: Request) -> list[Result]:
         """In order. It reads only far enough ahead to keep the GPU busy."""
         runner, size = self.runner, 1 if request.tiling else self.manifest.options.max_batch
+        is_plain = not (request.tiling or request.secondary)
         groups: Iterable[Sequence[PendingImage]]
-        if isinstance(sources, (list, tuple)) and 0 < len(sources) <= size and not request.tiling:
+        if isinstance(sources, (list, tuple)) and 0 < len(sources) <= size and is_plain:
             groups = [
                 images := [runner.take(x, f"Image {i}", False, request.bgr) for i, x in enumerate(sources)]
             ]
@@ -66,10 +69,10 @@ class Session:
                     return runner.predict(batches[0].jobs, batches[0].preprocess, len(images))
         else:  # an iterator may fill one buffer again and again, and is read before the last image has run
             lends = not isinstance(sources, (list, tuple))
-            sources = runner.user_code.each(sources) if lends else sources
+            sources = each(self.user_code(request), sources) if lends else sources
             taken = (runner.take(x, f"Image {i}", lends, request.bgr) for i, x in enumerate(sources))
             groups = iter(lambda: list(itertools.islice(taken, size)), [])
-        if runner.slots == 1:
+        if runner.slots == 1 and not request.secondary:
             return [result for group in groups for result in self._run_here(group, request)]
         ahead = runner.slots + (0 if request.tiling else _DECODING_THREADS // size)
         results: list[Result] = []
@@ -102,10 +105,14 @@ class Session:
             len(images), answer, functools.partial(self._enqueue, request, answer, client, start)
         )
         for index, image in enumerate(images):
-            if callable(image) or request.tiling:  # an image to tile is uploaded first
+            if callable(image) or request.tiling or request.secondary:  # an image to cut up is uploaded first
                 start(functools.partial(decoded.put, index, _decoded, image))
             else:
                 decoded.put(index, _decoded, image)
+
+    def user_code(self, request: Request) -> list[UserCode]:
+        others = request.secondary.sessions if request.secondary else ()
+        return [session.runner.user_code for session in (self, *others)]
 
     def infer(self, inputs: Mapping[str, TensorLike], on_device: bool = False) -> dict[str, Any]:
         self._check(inputs)
@@ -153,6 +160,10 @@ class Session:
         def join_elsewhere(parts: list[list[Result]]) -> None:  # merging tiles would hold up the next batch
             start(functools.partial(join, parts))
 
+        if secondary := request.secondary:
+            images = list(map(self.runner.share, images))
+            then = functools.partial(self._run_secondary, secondary, images, answer, client)
+            answer = _Then(answer, lambda results: self._decoders.start(functools.partial(then, results)))
         batches = self._batches(images, request)
         done = _Gather(len(batches), answer, join_elsewhere if request.tiling else join)
         finishes = (functools.partial(done.put, index, _kept, request) for index in itertools.count())
@@ -166,12 +177,43 @@ class Session:
             return runner.infer_head if head else runner.infer, runner.most_rows
         return tuple(tensors[x.name].shape[1:] for x in self.manifest.inputs), rows.pop()[0]
 
+    def _run_secondary(
+        self,
+        secondary: Secondary,
+        images: list[Image],
+        answer: Answer,
+        client: Client | None,
+        results: list[Result],
+    ) -> None:
+        """The crops of all these images are queued together, so they fill the secondary model's batches."""
+
+        def finish(of_crops: list[Result]) -> None:
+            _settle(answer, secondary.attached(results, of_crops))
+
+        try:
+            if crops := [
+                crop for pair in zip(results, images, strict=True) for crop in secondary.crops(*pair)
+            ]:
+                session = secondary.session_beside(self.runner.device)
+                session._enqueue(secondary.request, _Then(answer, finish), client, None, crops)
+            else:
+                finish([])
+        except Exception as error:
+            _settle(answer, error)
+
     def _check(self, inputs: Mapping[str, TensorLike]) -> None:
         check_inputs(inputs, self.manifest.inputs)
         if preprocess := self.manifest.letterbox:
             _, first, second, third = shape_and_dtype(inputs[self.manifest.inputs[0].name])[0]
             size = (second, third) if preprocess.layout == "NCHW" else (first, second)
             check_multiple("images", size, preprocess.stride)
+
+
+class _Then:
+    """An `Answer` whose result goes to `then`. Errors and cancelling are `answer`'s."""
+
+    def __init__(self, answer: Answer, then: Callable[[Any], None]) -> None:
+        self.cancelled, self.set_exception, self.set_result = answer.cancelled, answer.set_exception, then
 
 
 class _Gather:

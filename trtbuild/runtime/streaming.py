@@ -13,6 +13,7 @@ from typing import Any
 
 from trtbuild.core.errors import InputError, TrtbuildError, listed
 from trtbuild.core.tasks.results import Result
+from trtbuild.runtime import user_code
 from trtbuild.runtime.batching import Client
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.session import Session
@@ -60,6 +61,7 @@ class Streams:
         self, session: Session, request: Request, sources: Mapping[int | str, Source], *, track: bool
     ) -> None:
         self._session, self._request, runner = session, request, session.runner
+        self._models = session.user_code(request)
         to_fill_every_slot = (runner.slots + 1) * (1 if request.tiling else runner.most_rows)
         ahead = max(-(-to_fill_every_slot // max(len(sources), 1)), 2)
         self._share = 1 / max(len(sources), 1) if runner.gpu and not request.tiling else 0
@@ -89,7 +91,7 @@ class Streams:
                     for frame, result in zip(frames, results, strict=True):
                         result = self._finished(feed, frame, result)
                         item = (result, frame.image.pixels()) if with_frames else result
-                        with self._session.runner.user_code.running():
+                        with user_code.running(self._models):
                             yield item
                     continue
                 running -= 1
@@ -121,7 +123,7 @@ class Streams:
         ending, session, client, lends = None, self._session, Client(), feed.source.lends_images
         try:
             with closing(feed.source.frames(session.runner)) as frames:
-                groups = self._groups(feed.source, session.runner.user_code.each(frames) if lends else frames)
+                groups = self._groups(feed.source, user_code.each(self._models, frames) if lends else frames)
                 group: list[Frame] = []
                 while feed.wait_for_room(len(group) or 1) and (group := next(groups, [])):
                     future: Future[list[Result]] = Future()

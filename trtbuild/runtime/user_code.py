@@ -4,8 +4,8 @@ That code may wait for the whole device, as `torch.cuda.synchronize` does, and d
 """
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -28,19 +28,29 @@ class UserCode:
         finally:
             self._threads.remove(thread)
 
-    def each(self, items: Iterable[_T]) -> Iterator[_T]:
-        """`items`, of which each is made inside `running`."""
-        iterator = iter(items)
-        while True:
-            with self.running():
-                try:
-                    item = next(iterator)
-                except StopIteration:
-                    return
-            yield item
-
     @contextmanager
     def held_back(self) -> Iterator[bool]:
         """Gives whether none runs on another thread. If so, none starts until the block ends."""
         with self._lock:
             yield set(self._threads) <= {threading.get_ident()}
+
+
+@contextmanager
+def running(models: Sequence[UserCode]) -> Iterator[None]:
+    """`UserCode.running`, for each of the models that work on one request."""
+    with ExitStack() as stack:
+        for model in models:
+            stack.enter_context(model.running())
+        yield
+
+
+def each(models: Sequence[UserCode], items: Iterable[_T]) -> Iterator[_T]:
+    """A user's `items`, of which each is made inside `running`."""
+    iterator = iter(items)
+    while True:
+        with running(models):
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+        yield item

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,6 +47,12 @@ def predict(
     agnostic: flags.Agnostic = None,
     tile: flags.Tile = None,
     overlap: flags.Overlap = None,
+    secondary: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="Run this on each detection's crop.")
+    ] = None,
+    secondary_classes: Annotated[
+        list[str] | None, typer.Option(help="Only on these names or labels.")
+    ] = None,
 ) -> None:
     """Run a bundle on images, videos or cameras.
 
@@ -74,7 +81,10 @@ def predict(
         )
     if track and not videos:
         raise trtbuild.InputError("--track is for videos, URLs and cameras. Leave it out for images.")
-    with trtbuild.load(bundle, device) as model:
+    with (
+        trtbuild.load(bundle, device) as model,
+        trtbuild.load(secondary, device) if secondary else nullcontext() as second,
+    ):
         manifest, succeeded = model.manifest, True
         if wants_boxes and not task_for(manifest).has_boxes:
             raise trtbuild.InputError(
@@ -83,6 +93,10 @@ def predict(
         wanted: dict[str, Any] = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
         wanted |= {"size": size, "classes": _classes(classes, manifest.names) if classes else None}
         wanted |= {} if tile is None and overlap is None else {"tile": tile, "overlap": overlap}
+        wanted |= {
+            "secondary": second,
+            "secondary_classes": secondary_classes and _classes(secondary_classes, manifest.names),
+        }
         labels = YoloLabels(save_yolo, dict(paths), manifest.names) if save_yolo else None
         coco = CocoFile(save_coco, dict(paths), manifest.names) if save_coco else None
         jpegs, records = Jpegs([path for path, _ in paths]), []
@@ -151,4 +165,8 @@ def _print(path: Path, result: "trtbuild.Result", task: Task) -> None:
     say(f"{one_line(path)}: {len(result)} detection(s)")
     for index, row in enumerate(rows):
         turn = "" if result.angles is None else f"  turned {math.degrees(result.angles[index]):.1f} degrees"
-        say(f"{one_line(row)}  {' '.join(f'{side:7.1f}' for side in result.boxes[index])}{turn}")
+        second = result.secondary[index] if result.secondary else None
+        best = f"  {second.names[0]} {second.scores[0]:.3f}" if second else ""
+        say(
+            f"{one_line(row)}  {' '.join(f'{side:7.1f}' for side in result.boxes[index])}{turn}{one_line(best)}"
+        )

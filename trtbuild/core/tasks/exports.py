@@ -10,6 +10,7 @@ from trtbuild.core.errors import InputError
 from trtbuild.core.images.boxes import boxes_around
 from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.draw import check_size
+from trtbuild.core.images.image import Window
 from trtbuild.core.tasks.fields import Array, rounded, rows_of
 from trtbuild.core.tasks.pose import is_visible
 from trtbuild.core.tasks.results import Result
@@ -70,10 +71,15 @@ def crops(result: Result, image: Pixels) -> list[Pixels]:
     check_size(image, result.height, result.width, "the result is for")
     if result.angles is not None:
         return [_levelled(image, *own) for own in zip(result.boxes, result.angles.tolist(), strict=True)]
+    return [np.array(image[x.top : x.bottom, x.left : x.right]) for x in crop_windows(result)]
+
+
+def crop_windows(result: Result) -> list[Window]:
+    """The whole pixels that each upright box touches, and at least one."""
     size = np.array([result.width, result.height])
     lows = np.floor(result.boxes[:, :2]).clip(0, size - 1).astype(int)
     highs = np.ceil(result.boxes[:, 2:]).clip(lows + 1, size).astype(int)
-    return [np.array(image[a[1] : b[1], a[0] : b[0]]) for a, b in zip(lows, highs, strict=True)]
+    return [Window(*corners) for corners in np.hstack([lows, highs]).tolist()]
 
 
 def supervision_detections(result: Result) -> Any:

@@ -1,6 +1,6 @@
 """The schema of a result's JSON, made from the declared fields, and the way from that JSON back to them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pydantic
@@ -36,13 +36,29 @@ _ROWS = (
     Field("detections", _rows("Detection", _OF_DETECTION), "Best first. Empty without boxes.", required=True),
     Field("classes", _rows("ScoredClass", _OF_CLASS), "The best five that `conf` and `classes` keep."),
 )
-ImageResult = _model("ImageResult", [*_OF_IMAGE, *_ROWS])
+_CropResult: Any = _model("CropResult", [*_OF_IMAGE, *_ROWS])
+_SECONDARY = Field(
+    "secondary",
+    list[_CropResult | None],
+    "With `secondary`: its result on each detection's crop, in the crop's pixels. Null outside `secondary_classes`.",
+)
+ImageResult = _model("ImageResult", [*_OF_IMAGE, *_ROWS, _SECONDARY])
 
 
-def fields_of(record: Mapping[str, Any], class_names: Sequence[str] | None = None) -> dict[str, Any]:
-    """The arguments of `Result` that a record holds. Keys that no task declares are passed over."""
+def fields_of(
+    record: Mapping[str, Any], result_of: Callable[[Any], object], class_names: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """The arguments of `Result` that a record holds. Keys that no task declares are passed over.
+
+    `result_of` reads a secondary model's record.
+    """
     try:
-        return _fields(ImageResult.model_validate(record), class_names)
+        fields = _fields(ImageResult.model_validate(record), class_names)
+        if (nested := record.get("secondary")) is None:
+            return fields
+        if len(nested) != len(fields["boxes"]):
+            raise ValueError(f"`secondary` has {len(nested)} entries, for {len(fields['boxes'])} detections")
+        return fields | {"secondary": [x and result_of(x) for x in nested]}
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         cause = f"at {'.'.join(map(str, fault['loc'])) or 'the top level'}: {fault['msg']}"

@@ -65,6 +65,8 @@ class BaseResult(_TaskFields):
     """How many of that stream's frames have been dropped so far."""
     track_ids: NDArray[np.int64] | None = None
     """[n], when tracking: the same number for an object in every frame, and -1 while it is unconfirmed."""
+    secondary: list[Self | None] | None = None
+    """With a secondary model: its result on each row's crop, or `None` for a row outside `secondary_classes`."""
     _masks: Runs | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -118,6 +120,8 @@ class Result(BaseResult):
 
     def _taken(self, rows: NDArray[Any]) -> Self:
         cut = {x.name: getattr(self, x.name)[rows] for x in self._columns() if not x.derived}
+        if self.secondary is not None:
+            cut["secondary"] = [self.secondary[row] for row in np.arange(len(self))[rows]]
         return dataclasses.replace(self, **cut)
 
     def to_dict(self) -> dict[str, Any]:
@@ -130,6 +134,8 @@ class Result(BaseResult):
         for x in TASK_FIELDS:
             if not isinstance(x, Column) and (value := getattr(self, x.name)) is not None:
                 record[x.key] = x.to_json(value)
+        if self.secondary is not None:
+            record["secondary"] = [None if x is None else x.to_dict() for x in self.secondary]
         return record
 
     @classmethod
@@ -139,7 +145,7 @@ class Result(BaseResult):
         """The reverse of `to_dict`. Without `class_names`, a class that has no row is named by its label."""
         from .records import fields_of
 
-        return cls(device=device, **fields_of(record, class_names))
+        return cls(device=device, **fields_of(record, lambda x: cls.from_dict(x, None, device), class_names))
 
     def to_coco(
         self, image_id: int | str, category_ids: Sequence[int] | Mapping[int, int] | None = None

@@ -85,4 +85,6 @@ def caption(result: Result, row: int) -> tuple[str, int]:
     label = int(result.labels[row])
     ids = result.track_ids
     track = f"#{ids[row]} " if ids is not None and ids[row] >= 0 else ""
-    return f"{track}{result.class_names[label]} {result.scores[row]:.2f}", label
+    second = result.secondary[row] if result.secondary else None
+    kind = f", {caption(second, 0)[0]}" if second and second.probabilities is not None else ""
+    return f"{track}{result.class_names[label]} {result.scores[row]:.2f}{kind}", label

@@ -103,9 +103,9 @@ class TensorRtRunner(Runner):
         return "on the CPU"
 
     def share(self, image: Image) -> Image:
-        if image.gpu:
+        if image.gpu and image.gpu.index == self.gpu.index:
             return image
-        if isinstance(image, YuvImage):
+        if isinstance(image, YuvImage) and not image.gpu:
             return image.uploaded(self.gpu, self._copies)
         return DeviceImage.uploaded(image, self.gpu, self._copies)
 

@@ -39,12 +39,12 @@ async def predict(request: Request) -> Response:
     task = task_for(engine.manifest)
     if not task.gives_results(engine.manifest):
         raise InputError(f"This engine returns raw tensors, not detections. Use /v2/models/{ref}/infer.")
-    wanted, images = query.request(engine.manifest), await read_images(context)
-    if query.render and len(images) > 1:
-        raise InputError(f"render=true returns one image, and the request has {len(images)}.")
-
-    with WhileConnected(request):
-        results = await service.predict(engine, images, wanted)
+    async with query.request(service, engine) as (wanted, secondary_id):
+        images = await read_images(context)
+        if query.render and len(images) > 1:
+            raise InputError(f"render=true returns one image, and the request has {len(images)}.")
+        with WhileConnected(request):
+            results = await service.predict(engine, images, wanted)
 
     device = ", ".join(sorted({result.device for result in results}))
     if query.render:
@@ -55,13 +55,14 @@ async def predict(request: Request) -> Response:
 
     def encode() -> bytes:
         started = time.perf_counter()
-        content = to_json(
-            {"engine_id": engine.id, "device": device, "results": [r.to_dict() for r in results]}
+        about = {"engine_id": engine.id, "device": device} | (
+            {"secondary_id": secondary_id} if secondary_id else {}
         )
+        content = to_json(about | {"results": [r.to_dict() for r in results]})
         observe.ENCODE.observe(time.perf_counter() - started)
         return content
 
-    is_quick = sum(map(len, results)) <= task.quick_rows
+    is_quick = not secondary_id and sum(map(len, results)) <= task.quick_rows
     content = encode() if is_quick else await service.threads.run(encode, is_long=len(results) > 1)
     context.admission.hold(len(content), or_refuse=False)
     return JsonBytes(content)

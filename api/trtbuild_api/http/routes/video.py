@@ -63,9 +63,8 @@ class _VideoResponse(Response):
         engine = await service.resolve(request.path_params["ref"], admission=admission)
         try:
             async with (
-                service.stream(
-                    engine, query.request(engine.manifest), admission, bool(query.track)
-                ) as stream,
+                query.request(service, engine) as (wanted, _),
+                service.stream(engine, wanted, admission, bool(query.track)) as stream,
                 _uploaded(request) as file,
                 aclosing(stream.predict_video(file)) as results,
             ):
@@ -118,8 +117,10 @@ async def frames(socket: WebSocket) -> None:
         check_query(socket.scope["query_string"], list(VideoQuery.model_fields))
         query = VideoQuery.read(socket.scope["query_string"])
         engine = await service.resolve(socket.path_params["ref"])
-        wanted, track = query.request(engine.manifest), query.track is not False
-        async with service.stream(engine, wanted, admission, track) as stream:
+        async with (
+            query.request(service, engine) as (wanted, _),
+            service.stream(engine, wanted, admission, query.track is not False) as stream,
+        ):
             with suppress(WebSocketDisconnect):
                 await socket.send_json({"engine_id": engine.id, "device": service.device})
                 await _answer_frames(socket, stream)

@@ -1,6 +1,7 @@
 """One engine in service, as the event loop uses it. Each request goes to the session of its least busy GPU."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
 import time
@@ -29,11 +30,15 @@ ORDINARY_PIXELS = 2_200_000
 _TILES_FOR_EACH_IMAGE = 8
 
 
+class _CropLimitError(LimitError):
+    """Unlike an image that is too large to be ordinary, it is no reason to try again."""
+
+
 class Served:
     """Make it on the event loop."""
 
     def __init__(self, sessions: Sequence[Session], threads: ThreadPools, limits: Limits) -> None:
-        self._sessions, self._threads, self._limits = sessions, threads, limits
+        self.sessions, self._threads, self._limits = sessions, threads, limits
         self.users, self._load = 0, [0] * len(sessions)
         self._inbox, self._unsent = _Inbox(), [list[Job]() for _ in sessions]
         self._gpus, self._videos = [x.runner.gpu for x in sessions], itertools.cycle(sessions)
@@ -46,18 +51,18 @@ class Served:
 
     @property
     def memory_bytes(self) -> int:
-        return max(session.runner.memory_bytes for session in self._sessions)
+        return max(session.runner.memory_bytes for session in self.sessions)
 
     @property
     def waiting(self) -> int:
-        return sum(len(session.queue) for session in self._sessions)
+        return sum(len(session.queue) for session in self.sessions)
 
     async def predict(
         self, image: ImageFile | Image, request: Request, client: Client, tiles: list[int] | None = None
     ) -> Result:
         """A large file waits for room among the decoded pixels, and holds up no ordinary one meanwhile.
 
-        Images that share the list `tiles` count against one limit on tiles.
+        Images that share the list `tiles` count against one limit on tiles and crops.
         """
         run = functools.partial(self._run, image, request, client, [] if tiles is None else tiles)
         if not isinstance(image, ImageFile):
@@ -66,6 +71,8 @@ class Served:
             await self._ordinary.take(1, client)
             try:
                 return await run(min(ORDINARY_PIXELS, self._limits.max_pixels), is_long=False)
+            except _CropLimitError:
+                raise
             except LimitError:
                 pass
             finally:
@@ -77,18 +84,18 @@ class Served:
         """The outputs, or those of the head plan, and the device that made them."""
         index, answer = self._least_busy(), _Answer(self._inbox)
         try:
-            job = self._sessions[index].tensor_job(tensors, answer, head=head)
+            job = self.sessions[index].tensor_job(tensors, answer, head=head)
             # Requests that the event loop has already read go together, at no wait.
             if not self._unsent[index]:
                 self._inbox.loop.call_soon(self._send, index)
             self._unsent[index].append(job)
-            return await answer.future, self._sessions[index].runner.device
+            return await answer.future, self.sessions[index].runner.device
         finally:
             self._load[index] -= 1
 
     async def infer_for_ultralytics(self, tensors: Tensors, names: Set[str]) -> tuple[Tensors, str]:
         """As `infer`, with the outputs that are added for that client. `names` are all that is needed."""
-        runner, (head, device) = self._sessions[0].runner, await self.infer(tensors, head=True)
+        runner, (head, device) = self.sessions[0].runner, await self.infer(tensors, head=True)
         outputs = await self._threads.run(functools.partial(ultralytics.from_head, runner.manifest, head))
         if names <= outputs.keys():
             return outputs, device
@@ -102,7 +109,7 @@ class Served:
 
     def close(self) -> None:
         """Blocks until running work is done."""
-        for session in self._sessions:
+        for session in self.sessions:
             session.close()
 
     async def _run(
@@ -119,7 +126,7 @@ class Served:
             self._least_busy(image.gpu if isinstance(image, Image) else None),
             _Answer(self._inbox),
         )
-        session = self._sessions[index]
+        session = self.sessions[index]
 
         def decoded() -> Image:
             if isinstance(found := image, ImageFile):
@@ -132,6 +139,9 @@ class Served:
                 self._check_tiles(sum(tiles))
             return found
 
+        if request.secondary:
+            admit = functools.partial(self._admit_crops, tiles)
+            request = request._replace(secondary=dataclasses.replace(request.secondary, admit=admit))
         try:
             start = self._threads.start_long if is_long else self._threads.start_short
             session.submit([decoded], request, answer, client, start)
@@ -147,9 +157,23 @@ class Served:
                 f"{_TILES_FOR_EACH_IMAGE} times TRTBUILD_MAX_IMAGES. Raise tile, lower overlap, or send fewer images."
             )
 
+    def _admit_crops(self, tiles: list[int], count: int, pixels: int) -> None:
+        tiles.append(count)
+        advice = "Raise conf, lower max_det, or choose secondary_classes."
+        if sum(tiles) > (most := _TILES_FOR_EACH_IMAGE * self._limits.max_images):
+            raise _CropLimitError(
+                f"The request needs at least {sum(tiles):,} crops and tiles, over the limit of {most:,}, which is "
+                f"{_TILES_FOR_EACH_IMAGE} times TRTBUILD_MAX_IMAGES. {advice}"
+            )
+        if pixels > self._threads.most_pixels:
+            raise _CropLimitError(
+                f"An image's crops have {pixels:,} pixels, over this process's share of "
+                f"TRTBUILD_MAX_DECODED_PIXELS, {self._threads.most_pixels:,}. {advice}"
+            )
+
     def _send(self, index: int) -> None:
         jobs, self._unsent[index] = self._unsent[index], []
-        self._sessions[index].queue.submit(*jobs)
+        self.sessions[index].queue.submit(*jobs)
 
     def _least_busy(self, holder: Gpu | None = None) -> int:
         """What a GPU holds can run only there."""

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -15,6 +15,7 @@ from trtbuild.core.images.draw import encode_jpeg
 from trtbuild.runtime.batching import Client
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.request import Request
+from trtbuild.runtime.secondary import Secondary
 from trtbuild.runtime.tracking import Tracker
 from trtbuild.serving import plan_fit
 from trtbuild_api.service import observe
@@ -108,6 +109,20 @@ class InferenceService:
             raise failures.exceptions[0] from None
         finally:
             self.engines.release(served)
+
+    @asynccontextmanager
+    async def with_secondary(
+        self, engine: Engine, request: Request, ref: str | None, classes: Iterable[str] | None
+    ) -> AsyncIterator[tuple[Request, str | None]]:
+        """`request` with the secondary model `ref`, if there is one, and its id. It is kept even if its name moves."""
+        second = None if ref is None else (await self.resolve(ref)).id
+        served = await self.engines.acquire(second) if second else None
+        try:
+            secondary = Secondary.of(engine.manifest, served.sessions if served else [], classes)
+            yield request._replace(secondary=secondary), second
+        finally:
+            if served:
+                self.engines.release(served)
 
     @asynccontextmanager
     async def stream(

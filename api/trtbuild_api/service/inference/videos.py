@@ -52,7 +52,7 @@ class FrameStream:
             timed = dataclasses.replace(result, frame=number, time=seconds, dropped=0)
             return to_json((self.tracker.update(timed) if self.tracker else timed).to_dict())
 
-        is_quick = len(result) <= task_for(self.manifest).quick_rows
+        is_quick = not result.secondary and len(result) <= task_for(self.manifest).quick_rows
         return encode() if is_quick else await self.threads.run(encode, is_long=False)
 
     async def predict_video(self, file: IO[bytes]) -> AsyncGenerator[tuple[Frame, Result], None]:

@@ -224,6 +224,9 @@ class Pruned(Record):
 class Prediction(Record):
     engine_id: str
     device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
+    secondary_id: str | None = Field(
+        default=None, description="The engine that ran on the crops, if one did."
+    )
     results: list[ImageResult]
 
 
