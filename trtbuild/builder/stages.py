@@ -154,14 +154,20 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
     under_test = replace(under_test, read_network=partial(_network_of, source, toolchain))
     _log.info("Verifying against %s", under_test.reference)
     try:
-        return verify(
+        bundle = verify(
             bundle, under_test, toolchain, built.network, built.taps, head.network if head else None
         )
     except (DeviceError, VerificationError) as error:
         if may_fall_back and head_plan_is_right(bundle, under_test, toolchain):
             stage = "did not run" if isinstance(error, DeviceError) else "did not verify"
             raise _PluginError(stage, error) from error
-        raise
+        if isinstance(error, DeviceError) or not (safer := source.with_fp32_layers(under_test, toolchain)):
+            raise
+    else:
+        # One that only just passed keeps no answers for its self-check, and could fail on another GPU.
+        if bundle.manifest.self_check or not (safer := source.with_fp32_layers(under_test, toolchain)):
+            return bundle
+    return build_prepared(prepared._replace(source=safer))
 
 
 def _compile(

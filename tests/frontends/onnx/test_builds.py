@@ -8,7 +8,7 @@ import torch
 
 import trtbuild
 from tests.frontends.onnx.models import CNN, WEIGHTS, draw, model
-from trtbuild import BuildOptions, InputError, VerificationError
+from trtbuild import BuildOptions, InputError
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
 from trtbuild.builder.stages import prepare
@@ -98,10 +98,11 @@ def test_the_ops_between_two_products_are_in_fp16_too(build):
     assert [node.op_type for node in source.half.graph] == ["Cast", "MatMul", "Relu", "MatMul", "Cast"]
 
 
-def test_an_overflow_in_fp16_fails_verification(build):
+def test_a_model_whose_only_product_overflows_fp16_is_built_in_fp32(build):
     made = model("(float[1,4] x) => (float[1,5] y) { y = MatMul(x, m) }", m=np.full((4, 5), 6e4, np.float32))
-    with pytest.raises(VerificationError, match="Try precision=fp32"):
-        build(made, verify=True)
+    manifest = build(made, verify=True).manifest
+    assert (manifest.options.precision, manifest.verification.status) == ("fp32", "passed")
+    assert "1 of its 1 products stay in FP32" in manifest.notes[-1]
 
 
 def test_a_ranking_that_rounding_tips_is_inconclusive(build):

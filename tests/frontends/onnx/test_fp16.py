@@ -11,6 +11,7 @@ from tests.frontends.onnx.models import draw, model
 from tests.support import shapes
 from trtbuild import VerificationError
 from trtbuild.builder.frontends.onnx import source
+from trtbuild.builder.frontends.onnx.sensitive import sensitive_layers
 from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
 from trtbuild.builder.reference.network.tf32 import TF32_LAYERS
@@ -86,9 +87,33 @@ def overflowing():
     return made
 
 
-def test_a_failed_onnx_build_names_the_first_layer_that_diverges(build):
+@pytest.mark.gpu
+def test_the_layers_that_fail_in_fp16_stay_in_fp32_and_are_named(build):
+    bundle = build(overflowing(), verify=True)
+    manifest = bundle.manifest
+    assert (manifest.options.precision, manifest.verification.status) == ("fp16", "passed")
+    assert manifest.notes[-1].endswith("2 of its 3 products stay in FP32: second, third.")
+    x = {"x": draw(1, 4)}
+    with trtbuild.load(bundle, "cuda") as engine, trtbuild.load(bundle, "cpu") as exact:
+        np.testing.assert_allclose(engine.infer(x)["y"], exact.infer(x)["y"], rtol=2e-3)
+
+
+def test_a_failure_that_remains_names_the_first_layer_that_diverges(build, monkeypatch):
+    monkeypatch.setattr(source, "sensitive_layers", lambda *_: [])
     with pytest.raises(VerificationError, match=r"first layer that diverges in FP16 is second .* overflows"):
         build(overflowing(), verify=True)
+
+
+def test_the_search_keeps_few_layers_and_runs_the_model_few_times():
+    errors, trials = dict.fromkeys(map(str, range(50)), 0.03) | {"7": 0.9, "31": 0.6}, []
+
+    def error(layers):
+        trials.append(layers)
+        return np.hypot.reduce([errors[name] for name in layers])
+
+    found = sensitive_layers(list(errors), error)
+    assert {"7", "31"} <= set(found) and len(found) <= 8 and len(trials) <= 17
+    assert sensitive_layers(["0", "1"], error) == []
 
 
 @pytest.mark.gpu
@@ -124,7 +149,7 @@ def test_detr_is_verified_in_tf32_and_passes_because_its_convolutions_are_split(
     manifest = build(queries(0.9999), head="detr", verify=True).manifest
     assert manifest.verification.status == "passed" and manifest.self_check
     assert "the 2 on the largest maps" in manifest.notes[-1] and "TF32" in manifest.verification.notes[1]
-    monkeypatch.setattr(source, "split_early_convolutions", lambda *_: 0)
+    monkeypatch.setattr(source, "split_convolutions", lambda *_: 0)
     with pytest.raises(VerificationError, match="boxes: RMS error"):
         build(queries(0.9999), head="detr", verify=True)
 

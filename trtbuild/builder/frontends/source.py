@@ -98,6 +98,10 @@ class Source(ABC):
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         """Its reference, and how a build is compared with that. This imports torch."""
 
+    def with_fp32_layers(self, under_test: "EngineUnderTest", toolchain: Toolchain) -> Self | None:
+        """With the layers that FP16 harms kept in FP32. `None` if there is none, or if they cannot be."""
+        return None
+
     @abstractmethod
     def stored(self) -> tuple[str, bytes]:
         """The name and content of the file that a bundle keeps to rebuild from."""

@@ -5,7 +5,7 @@ which spoils sizes and coordinates above 2048.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from trtbuild.builder.frontends.onnx.nodes import attribute, constants, from_inp
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.errors import InputError
 
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
-_PRODUCTS = (*_CONVOLUTIONS, "Gemm", "MatMul")
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+_PRODUCTS = (*CONVOLUTIONS, "Gemm", "MatMul")
 # These stay in FP16 if their operands already are. So do the next, whose other inputs are not operands.
 _FOLLOW = (
     "Add", "AveragePool", "Clip", "Concat", "Elu", "Gelu", "GlobalMaxPool", "HardSigmoid", "HardSwish",
@@ -59,8 +59,13 @@ def resolve_precision(own: str, options: BuildOptions) -> str:
     )
 
 
-def to_half(original: ir.Model, dtypes: Mapping[str, DataType], fp32_convolutions: bool) -> ir.Model | None:
-    """A copy with the products, and the plain ops between them, in FP16. `None` if there is none to move.
+def products(graph: ir.Graph) -> dict[str, ir.Node]:
+    """The convolutions and matrix products, by the names of their results."""
+    return {str(node.outputs[0].name): node for node in graph if node.op_type in _PRODUCTS}
+
+
+def to_half(original: ir.Model, dtypes: Mapping[str, DataType], kept: Collection[str]) -> ir.Model | None:
+    """A copy in which the products that are not `kept`, and the plain ops between them, are FP16. `None` if none is.
 
     Each FP32 name stays valid, as a cast of its FP16 twin, so outputs and subgraphs need no change.
     """
@@ -80,7 +85,7 @@ def to_half(original: ir.Model, dtypes: Mapping[str, DataType], fp32_convolution
         own = names(node.inputs[: 1 if node.op_type in _FOLLOW_FIRST else None])
         if data.isdisjoint(own) or any(dtypes.get(name) != DataType.FLOAT for name in own):
             return []
-        if fp32_convolutions and node.op_type in _CONVOLUTIONS:
+        if node.outputs[0].name in kept:
             return []
         if node.op_type in _PRODUCTS:
             return own if all(fits(name, _LARGEST_HALF) for name in own if name in fixed) else []

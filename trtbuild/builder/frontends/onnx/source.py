@@ -1,11 +1,12 @@
 """The source that an ONNX model is: TensorRT's own parser builds it, and ONNX Runtime is its reference."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import onnx
@@ -26,10 +27,18 @@ from trtbuild.builder.frontends.onnx.nodes import (
     sized_by_data,
 )
 from trtbuild.builder.frontends.onnx.parser import check_ops, parsed_network
-from trtbuild.builder.frontends.onnx.precision import own_precision, resolve_precision, to_half, with_rounding
+from trtbuild.builder.frontends.onnx.precision import (
+    CONVOLUTIONS,
+    own_precision,
+    products,
+    resolve_precision,
+    to_half,
+    with_rounding,
+)
 from trtbuild.builder.frontends.onnx.profile import dtype_of, resolve_inputs
 from trtbuild.builder.frontends.onnx.rows import rows_are_independent
-from trtbuild.builder.frontends.onnx.tf32 import split_early_convolutions
+from trtbuild.builder.frontends.onnx.sensitive import sensitive_layers
+from trtbuild.builder.frontends.onnx.tf32 import early_convolutions, split_convolutions
 from trtbuild.builder.frontends.onnx.tipping import TippedModel
 from trtbuild.builder.frontends.source import Signature, Source
 from trtbuild.builder.graph import Shape
@@ -54,6 +63,11 @@ _SPLIT = (
     "TensorRT-RTX runs FP32 convolutions as TF32, which moves DETR's boxes. So the {} on the largest maps are each "
     "built as three, which together keep FP32's digits."
 )
+_SENSITIVE = (
+    "In FP16 the model's error was near or over its limit, so {} of its {} products stay in FP32: {}."
+)
+_MOST_NAMED = 12
+_log = logging.getLogger("trtbuild.build")
 _GRID_SAMPLE = (
     "A GridSample is built as it is, because it is cubic, reflects, has three axes or is in a subgraph. TensorRT's "
     "layer can be wrong (its issue 4813), so verify the build on a GPU."
@@ -65,10 +79,12 @@ class OnnxSource(Source):
     content: bytes
     """The file, as the bundle stores it."""
     model: ir.Model
-    half: ir.Model | None
+    half: ir.Model | None = None
     """If it was converted to FP16."""
     fp32_convolutions: bool
-    """If the conversion left them out."""
+    """The conversion leaves them out."""
+    sensitive: tuple[str, ...] = ()
+    """The results of the other products that it leaves out, because verification failed."""
     given: ir.Model
     """What TensorRT is given: `half` or `model`, after the rewrites that keep it accurate."""
     inferred: list[Inferred]
@@ -116,7 +132,54 @@ class OnnxSource(Source):
             verifier,
             list(map(math.prod, shapes)),
             rounded,
-            fp32_convolutions=self.fp32_convolutions,
+            fp32_convolutions=self.half is not None and bool(self.fp32_convolutions or self.sensitive),
+        )
+
+    def rewritten(self, toolchain: Toolchain) -> tuple[Self, int]:
+        """With `half` and `given` made. Also how many convolutions were split for TF32."""
+        model, least, own = self.model, self.inferred[0], own_precision(self.model)
+        half = to_half(model, least.dtypes, self._in_fp32) if self.options.precision != own else None
+        given = (half or model).clone()
+        changed, split = fuse_layer_norms(given, least.dtypes), 0
+        if toolchain.may_run_tf32:
+            early = (
+                early_convolutions(model.graph, self.inferred[1].shapes) if self.fp32_convolutions else set()
+            )
+            split = split_convolutions(given, early.union(self.sensitive))
+        if changed + split + gather_samples(given, least.dtypes, least.shapes):
+            RemoveUnusedNodesPass()(given)
+        options = self.options if half else self.options.resolved(precision=own)
+        return replace(self, half=half, given=given, options=options), split
+
+    def with_fp32_layers(self, under_test: "EngineUnderTest", toolchain: Toolchain) -> Self | None:
+        if not self.half:
+            return None
+        _log.info("Looking for the layers that need FP32")
+        nodes, kept = products(self.model.graph), self._in_fp32
+
+        def error(halved: Sequence[str]) -> float:
+            if not (half := to_half(self.model, self.inferred[0].dtypes, nodes.keys() - set(halved))):
+                return 0
+            run = OnnxExecutor(with_rounding(half, self.model), optimize=False).infer
+            checks = under_test.verifier.compare(run, "fp16", [1]).checks
+            return max((x.measured / x.limit for x in checks if x.what != "detections"), default=0)
+
+        if not (found := sensitive_layers([name for name in nodes if name not in kept], error)):
+            return None
+        sensitive = tuple(name for name in nodes if name in (*self.sensitive, *found))
+        shown = [(nodes[name].name or name)[:120] for name in sensitive[:_MOST_NAMED]]
+        note = _SENSITIVE.format(
+            len(sensitive), len(nodes), ", ".join(shown + ["..."] * (len(sensitive) > len(shown)))
+        )
+        _log.warning("%s", note)
+        notes = (*(each for each in self.notes if not each.startswith(_SENSITIVE.partition("{")[0])), note)
+        return replace(self, sensitive=sensitive, notes=notes).rewritten(toolchain)[0]
+
+    @property
+    def _in_fp32(self) -> set[str]:
+        kinds = CONVOLUTIONS if self.fp32_convolutions else ()
+        return {name for name, node in products(self.model.graph).items() if node.op_type in kinds}.union(
+            self.sensitive
         )
 
     @cached_property
@@ -182,8 +245,7 @@ def of_tensors(
     fp32_convolutions: bool = False,
 ) -> OnnxSource:
     _check_constants(model)
-    own = own_precision(model)
-    precision = resolve_precision(own, options)
+    precision = resolve_precision(own_precision(model), options)
     toolchain = resolve_toolchain(options)
     check_ops(model, toolchain)
     inputs, batched, resolved = resolve_inputs(model.graph, options, usual_size)
@@ -192,34 +254,26 @@ def of_tensors(
     inferred: list[Inferred] = []
     for index, shapes in enumerate(corners):
         inferred.append(inferred[-1] if index and shapes == corners[index - 1] else Inferred(model, shapes))
-    half = to_half(model, inferred[0].dtypes, fp32_convolutions) if precision != own else None
-    if precision != own and half is None:
-        precision, notes = own, [*notes, _NOTHING_TO_HALVE]
-    if fp32_convolutions and half:
-        notes = [*notes, _FP32_CONVOLUTIONS]
-    given = (half or model).clone()
-    changed = fuse_layer_norms(given, inferred[0].dtypes)
-    if fp32_convolutions and toolchain.may_run_tf32:
-        split = split_early_convolutions(given, inferred[1].shapes)
-        changed, notes = changed + split, notes + [_SPLIT.format(split)] * bool(split)
-    if changed + gather_samples(given, inferred[0].dtypes, inferred[0].shapes):
-        RemoveUnusedNodesPass()(given)
-    if any(node.op_type == "GridSample" for node in given.graph.all_nodes()):
-        notes = [*notes, _GRID_SAMPLE]
-    return OnnxSource(
+    source = OnnxSource(
         task="tensors",
         content=content,
         model=model,
-        half=half,
-        fp32_convolutions=fp32_convolutions and half is not None,
-        given=given,
+        given=model,
+        fp32_convolutions=fp32_convolutions,
         inferred=inferred,
         options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),
         requested=options.given(),
         inputs=inputs,
         batched_inputs=batched,
-        notes=tuple(notes),
     )
+    source, split = source.rewritten(toolchain)
+    if source.options.precision != precision:
+        notes = [*notes, _NOTHING_TO_HALVE]
+    notes = notes + [_FP32_CONVOLUTIONS] * bool(fp32_convolutions and source.half)
+    notes += [_SPLIT.format(split)] * bool(split)
+    if any(node.op_type == "GridSample" for node in source.given.graph.all_nodes()):
+        notes.append(_GRID_SAMPLE)
+    return replace(source, notes=tuple(notes))
 
 
 def _corners(inputs: tuple[TensorInfo, ...]) -> list[dict[str, Shape]]:

@@ -4,12 +4,12 @@ Each operand becomes a part that TF32 holds exactly and a remainder, whose own r
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.builder.frontends.onnx.nodes import constants
+from trtbuild.builder.frontends.onnx.nodes import constants, names
 from trtbuild.builder.graph import Shape
 from trtbuild.runtime.onnx.writer import Writer, take_over
 
@@ -19,18 +19,20 @@ _LARGEST_HALF = np.finfo(np.float16).max
 _LEAST_AREA = 1 / 32
 
 
-def split_early_convolutions(model: ir.Model, shapes: Mapping[str, Shape]) -> int:
-    """In place. Returns how many there were. Each costs three times as much, and later ones add little error."""
+def early_convolutions(graph: ir.Graph, shapes: Mapping[str, Shape]) -> set[str]:
+    """The results of those on the largest maps. Later ones add little error."""
+    results = names(node.outputs[0] for node in graph if node.op_type == "Conv")
+    areas = {name: math.prod(shapes.get(name, ())[2:]) for name in results}
+    return {name for name, area in areas.items() if area >= _LEAST_AREA * max(areas.values())}
+
+
+def split_convolutions(model: ir.Model, results: Collection[str]) -> int:
+    """In place. Returns how many there were. Each costs three times as much."""
     fixed, write, count = constants(model.graph), Writer(model, "tf32"), 0
-    areas = {
-        node: math.prod(shapes.get(str(node.outputs[0].name), ())[2:])
-        for node in model.graph
-        if node.op_type == "Conv"
-    }
-    for node, area in areas.items():
+    for node in [node for node in model.graph if node.op_type == "Conv" and node.outputs[0].name in results]:
         x, w, *bias = node.inputs
         weights = fixed.get(str(w and w.name))
-        if area < _LEAST_AREA * max(areas.values()) or weights is None or weights.dtype != ir.DataType.FLOAT:
+        if weights is None or weights.dtype != ir.DataType.FLOAT:
             continue
         write.before, settings = node, dict(node.attributes)
         # FP16 has TF32's 10 bits. The bounds undo an overflow, and keep the two casts from cancelling.
