@@ -1,6 +1,6 @@
 """mAP of a trained DETR on coco128val, beside transformers' own. It downloads the model.
 
-`python -m benchmarks.detr_accuracy [SIZE [IMAGES]]`. The defaults, 800 and 128, take up to half an hour on a CPU.
+`python -m benchmarks.detr_accuracy [IMAGES]`. All 128 take up to half an hour on a CPU.
 """
 
 import os
@@ -19,7 +19,6 @@ from trtbuild.builder.reference.network.readback import ReadBack
 from trtbuild.builder.reference.network.record import read_network
 from trtbuild.builder.stages import prepare
 from trtbuild.core.images.image import HostImage
-from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.evaluation.dataset import ModelInfo
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import Predict, score
@@ -29,24 +28,19 @@ from trtbuild.runtime.runner import CpuRunner
 MODEL = "facebook/detr-resnet-50"
 
 
-def peer(folder: Path, bundle: trtbuild.Bundle, own_processor: bool) -> Predict:
-    """transformers' model and post-processing, on its own processor's tensors or on those that trtbuild prepares."""
+def peer(folder: Path, bundle: trtbuild.Bundle) -> Predict:
+    """transformers' processor, model and post-processing."""
     import torch
     import transformers
 
     model: Any = transformers.AutoModelForObjectDetection.from_pretrained(folder)
     processor: Any = transformers.DetrImageProcessor.from_pretrained(folder)
-    preprocess = bundle.manifest.letterbox
-    assert preprocess and preprocess.fit == "stretch"
 
     @torch.no_grad()
     def predict(images: list[HostImage]) -> list[trtbuild.Result]:
         (image,) = (x.pixels() for x in images)
         height, width = image.shape[:2]
-        if own_processor:
-            outputs = model(**processor(image.copy(), return_tensors="pt"))
-        else:
-            outputs = model(torch.tensor(preprocessed([image], preprocess)[0]))
+        outputs = model(**processor(image.copy(), return_tensors="pt"))
         (found,) = processor.post_process_object_detection(outputs, CONF, [(height, width)])
         result = trtbuild.Result(
             boxes=found["boxes"].numpy().clip(0, [width, height] * 2),
@@ -76,24 +70,21 @@ def ours(bundle: trtbuild.Bundle) -> Iterator[tuple[str, trtbuild.Model]]:
     )
 
 
-def measure(size: int = 800, images: int = 128) -> Iterator[Difference]:
+def measure(images: int = 128) -> Iterator[Difference]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import snapshot_download
 
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-    bundle = trtbuild.build(folder, size=size, conf=CONF, nms="kernel", verify=False)
+    bundle = trtbuild.build(folder, conf=CONF, nms="kernel", verify=False)
     subject = ModelInfo("detect", bundle.manifest.names)
     dataset = read_dataset(data() / "coco128val", subject)
     dataset = replace(dataset, examples=dataset.examples[:images])
-    own, expected = (score(peer(folder, bundle, x), dataset, subject).scores["box"] for x in (True, False))
-    print(
-        f"transformers with its own processor: mAP50-95 {own.map50_95:.4f}, mAP50 {own.map50:.4f}", flush=True
-    )
+    expected = score(peer(folder, bundle), dataset, subject).scores["box"]
     for runner, model in ours(bundle):
         with model:
             found = score(model.predict, dataset, subject).scores["box"]
-        yield Difference(f"mAP50-95 at {size}, {runner}", found.map50_95, expected.map50_95)
-        yield Difference(f"mAP50 at {size}, {runner}", found.map50, expected.map50)
+        yield Difference(f"mAP50-95, {runner}", found.map50_95, expected.map50_95)
+        yield Difference(f"mAP50, {runner}", found.map50, expected.map50)
 
 
 if __name__ == "__main__":

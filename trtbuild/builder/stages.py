@@ -152,6 +152,7 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
 
     under_test = source.under_test(bundle.manifest, samples)
     under_test = replace(under_test, read_network=partial(_network_of, source, toolchain))
+    find_safer = partial(source.with_fp32_layers, bundle.manifest, under_test, toolchain)
     _log.info("Verifying against %s", under_test.reference)
     try:
         bundle = verify(
@@ -161,11 +162,11 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
         if may_fall_back and head_plan_is_right(bundle, under_test, toolchain):
             stage = "did not run" if isinstance(error, DeviceError) else "did not verify"
             raise _PluginError(stage, error) from error
-        if isinstance(error, DeviceError) or not (safer := source.with_fp32_layers(under_test, toolchain)):
+        if isinstance(error, DeviceError) or not (safer := find_safer()):
             raise
     else:
         # One that only just passed keeps no answers for its self-check, and could fail on another GPU.
-        if bundle.manifest.self_check or not (safer := source.with_fp32_layers(under_test, toolchain)):
+        if bundle.manifest.self_check or not (safer := find_safer()):
             return bundle
     return build_prepared(prepared._replace(source=safer))
 

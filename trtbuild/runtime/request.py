@@ -63,7 +63,7 @@ class Request(NamedTuple):
 @functools.lru_cache(256)
 def _place(height: int, width: int, preprocess: Preprocess, rect: bool) -> tuple[Preprocess, Placement]:
     at = Placement.of(height, width, preprocess)
-    at = at.trimmed(preprocess.stride) if rect else at
+    at = at.trimmed(preprocess) if rect else at
     return preprocess.at(at.size), at
 
 

@@ -16,6 +16,7 @@ from trtbuild.core.bundle.options import Needs
 
 RANGE = {"size": "8x12", "min_size": 4, "max_size": "16x20", "max_batch": 3, "opt_batch": 2}
 NOT_DEFAULT = {
+    "rect": True,
     "conf": 0.5, "iou": 0.5, "max_det": 5, "max_candidates": 5, "agnostic": True, "multi_label": True,
     "nms": "native", "names": "a", "family": "yolov8", "head": "one2one", "input": "uint8", "inputs": "x",
     "outputs": "maps", "patches": "2x2", "patch_layers": 1, "min_agreement": 0.5, "fit": "pad", "channels": "bgr",

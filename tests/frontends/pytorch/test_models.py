@@ -10,8 +10,11 @@ from PIL import Image
 import trtbuild
 from tests.frontends.pytorch.support import read_back, zipped
 from tests.support.detections import rows
-from trtbuild import InputError
+from trtbuild import InputError, VerificationError
 from trtbuild.builder.samples import synthetic_images
+from trtbuild.builder.stages import prepare
+from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.preprocessing import preprocessed
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("models_extra")]
@@ -169,30 +172,125 @@ def test_a_zipped_hugging_face_classifier_builds(tmp_path):
         "PoolFormer",
         "EfficientNet",
         "Levit",
+        "Detr",
+        "DeformableDetr",
+        "RTDetr",
+        "RfDetr",
+        "Yolos",
     ],
 )
 def test_images_are_prepared_as_each_processor_does(name):
     from trtbuild.builder.frontends.pytorch.processors import read_processor
 
-    # It compares its own pixels with the processor's, and says if they differ.
     sizes = {"size": {"shortest_edge": 288}} if name == "MobileViT" else {}  # as its published models have
-    assert read_processor("", {"image_processor_type": f"{name}ImageProcessor", **sizes})[2] == ()
+    sizes |= {"size": {"shortest_edge": 224}} if name == "ConvNext" else {}
+    described, processor = read_processor("", {"image_processor_type": f"{name}ImageProcessor", **sizes})
+    assert processor.difference(described["preparation"]) is None
+    if name == "ConvNext":  # torchvision's rounding is one pixel off
+        assert "pixels differ" in processor.difference(described["preparation"] | {"floor_crop": False})
 
 
-@pytest.mark.parametrize("name", ["Detr", "ConditionalDetr", "DeformableDetr", "Yolos"])
-def test_a_model_that_masks_its_padding_is_given_none(name):
-    from trtbuild.builder.frontends.pytorch.processors import read_processor
+def test_proportions_are_rounded_as_transformers_does():
+    from transformers.image_transforms import get_size_with_aspect_ratio
 
-    fields, size, (said,) = read_processor("", {"image_processor_type": f"{name}ImageProcessor"})
-    assert (fields["fit"], size) == ("stretch", (800, 800))
-    assert "stretched" in said
+    form = {"size": (1400, 1400), "stride": 1, "layout": "NCHW", "channels": "RGB", "divide_by": 1}
+    preprocess = Preprocess(fit="proportional", edges=(800, 1333, 1), **form)
+    for image in np.random.default_rng(0).integers(100, 3000, (2000, 2)).tolist():
+        assert Placement.of(*image, preprocess).size == get_size_with_aspect_ratio(image, 800, 1333)
 
 
-def test_a_step_that_is_not_followed_is_reported():
-    from trtbuild.builder.frontends.pytorch.processors import read_processor
+def test_a_step_that_is_not_followed_fails_the_build_unless_fit_is_given(tmp_path):
+    import transformers
 
-    (said,) = read_processor("vit", {"do_resize": False})[2]
-    assert "has a step that trtbuild lacks" in said
+    config = transformers.ViTConfig(**VIT, image_size=32, patch_size=8)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size=32, do_resize=False).save_pretrained(tmp_path)
+    with pytest.raises(VerificationError, match="ViTImageProcessor has a step that trtbuild lacks"):
+        trtbuild.build(tmp_path)
+    assert "has a step" in prepare(tmp_path, None, None, {"fit": "stretch"}).source.assumptions[0]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"input_size": (3, 96, 160)}, {"crop_mode": "squash"}, {"crop_pct": 1}], ids=str
+)
+def test_images_are_prepared_as_timm_does(settings):
+    import timm
+
+    from trtbuild.builder.frontends.pytorch.timm_models import from_name
+
+    weights = {key: x.numpy() for key, x in timm.create_model("test_resnet").state_dict().items()}
+    loaded = from_name("test_resnet", weights, None, own=settings)
+    assert loaded.processor.difference(loaded.description.preparation) is None
+
+
+def tiny_detector(family, folder):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **DETECTORS[family], id2label=NAMES)
+    module = varied(transformers.AutoModelForObjectDetection.from_config(config))
+    module.save_pretrained(folder)
+    return module
+
+
+def assert_same_rows(found, theirs, image):
+    """Random weights give rows that are nearly alike, or have no area, so they are not paired by overlap."""
+    boxes = theirs["boxes"].numpy().clip(0, image.shape[1::-1] * 2)
+    expected = np.column_stack([boxes, theirs["scores"], theirs["labels"]])
+    gaps = (np.abs(found[:, None] - expected) / [0.1, 0.1, 0.1, 0.1, 2e-4, 0.5]).max(axis=2)
+    assert len(found) == len(expected) > 0 and max(gaps.min(axis=0).max(), gaps.min(axis=1).max()) < 1
+
+
+EDGES = {"size": {"shortest_edge": 64, "longest_edge": 112}}
+CANVAS = {
+    "size": {"max_height": 64, "max_width": 64},
+    "do_pad": True,
+    "pad_size": {"height": 64, "width": 64},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "name", "settings"),
+    [
+        ("detr", "Detr", EDGES),
+        ("detr", "Detr", CANVAS),
+        ("rt_detr", "RTDetr", CANVAS),
+        ("table-transformer", "Detr", EDGES),
+        ("conditional_detr", "ConditionalDetr", EDGES),
+        ("dab-detr", "ConditionalDetr", EDGES),
+        ("deformable_detr", "DeformableDetr", EDGES),
+        ("yolos", "Yolos", EDGES),
+    ],
+)
+def test_each_image_gets_its_processors_proportions_and_padding(tmp_path, family, name, settings, full):
+    if (family, settings) != ("detr", EDGES) and not full:
+        pytest.skip("only with --full")
+    import transformers
+
+    module, processor = (
+        tiny_detector(family, tmp_path),
+        getattr(transformers, f"{name}ImageProcessor")(**settings),
+    )
+    processor.save_pretrained(tmp_path)
+    bundle = trtbuild.build(tmp_path, precision="fp32", nms="kernel", max_batch=1 + (family == "detr"))
+    assert (bundle.manifest.options.conf, bundle.manifest.assumptions) == (0.5, ())
+    images = [IMAGE[:300, :451].copy(), IMAGE[:640, :250].copy(), IMAGE[99:399, :451].copy()]
+    most = {"rt_detr": {"max_det": 84}}.get(family, {})
+    for device in ("cpu", "cuda"):
+        with trtbuild.load(bundle, device) as loaded:
+            results = loaded.predict(images, conf=0.1, **most)
+        for image, result in zip(images, results, strict=True):
+            inputs = processor(Image.fromarray(image), return_tensors="pt")
+            # Within a level, and then the same: random weights amplify a difference in the resizing's rounding.
+            ours, (at,) = preprocessed([image], bundle.manifest.letterbox)
+            part = inputs["pixel_values"][..., : at.size[0], : at.size[1]]
+            np.testing.assert_allclose(ours, part, atol=2.1 / 255 / 0.224)
+            part[:] = torch.tensor(ours)
+            with torch.no_grad():
+                outputs = module(**inputs)
+            extent = np.array(image.shape[:2]) * (64 / np.array(at.size) if family == "rt_detr" else 1)
+            (theirs,) = processor.post_process_object_detection(outputs, 0.1, [tuple(extent)])
+            assert_same_rows(rows(result), theirs, image)
 
 
 @pytest.mark.parametrize("family", DETECTORS)
@@ -201,9 +299,7 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
         pytest.skip("only with --full")
     import transformers
 
-    config = transformers.AutoConfig.for_model(family, **DETECTORS[family], id2label=NAMES)
-    module = varied(transformers.AutoModelForObjectDetection.from_config(config))
-    module.save_pretrained(tmp_path)
+    module = tiny_detector(family, tmp_path)
     if family in ("dab-detr", "d_fine", "rt_detr_v2"):  # they have no processor of their own
         transformers.RTDetrImageProcessor().save_pretrained(tmp_path)
     queries = DETECTORS[family].get("num_queries", 8)
@@ -215,13 +311,8 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
     assert by_softmax == (outputs.logits.shape[2] > len(NAMES))
     processor = transformers.DetrImageProcessor() if by_softmax else transformers.RTDetrImageProcessor()
     (theirs,) = processor.post_process_object_detection(outputs, 0.1, [IMAGE.shape[:2]])
-    boxes = theirs["boxes"].numpy().clip(0, IMAGE.shape[1::-1] * 2)
     with trtbuild.load(bundle, "cpu") as loaded:
-        found = rows(loaded.predict(IMAGE)[0])
-    # Random weights give rows that are nearly alike, or have no area, so they are not paired by overlap.
-    expected = np.column_stack([boxes, theirs["scores"], theirs["labels"]])
-    gaps = (np.abs(found[:, None] - expected) / [0.1, 0.1, 0.1, 0.1, 2e-4, 0.5]).max(axis=2)
-    assert len(found) == len(expected) > 0 and max(gaps.min(axis=0).max(), gaps.min(axis=1).max()) < 1
+        assert_same_rows(rows(loaded.predict(IMAGE)[0]), theirs, IMAGE)
 
     network = read_back(bundle)
     kinds = {(layer.kind, layer.outputs[0].dtype) for layer in network.layers if layer.outputs}

@@ -98,7 +98,9 @@ class Source(ABC):
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         """Its reference, and how a build is compared with that. This imports torch."""
 
-    def with_fp32_layers(self, under_test: "EngineUnderTest", toolchain: Toolchain) -> Self | None:
+    def with_fp32_layers(
+        self, manifest: Manifest, under_test: "EngineUnderTest", toolchain: Toolchain
+    ) -> Self | None:
         """With the layers that FP16 harms kept in FP32. `None` if there is none, or if they cannot be."""
         return None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import cv2
+import numpy as np
 
 from trtbuild.builder.samples import Samples, read_samples, synthetic_images, variants
 from trtbuild.builder.verification.given import in_batch
@@ -13,6 +14,7 @@ from trtbuild.core.bundle.head import HEAD_TENSORS
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.images.decode import Pixels
+from trtbuild.core.images.placement import WIDE_AND_TALL, padded_sizes
 from trtbuild.core.images.preprocessing import preprocessed
 from trtbuild.runtime.selfcheck.compare import (
     Comparison,
@@ -25,7 +27,7 @@ from trtbuild.runtime.selfcheck.compare import (
     tipping_slack,
 )
 from trtbuild.runtime.selfcheck.heads import BEST_SCORES, CLASS_SCORES, of_the_file, with_selection
-from trtbuild.runtime.selfcheck.probes import Probe, dense_probe, image_input
+from trtbuild.runtime.selfcheck.probes import SIZE, Probe, dense_probe, image_input
 
 _NO_DETECTION = (
     "The best scores agree, but no sample had a detection, and the model ranks its rows, so no box was compared. "
@@ -47,26 +49,26 @@ class AdaptedVerifier:
     jumps: Jumps
     _expected: dict[tuple[int, ...], Outputs] = field(default_factory=dict)
 
-    def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
-        """`run` is either plan. Both are held to the same boxes and scores."""
+    def compare(self, run: Run, arithmetic: str, batches: list[int], rect: bool = False) -> Findings:
+        """`run` is either plan. Both are held to the same boxes and scores. `rect` adds `own_sizes`."""
         samples = self.samples or read_samples(None)
-        comparison = self._compared(run, arithmetic, samples, batches, tipping=False)
+        comparison = self._compared(run, arithmetic, samples, batches, rect, tipping=False)
         findings = Findings(str(samples), comparison.checks(), batches=set(batches))
         if self.head:
             findings.detections = comparison.matched
             findings.doubts += [_NO_DETECTION] * (self._ranks(self.jumps.tensors) and not comparison.matched)
         if self._quantises and (over := failures(findings.checks)):
-            beyond_tipping = self._compared(run, arithmetic, samples, batches, tipping=True)
+            beyond_tipping = self._compared(run, arithmetic, samples, batches, rect, tipping=True)
             if not failures(beyond_tipping.checks()):
                 findings.checks = [check for check in findings.checks if check not in over]
                 findings.doubts += [f"{describe_failure(check)}. {_TIPPED}" for check in over]
         return findings
 
     def _compared(
-        self, run: Run, arithmetic: str, samples: Samples, batches: list[int], *, tipping: bool
+        self, run: Run, arithmetic: str, samples: Samples, batches: list[int], rect: bool, *, tipping: bool
     ) -> Comparison:
         comparison = Comparison(self.manifest.options, arithmetic)
-        for index, inputs in enumerate(self._cases(samples, batches)):
+        for index, inputs in enumerate(self._cases(samples, batches, rect)):
             if (key := (index, *batches)) not in self._expected:
                 self._expected[key] = self._selected(inputs, self.reference(inputs))
             actual, expected = self._selected(inputs, run(inputs)), self._expected[key]
@@ -85,10 +87,24 @@ class AdaptedVerifier:
         height, width = (side if self._quantises else min(side, _PROBE_SIDE) for side in self.preprocess.size)
         for pixels in synthetic_images():
             image: Any = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
-            inputs = {self._input: image_input(image, self.preprocess)}
-            expected = self._selected(inputs, self.reference(inputs))
-            steady = {name: expected[name] for name in self._steady(expected, self.jumps.unbounded)}
-            yield _probe(image, steady, self._slack(inputs, steady))
+            yield self._probe(image, self.preprocess.size)
+
+    def rect_probes(self, whole: Probe) -> list[Probe]:
+        image = whole.inputs["images"]
+        probes = {size: self._probe(image[: size[0], : size[1]], size) for size in self.own_sizes}
+        return [probe._replace(shapes={SIZE: np.array(size)}) for size, probe in probes.items()]
+
+    @property
+    def own_sizes(self) -> list[tuple[int, int]]:
+        """The inputs of a wide and a tall image, where each image has one of its own."""
+        follows = self.manifest.options.rect or self.preprocess.fit == "proportional"
+        return padded_sizes(self.preprocess, WIDE_AND_TALL) if follows else []
+
+    def _probe(self, image: Pixels, size: tuple[int, int]) -> Probe:
+        inputs = {self._input: image_input(image, self.preprocess.at(size))}
+        expected = self._selected(inputs, self.reference(inputs))
+        steady = {name: expected[name] for name in self._steady(expected, self.jumps.unbounded)}
+        return _probe(image, steady, self._slack(inputs, steady))
 
     def _slack(self, inputs: Outputs, expected: Outputs) -> Outputs:
         return tipping_slack(expected, [self._selected(inputs, y) for y in self.jumps.other_answers(inputs)])
@@ -120,20 +136,25 @@ class AdaptedVerifier:
         own = {of_the_file(name): y for name, y in outputs.items()}
         return {**own, **with_selection(lambda _: head, self.manifest)(inputs)}
 
-    def _cases(self, samples: Samples, batches: list[int]) -> Iterator[Outputs]:
+    def _cases(self, samples: Samples, batches: list[int], rect: bool) -> Iterator[Outputs]:
         """Each batch size and every sample at the opt size, and one sample at each extreme."""
         if samples.tensors:
             yield from samples.tensors
             yield from (in_batch(samples.tensors, [self._input], rows) for rows in batches[1:])
             return
         images, count, options = variants(samples.images), len(samples.images), self.manifest.options
-        groups = [(rows, self.preprocess.size) for rows in [*batches, *[1] * (count - sum(batches))]]
-        extremes = filter(None, (options.min_size, options.max_size))
-        groups += [(1, size) for size in extremes if size != self.preprocess.size]
+        preprocess, usual = self.preprocess, options.size or self.preprocess.size
+        groups = [(rows, usual) for rows in [*batches, *[1] * (count - sum(batches))]]
+        extremes = [options.min_size, options.max_size]
+        if self.own_sizes:  # no image gets the smallest input, or the largest if that only bounds each side
+            extremes = [options.max_size] * bool(options.rect) + [*self.own_sizes] * rect
+        if preprocess.fit == "proportional":
+            preprocess = preprocess.model_copy(update={"fit": "stretch"})
+        groups += [(1, size) for size in extremes if size and size != usual]
         start = 0
         for rows, size in groups:
             chosen = [images[(start + row) % len(images)] for row in range(rows)]
-            yield {self._input: preprocessed(chosen, self.preprocess.model_copy(update={"size": size}))[0]}
+            yield {self._input: preprocessed(chosen, preprocess.at(size))[0]}
             start += rows
 
 

@@ -207,7 +207,7 @@ class Manifest(_Part):
     @property
     def padding(self) -> str | None:
         """What `predict` pads an image to, in words. `None` if it does not pad."""
-        if not self.letterbox or self.letterbox.fit in ("crop", "stretch"):
+        if not self.letterbox or self.letterbox.fit not in ("pad", "top_left"):
             return None
         size = "{}x{}".format(*self.letterbox.size)
         return (

@@ -118,7 +118,7 @@ class BuildOptions(BaseModel):
     max_size: Annotated[Size | None, Replaces(["size"])] = Field(
         None, description="Largest size of a dynamic engine. Default: size."
     )
-    rect: Annotated[bool | None, _DETECTOR | Needs.GRAPH] = Field(
+    rect: Annotated[bool | None, _DETECTOR] = Field(
         None,
         description="predict pads each image only to the stride, not to all of size. Default: as the model's own tool.",
     )

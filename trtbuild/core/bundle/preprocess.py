@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.fits import FITS
@@ -33,7 +33,13 @@ class Preprocess(BaseModel):
     zoom: tuple[_Zoom, _Zoom] = (1, 1)
     """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
     antialias: bool = True
-    """For `crop` and `stretch`. The fits that pad never antialias."""
+    """The fits that pad never antialias."""
+    floor_crop: bool = False
+    """An odd margin is halved by rounding down, as transformers does, and not to even, as torchvision does."""
+    edges: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    """For `proportional`: the shorter side, the most for the longer, and what both are rounded down to."""
+    min_size: tuple[int, int] = (1, 1)
+    """The smallest input, where each image has one of its own."""
     mean: tuple[float, float, float] = (0, 0, 0)
     deviation: tuple[_Spread, _Spread, _Spread] = (1, 1, 1)
     """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""

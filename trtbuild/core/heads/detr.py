@@ -17,7 +17,7 @@ class Detr(DetectorFormat):
 
     name = "detr"
     layout = "logits of [batch, queries, classes + 1] and boxes of [batch, queries, 4]"
-    preprocessing: ClassVar[dict[str, Any]] = {"fit": "stretch", **IMAGENET}
+    preprocessing: ClassVar[dict[str, Any]] = {"fit": "proportional", "edges": (800, 1333, 1), **IMAGENET}
     thresholds: ClassVar[dict[str, Any]] = {"conf": 0.5}
     end_to_end, multi_label, fp32_convolutions = True, False, True
 

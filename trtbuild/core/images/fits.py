@@ -3,6 +3,7 @@
 The second may reach beyond the input, which cuts it off. What it leaves uncovered gets the fill.
 """
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,27 @@ def top_left(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
     return Window(0, 0, width, height), Window(0, 0, max(int(width * scale), 1), max(int(height * scale), 1))
 
 
+def proportional(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
+    """All of the image, in its own proportions, with transformers' rounding. The input takes that size."""
+    whole, to = top_left(height, width, preprocess)
+    rows, columns = to.height, to.width
+    if preprocess.edges:
+        (shortest, longest, step), (short, long) = preprocess.edges, sorted((height, width))
+        exact = longest * short / long if long / short * shortest > longest else shortest
+        sides = round(exact), long if round(exact) == short else int(exact * long / short)
+        own = [side - side % step for side in (sides if height <= width else sides[::-1])]
+        if own[0] <= preprocess.size[0] and own[1] <= preprocess.size[1]:
+            rows, columns = own
+    return whole, Window(0, 0, max(columns, preprocess.min_size[1]), max(rows, preprocess.min_size[0]))
+
+
+def cover(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
+    """The middle of the image, for an input that is not square, with timm's rounding."""
+    rows, columns = _zoomed(preprocess)
+    step = min(height / rows, width / columns)
+    return Window(0, 0, width, height), _centred(round(height / step), round(width / step), preprocess)
+
+
 def stretch(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
     """All of the image, in the input's proportions."""
     return Window(0, 0, width, height), _centred(*_zoomed(preprocess), preprocess)
@@ -49,7 +71,9 @@ def crop(height: int, width: int, preprocess: "Preprocess") -> Rectangles:
 FITS: dict[str, Callable[[int, int, "Preprocess"], Rectangles]] = {
     "pad": pad,
     "top_left": top_left,
+    "proportional": proportional,
     "crop": crop,
+    "cover": cover,
     "stretch": stretch,
 }
 
@@ -60,5 +84,6 @@ def _zoomed(preprocess: "Preprocess") -> tuple[int, int]:
 
 
 def _centred(rows: int, columns: int, preprocess: "Preprocess") -> Window:
-    top, left = round((preprocess.size[0] - rows) / 2), round((preprocess.size[1] - columns) / 2)
+    whole = math.ceil if preprocess.floor_crop else round  # the margins are negative
+    top, left = whole((preprocess.size[0] - rows) / 2), whole((preprocess.size[1] - columns) / 2)
     return Window(left, top, left + columns, top + rows)

@@ -25,7 +25,7 @@ def padding_step(stride: int) -> int:
 
 def padded_sizes(preprocess: Preprocess, images: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """The inputs that `rect` makes of images of these sizes, where they are smaller than the whole."""
-    sizes = (Placement.of(*image, preprocess).trimmed(preprocess.stride).size for image in images)
+    sizes = (Placement.of(*image, preprocess).trimmed(preprocess).size for image in images)
     return [size for size in dict.fromkeys(sizes) if size != preprocess.size]
 
 
@@ -46,7 +46,11 @@ class Placement:
     @functools.lru_cache(256)
     def of(cls, height: int, width: int, preprocess: Preprocess) -> Self:
         rectangles = FITS[preprocess.fit](height, width, preprocess)
-        size = preprocess.size
+        size = (
+            (rectangles[1].height, rectangles[1].width)
+            if preprocess.fit == "proportional"
+            else preprocess.size
+        )
         scale = (
             max(height / size[0], width / size[1]) if preprocess.fit == "top_left" else None
         )  # as YOLOX does
@@ -58,10 +62,11 @@ class Placement:
         whole = Window(0, 0, size[1], size[0])
         return cls(*size, size, whole, whole)
 
-    def trimmed(self, stride: int) -> Self:
+    def trimmed(self, preprocess: Preprocess) -> Self:
         """With only the padding that brings each side to a multiple of the stride, as the option `rect` asks."""
-        to, step = self.destination, padding_step(stride)
-        rows, columns = (self.size[0] - to.height) // step * step, (self.size[1] - to.width) // step * step
+        to, step = self.destination, padding_step(preprocess.stride)
+        needed = map(max, (to.height, to.width), preprocess.min_size)
+        rows, columns = ((side - least) // step * step for side, least in zip(self.size, needed, strict=True))
         top, left = max(to.top - rows // 2, 0), max(to.left - columns // 2, 0)
         moved = Window(left, top, left + to.width, top + to.height)
         return replace(self, size=(self.size[0] - rows, self.size[1] - columns), destination=moved)

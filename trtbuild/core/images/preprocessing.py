@@ -37,7 +37,8 @@ def scaled(pixels: Pixels, at: Placement) -> NDArray[Any]:
 
 
 def input_batch(placed: Sequence[tuple[Pixels, Placement]], preprocess: Preprocess) -> NDArray[Any]:
-    canvases = np.full((len(placed), *preprocess.size, 3), preprocess.fill, np.uint8)
+    size = placed[0][1].size
+    canvases = np.full((len(placed), *size, 3), preprocess.fill, np.uint8)
     for (pixels, at), canvas in zip(placed, canvases, strict=True):
         left, top, right, bottom = at.shown
         canvas[top:bottom, left:right] = scaled(pixels, at)
@@ -45,7 +46,7 @@ def input_batch(placed: Sequence[tuple[Pixels, Placement]], preprocess: Preproce
             cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR, canvas)
     if preprocess.layout == "NHWC":
         return canvases
-    planes = np.empty((len(placed), 3, *preprocess.size), np.uint8)
+    planes = np.empty((len(placed), 3, *size), np.uint8)
     for canvas, own_planes in zip(canvases, planes, strict=True):
         cv2.split(canvas, list(own_planes))
     batch: NDArray[Any] = np.divide(planes, preprocess.divide_by, dtype=np.float32)

@@ -51,7 +51,7 @@ class Probe(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int] | None:
-        return tuple(self.shapes[SIZE].tolist()) if self.candidates and SIZE in self.shapes else None
+        return tuple(self.shapes[SIZE].tolist()) if SIZE in self.shapes.keys() - self.inputs else None
 
     def forms(self) -> list["Probe"]:
         """The strictest first. On a mostly grey input the logits may vary too little to be compared."""

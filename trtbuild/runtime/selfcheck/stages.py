@@ -19,7 +19,7 @@ from trtbuild.core.images.decode import open_image
 from trtbuild.core.images.image import HostImage, Image, Window
 from trtbuild.core.images.masks import CUTS, Cut, cut_mask
 from trtbuild.core.images.placement import Placement
-from trtbuild.core.images.preprocessing import input_batch, preprocessed
+from trtbuild.core.images.preprocessing import input_batch
 from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.device.yuv import BT709, YuvFormat
 from trtbuild.runtime.runner import ImageJob
@@ -28,7 +28,7 @@ from trtbuild.runtime.selection.rows import kernel_head
 from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, describe_failure, failures
 from trtbuild.runtime.selfcheck.frames import yuv_noise
 from trtbuild.runtime.selfcheck.heads import with_selection
-from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, probe_canvas
+from trtbuild.runtime.selfcheck.probes import Probe, compare_probes, image_input, probe_canvas
 from trtbuild.runtime.tensorrt.masks import PROTOTYPES
 from trtbuild.runtime.tensorrt.runner import TensorRtRunner
 from trtbuild.runtime.tensorrt.slot import Binding, ExecutionSlot
@@ -97,7 +97,9 @@ class _StageCheck:
             binding, outputs = self._call(slot, [case], 1, turn)
             if graphs:
                 self._check_graph(slot, binding, outputs)
-        cases = [case for case in cases if case.at.size == self._preprocess.size]
+        height, width = size = self._preprocess.size
+        cases = [case for case in cases if case.at.size == size]
+        cases = cases or [self._case("noise", self._noise(height - 1, width - 1), Placement.unscaled(size))]
         most, endless = self._manifest.inputs[0].max_shape[0], itertools.cycle(cases)
         calls = [(most, most)] * -(-len(cases) // most) + [(most // 2, most), (1, 1)] * (most > 1)
         if self._selects and self._manifest.task == "segment":  # so few that their masks are cut on the GPU
@@ -193,7 +195,7 @@ class _StageCheck:
 
     def _check_preprocessing(self, cases: list[_Case], inputs: Any) -> None:
         preprocess = self._preprocess.at(cases[0].at.size)
-        blank = preprocessed([np.full((1, 1, 3), preprocess.fill, np.uint8)], preprocess)[0][0]
+        blank = image_input(np.full((1, 1, 3), preprocess.fill, np.uint8), preprocess)[0]
         rows = [(case.what, case.expected) for case in cases] + [("a spare row", blank)] * len(inputs)
         level = preprocess.divide_by * min(preprocess.deviation) if preprocess.layout == "NCHW" else 1
         for found, (what, expected) in zip(inputs, rows, strict=False):

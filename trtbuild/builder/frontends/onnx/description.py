@@ -30,6 +30,10 @@ class Description(BaseModel):
     """A classifier's classes do not exclude each other."""
     thresholds: dict[str, Any] = {}
     """Build options, as defaults."""
+    rect: bool = False
+    """Where its height and width are open, its own tool pads only to the stride."""
+    canvas: tuple[PositiveInt, PositiveInt] | None = None
+    """It pads its input to this size itself, and so takes none larger."""
     family: str | None = None
     assumptions: tuple[str, ...] = ()
 

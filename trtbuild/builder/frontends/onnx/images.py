@@ -1,8 +1,10 @@
 """The source that an ONNX model is once its head and its preparation of images are known."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -14,7 +16,7 @@ from trtbuild.builder.frontends.onnx.parser import parsed_network
 from trtbuild.builder.frontends.onnx.reading import Reading
 from trtbuild.builder.frontends.onnx.source import OnnxSource
 from trtbuild.builder.frontends.source import Signature, class_names, detector_task
-from trtbuild.builder.passes.sizes import Size, Sizes
+from trtbuild.builder.passes.sizes import Sizes
 from trtbuild.core.bundle.head import Head
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.options import BuildOptions, Needs
@@ -61,9 +63,14 @@ class OnnxImageSource(OnnxSource):
 
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         from trtbuild.builder.verification.adapted import AdaptedVerifier
+        from trtbuild.builder.verification.run import RectVerifier
 
         plain, head = super().under_test(manifest, samples), HeadOnCpu(manifest) if self.adapter else None
         verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, self._jumps)
+        if verifier.own_sizes:
+            plain = replace(
+                plain, rect=RectVerifier(partial(verifier.compare, rect=True), verifier.rect_probes)
+            )
         if plain.stand_in and head and manifest.plan_is_head:
             start = plain.stand_in
             return replace(plain, verifier=verifier, stand_in=lambda: head.after(start()))
@@ -86,13 +93,15 @@ class OnnxImageSource(OnnxSource):
 def with_images(source: OnnxSource, description: Description, options: BuildOptions) -> OnnxImageSource:
     """`options` are as they were given."""
     image, sizes = _image_input(source)
+    if (canvas := description.canvas) and not all(map(operator.le, sizes.max_size, canvas)):
+        raise InputError("size: this model pads its input to {}x{}, and takes none larger.".format(*canvas))
     for name, size in sizes._asdict().items():
         check_multiple(name, size, description.stride)
     if options.names:
         description = description.model_copy(update={"names": options.names})
     head_format, task, adapter, head = description.format, description.format.task, None, None
-    preprocess = _letterbox(image, sizes.size, description, options)
-    reading = Reading(source, description, preprocess.model_copy(update={"size": sizes.min_size}))
+    preprocess = _letterbox(image, sizes, description, source.options)
+    reading = Reading(source, description, preprocess.at(sizes.min_size))
     if isinstance(head_format, OutputFormat):
         notes = options.refuse(Needs.BOXES, f"only for detectors, and this model is a {head_format.name}.")
         classes, selection = reading.classes(head_format), {}
@@ -108,7 +117,7 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
         task = detector_task(head.extra) if head.extra else task
         if description.preparation is None and image.dtype != "uint8":
             preprocess = _letterbox(
-                image, sizes.size, description, options, reading.colours(head_format, options)
+                image, sizes, description, source.options, reading.colours(head_format, options)
             )
     names = class_names(description.names or None, classes)
     decided = {"names": names, "family": description.family, **sizes._asdict(), **selection}
@@ -164,7 +173,7 @@ def _selection(
 
 def _letterbox(
     image: TensorInfo,
-    size: Size,
+    sizes: Sizes,
     description: Description,
     options: BuildOptions,
     colours: Mapping[str, Any] = {},
@@ -177,7 +186,10 @@ def _letterbox(
         given["zoom"] = (1, 1)
     if given.get("divide_by") == 1 and description.preparation is None:  # the usual mean is for 0 to 1
         given = {"mean": (0, 0, 0), "deviation": (1, 1, 1)} | given
-    form: dict[str, Any] = {"size": size, "stride": description.stride, "layout": "NCHW"}
+    form: dict[str, Any] = {"size": sizes.size, "stride": description.stride, "layout": "NCHW"}
+    is_proportional = (known | given).get("fit") == "proportional"
+    if is_proportional or options.rect:
+        form |= {"min_size": sizes.min_size, "size": sizes.max_size if is_proportional else sizes.size}
     if image.dtype == "uint8":
         if options.mean or options.std or options.divide_by:
             raise InputError(
@@ -203,6 +215,9 @@ def _assumed(preprocess: Preprocess, description: Description, options: BuildOpt
             f"The file does not say how it takes images, so they are prepared as is usual for "
             f"head={description.kind}: {', '.join(usual)}. If training differed, set those options."
         )
+    own = description.preparation or description.format.preprocessing
+    if own.get("fit") == "proportional" != preprocess.fit and not options.fit:
+        yield "Its own tool gives each image an input of its proportions. This one is fixed, so images are stretched."
 
 
 def _written(value: Any) -> str:

@@ -10,8 +10,9 @@ from trtbuild.builder.frontends.onnx import ultralytics
 from trtbuild.builder.frontends.onnx.description import METADATA_KEY, Description
 from trtbuild.builder.frontends.onnx.edits import add_output, supply_inputs, take_planar_floats
 from trtbuild.builder.frontends.onnx.images import with_images
+from trtbuild.builder.frontends.onnx.sizing import sized
 from trtbuild.builder.frontends.onnx.source import OnnxSource, of_tensors
-from trtbuild.builder.passes.sizes import SIZE_OPTIONS, Size
+from trtbuild.builder.passes.sizes import Size
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError
 from trtbuild.core.heads import HEAD_FORMATS
@@ -75,7 +76,7 @@ def from_onnx(
     source = of_tensors(
         content,
         model,
-        _sized(model, description, options),
+        sized(description, options, model.graph),
         old_size or description.size,
         notes,
         fp32_convolutions=description.format.fp32_convolutions,
@@ -124,12 +125,3 @@ def _edit(
     if is_asked and isinstance(head, OutputFormat):
         notes.append(add_output(model, head, description.sigmoid or one_logit))
     return description, [note for note in notes if note]
-
-
-def _sized(model: ir.Model, description: Description, options: BuildOptions) -> BuildOptions:
-    """A dynamic export has the size that its metadata gives, unless the options give one."""
-    shape = model.graph.inputs[0].shape if model.graph.inputs else None
-    is_open = shape is not None and len(shape) == 4 and not all(isinstance(side, int) for side in shape[2:])
-    if not is_open or any(getattr(options, name) for name in (*SIZE_OPTIONS, "shapes")):
-        return options
-    return options.model_copy(update={"size": description.size})

@@ -1,5 +1,6 @@
 """The source that an ONNX model is: TensorRT's own parser builds it, and ONNX Runtime is its reference."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -151,17 +152,23 @@ class OnnxSource(Source):
         options = self.options if half else self.options.resolved(precision=own)
         return replace(self, half=half, given=given, options=options), split
 
-    def with_fp32_layers(self, under_test: "EngineUnderTest", toolchain: Toolchain) -> Self | None:
+    def with_fp32_layers(
+        self, manifest: Manifest, under_test: "EngineUnderTest", toolchain: Toolchain
+    ) -> Self | None:
+        from trtbuild.runtime.selfcheck.probes import compare_probes
+
         if not self.half:
             return None
         _log.info("Looking for the layers that need FP32")
         nodes, kept = products(self.model.graph), self._in_fp32
+        probes = list(itertools.islice(under_test.verifier.probes("fp16", 1), 1))
 
         def error(halved: Sequence[str]) -> float:
             if not (half := to_half(self.model, self.inferred[0].dtypes, nodes.keys() - set(halved))):
                 return 0
             run = OnnxExecutor(with_rounding(half, self.model), optimize=False).infer
             checks = under_test.verifier.compare(run, "fp16", [1]).checks
+            checks += compare_probes(probes, run, manifest, "fp16", ())
             return max((x.measured / x.limit for x in checks if x.what != "detections"), default=0)
 
         if not (found := sensitive_layers([name for name in nodes if name not in kept], error)):

@@ -49,6 +49,7 @@ def describe(model: ir.Model) -> Description | None:
             "stride": 1 if kind == "classifier" else _entry(model, "stride"),
             "extra": _EXTRAS.get(task),
             "points": _entry(model, "kpt_shape") or (),
+            "rect": kind == "yolo",
             "thresholds": {"conf": _CONF} if kind == "rtdetr" else {},
         }
     )

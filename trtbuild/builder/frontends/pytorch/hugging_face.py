@@ -7,6 +7,7 @@ from typing import Any
 import huggingface_hub.constants
 import torch
 import transformers
+from torch.nn import functional
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from trtbuild.builder.frontends.onnx.description import Description
@@ -31,15 +32,38 @@ _DROPPED = (
     "attn_implementation", "experts_implementation", "fusion_config", "kernel_config", "name_or_path",
     "transformers_weights", "use_pretrained_backbone",
 )  # fmt: skip
+# They give boxes as shares of what a mask leaves. The others see no mask, and give shares of all their input.
+_MASKED = (
+    "conditional_detr",
+    "dab-detr",
+    "deformable_detr",
+    "detr",
+    "lw_detr",
+    "rf_detr",
+    "table-transformer",
+)
 
 
 class _Outputs(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, outputs: tuple[str, ...]) -> None:
+    """Pads to `canvas`, if the processor does. That is after normalising, which a fill of bytes cannot imitate."""
+
+    def __init__(self, model: Any, outputs: tuple[str, ...], canvas: tuple[int, int] | None) -> None:
         super().__init__()
-        self.model, self.outputs = model, outputs
+        self.model, self.outputs, self.canvas = model, outputs, canvas
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        found = self.model(pixel_values=images, return_dict=True)
+        inputs = {"pixel_values": images}
+        if self.canvas:
+            margins = (0, self.canvas[1] - images.shape[3], 0, self.canvas[0] - images.shape[2])
+            inputs["pixel_values"], mask = (
+                functional.pad(x, margins) for x in (images, torch.ones_like(images[:, 0]))
+            )
+            if self.model.config.model_type in _MASKED:
+                inputs["pixel_mask"] = mask.long()
+        found = dict(self.model(**inputs, return_dict=True))
+        if self.canvas and "pred_boxes" in found and "pixel_mask" not in inputs:
+            shares = torch.stack([mask[:, 0].mean(1), mask[:, :, 0].mean(1)] * 2, dim=1)
+            found["pred_boxes"] = found["pred_boxes"] / shares[:, None]
         return tuple(found[name] for name in self.outputs)
 
 
@@ -64,19 +88,19 @@ def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, 
             [f"{key} is missing" for key in sorted(report["missing_keys"])]
             + [f"{key} is {list(a)}, not {list(b)}" for key, a, b in sorted(report["mismatched_keys"])],
         )
-        preparation, size, assumptions = read_processor(family, processor)
+        described, own = read_processor(family, processor)
     if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
-        assumptions += (f"{name} has no use for {len(unused)} of the tensors, such as {unused[0][:120]}.",)
+        described["assumptions"] += (
+            f"{name} has no use for {len(unused)} of the tensors, such as {unused[0][:120]}.",
+        )
     outputs = ("logits", "pred_boxes") if family in DETECTORS else ("logits",)
     description = Description(
         kind=kind,
-        preparation=preparation,
         names=tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels)),
-        size=size,
         sigmoid=config.problem_type == "multi_label_classification" or config.num_labels == 1,
-        assumptions=assumptions,
+        **described,
     )
-    return Loaded(_Outputs(model, outputs), outputs, description)
+    return Loaded(_Outputs(model, outputs, description.canvas), outputs, description, own)
 
 
 def _architecture(family: str, stored: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from trtbuild.builder.architectures.module import unwrappings
 from trtbuild.builder.frontends.onnx.description import Description
+from trtbuild.builder.frontends.pytorch.comparison import Processor
 from trtbuild.builder.frontends.pytorch.files import Tensors
 from trtbuild.core.errors import InputError, TrtbuildError, listed
 
@@ -20,6 +21,7 @@ class Loaded(NamedTuple):
     """It takes a batch of images, and returns `outputs`."""
     outputs: tuple[str, ...]
     description: Description
+    processor: Processor
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """How one of transformers' image processors prepares an image, as the fields of a `Preprocess`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,44 +8,50 @@ import numpy as np
 from PIL import Image
 from transformers.models.auto import image_processing_auto
 
+from trtbuild.builder.frontends.pytorch.comparison import Processor
 from trtbuild.builder.frontends.pytorch.files import PROCESSOR
 from trtbuild.builder.frontends.pytorch.references import plain_name
 from trtbuild.builder.passes.sizes import Size
-from trtbuild.builder.samples import synthetic_images
-from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.errors import InputError
-from trtbuild.core.images.preprocessing import preprocessed
 
 _KNOWN: Any = image_processing_auto
 _CONVNEXT_STRETCHES_FROM = 384
-_MOST_LEVELS = 2  # of 255: the mean difference between two libraries' resizing is well under this
+_THRESHOLDS = {"threshold": "conf", "top_k": "max_det"}
+_YOLOS_STEP = 16
+_LONGEST = 4  # times the shorter side, for a processor that sets no limit
 
 
-def read_processor(
-    family: str, stored: Mapping[str, Any] | None
-) -> tuple[dict[str, Any], Size, tuple[str, ...]]:
-    """The fields, the input's size, and what was assumed."""
+def read_processor(family: str, stored: Mapping[str, Any] | None) -> tuple[dict[str, Any], Processor]:
+    """The fields of a `Description` that it decides, and the processor itself, without its padding."""
     processor = _processor(family, stored or {})
-    fields, size = _geometry(processor)
-    fields |= _colours(processor)
-    assumptions = []
-    if stored is None:
-        assumptions.append(
-            f"The folder has no {PROCESSOR}, so images are prepared with {type(processor).__name__}'s defaults."
-        )
-    if "fit" not in fields:
-        assumptions.append(
-            "transformers gives each image an input of its own proportions. An engine's input has a set size, "
-            "so by default images are stretched to it. Set size to the proportions of your images."
-        )
-        # These models expect a mask with any padding. Padded without one, DETR loses a third of its mAP.
-        fields |= {"fit": "stretch", "fill": round(255 * float(np.mean(fields["mean"])))}
-    elif (levels := _difference(processor, fields, size)) > _MOST_LEVELS:
-        assumptions.append(
-            f"{type(processor).__name__} has a step that trtbuild lacks: on a test image, their pixels differ by "
-            f"{levels:.0f} of 255 on average. Set fit, mean and std, or prepare images yourself and use infer."
-        )
-    return fields, size, tuple(assumptions)
+    name, (fields, size) = type(processor).__name__, _geometry(processor)
+    fields |= _colours(processor) | {"floor_crop": True, "antialias": not name.startswith("RfDetr")}
+    assumptions = [f"The folder has no {PROCESSOR}, so images are prepared with {name}'s defaults."] * (
+        stored is None
+    )
+    if fields["fit"] == "proportional":  # for a user who sets fit=pad
+        fields["fill"] = round(255 * float(np.clip(np.mean(fields["mean"]), 0, 1)))
+    pad = processor.pad_size if getattr(processor, "do_pad", False) else None
+    unpadded = {"do_pad": False} if pad else {}
+    described = {
+        "preparation": fields,
+        "size": size,
+        "canvas": pad and (pad["height"], pad["width"]),
+        "thresholds": _thresholds(processor),
+        "assumptions": tuple(assumptions),
+    }
+    largest = (fields["edges"][1],) * 2 if "edges" in fields else size
+    return described, Processor(
+        name, largest, lambda x: processor(x, return_tensors="np", **unpadded)["pixel_values"][0]
+    )
+
+
+def _thresholds(processor: Any) -> dict[str, Any]:
+    finish = getattr(processor, "post_process_object_detection", None)
+    own = inspect.signature(finish).parameters if finish else {}
+    return {
+        ours: own[x].default for x, ours in _THRESHOLDS.items() if x in own and own[x].default is not None
+    }
 
 
 def _processor(family: str, stored: Mapping[str, Any]) -> Any:
@@ -66,7 +73,6 @@ def _processor(family: str, stored: Mapping[str, Any]) -> Any:
 
 
 def _geometry(processor: Any) -> tuple[dict[str, Any], Size]:
-    """There is no `fit` if the processor keeps each image's proportions."""
     size, resample = processor.size, processor.resample
     method = Image.Resampling(resample).name if isinstance(resample, int) else resample.name
     fields: dict[str, Any] = {"interpolation": method.lower()}
@@ -82,8 +88,11 @@ def _geometry(processor: Any) -> tuple[dict[str, Any], Size]:
         return fields | {"fit": "crop", "zoom": [int(short / share) / short] * 2}, whole
     if share or size.get("height"):
         return fields | {"fit": "stretch"}, whole
-    side = short or size.get("longest_edge")
-    return fields, (size.get("max_height") or side, size.get("max_width") or side)
+    fields["fit"], long = "proportional", size.get("longest_edge")
+    if not (side := short or long):
+        return fields, (size["max_height"], size["max_width"])
+    step = _YOLOS_STEP if type(processor).__name__.startswith("Yolos") else 1
+    return fields | {"edges": (side, long or _LONGEST * side, step)}, (side, side)
 
 
 def _colours(processor: Any) -> dict[str, Any]:
@@ -98,15 +107,3 @@ def _colours(processor: Any) -> dict[str, Any]:
         "mean": (np.broadcast_to(mean, 3) / gain).round(9).tolist(),
         "deviation": (np.broadcast_to(deviation, 3) / gain).round(9).tolist(),
     }
-
-
-def _difference(processor: Any, fields: Mapping[str, Any], size: Size) -> float:
-    preprocess = Preprocess.model_validate(
-        {"size": size, "stride": 1, "layout": "NCHW", "divide_by": 255, **fields}
-    )
-    image = synthetic_images()[0]
-    ours = preprocessed([image], preprocess)[0]
-    theirs = processor(Image.fromarray(image), return_tensors="np")["pixel_values"]
-    if theirs.shape != ours.shape:
-        return 255
-    return float(np.abs(theirs - ours).mean() * np.mean(preprocess.deviation) * 255)

@@ -12,8 +12,9 @@ import onnx_ir as ir
 import torch
 
 from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
-from trtbuild.builder.frontends.onnx.description import METADATA_KEY
+from trtbuild.builder.frontends.onnx.description import METADATA_KEY, Description
 from trtbuild.builder.frontends.onnx.read import from_onnx, refuse_options
+from trtbuild.builder.frontends.onnx.sizing import sized
 from trtbuild.builder.frontends.pytorch.export import export_module, export_program
 from trtbuild.builder.frontends.pytorch.files import CONFIG, PROCESSOR, read_config, read_tensors, unpacked
 from trtbuild.builder.frontends.pytorch.loading import Loaded, blamed_on_input
@@ -22,7 +23,7 @@ from trtbuild.builder.frontends.source import Source
 from trtbuild.builder.passes.sizes import Size, size_range
 from trtbuild.core.bundle.notation import Side
 from trtbuild.core.bundle.options import BuildOptions, Needs
-from trtbuild.core.errors import InputError
+from trtbuild.core.errors import InputError, VerificationError
 from trtbuild.core.install import require_extra
 
 _LIBRARIES = ("torchvision", "timm")
@@ -98,10 +99,25 @@ def _unknown(name: str, libraries: Any) -> str:
 
 def _from_loaded(loaded: Loaded, options: BuildOptions) -> Source:
     options.refuse(Needs.TENSORS, "this model takes images, so use size and max_batch.")
-    shape = _image_shape(options, loaded.description.size)
+    description = _compared(loaded, options)
+    shape = _image_shape(sized(description, options), description.size)
     model = export_module(loaded.module.eval(), {"images": shape}, loaded.outputs)
-    model.metadata_props[METADATA_KEY] = loaded.description.model_dump_json()
+    model.metadata_props[METADATA_KEY] = description.model_dump_json()
     return _source(model, options)
+
+
+def _compared(loaded: Loaded, options: BuildOptions) -> Description:
+    """Refuses preprocessing that is not the library's, unless the user has chosen it or turned checks off."""
+    description = loaded.description
+    with blamed_on_input(f"{loaded.processor.name} cannot be followed"):
+        difference = loaded.processor.difference(description.preparation or {})
+    if difference and options.verify and not options.fit:
+        raise VerificationError(
+            f"{difference} To build it anyway, set fit. For its answers, prepare images with it and use infer."
+        )
+    return description.model_copy(
+        update={"assumptions": (*description.assumptions, *filter(None, [difference]))}
+    )
 
 
 def _image_shape(options: BuildOptions, default: Size | None) -> tuple[Side, ...]:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import timm
+from timm.data import create_transform, resolve_data_config
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 
 from trtbuild.builder.architectures.module import unwrappings
 from trtbuild.builder.frontends.onnx.description import Description
+from trtbuild.builder.frontends.pytorch.comparison import Processor
 from trtbuild.builder.frontends.pytorch.files import Tensors
 from trtbuild.builder.frontends.pytorch.loading import Loaded, load_weights
 from trtbuild.builder.frontends.pytorch.references import plain_arguments, plain_name
@@ -16,6 +18,7 @@ from trtbuild.builder.passes.sizes import Size
 from trtbuild.core.errors import InputError
 from trtbuild.core.heads.format import IMAGENET
 
+_CROP_SHARE = 0.875
 _FITS = {"center": "crop", "squash": "stretch"}
 
 
@@ -87,7 +90,11 @@ def from_name(
         size=trained_size,
         assumptions=tuple(assumptions),
     )
-    return Loaded(module, ("logits",), description)
+    shaped = {"input_size": (3, *built), "crop_pct": settings.get("crop_pct") or _CROP_SHARE}
+    steps = create_transform(**resolve_data_config(shaped, pretrained_cfg=settings))
+    return Loaded(
+        module, ("logits",), description, Processor("timm's transform", (built[0], built[1]), steps)
+    )
 
 
 def _classes(classifier: Any, tensors: Tensors) -> int | None:
@@ -98,9 +105,9 @@ def _classes(classifier: Any, tensors: Tensors) -> int | None:
 def _preparation(settings: Mapping[str, Any], size: tuple[int, ...]) -> dict[str, Any]:
     if (mode := settings.get("crop_mode") or "center") not in _FITS:
         raise InputError(f"The config's crop_mode is {mode!r:.40}, and trtbuild has {' and '.join(_FITS)}.")
-    share = settings.get("crop_pct") or 0.875
+    share = settings.get("crop_pct") or _CROP_SHARE
     return {
-        "fit": _FITS[mode],
+        "fit": "cover" if mode == "center" and size[0] != size[1] else _FITS[mode],
         "zoom": [math.floor(side / share) / side for side in size],
         "interpolation": settings.get("interpolation", "bicubic"),
         "mean": settings.get("mean", IMAGENET["mean"]),

@@ -5,6 +5,7 @@ from typing import Any
 import torchvision.models
 
 from trtbuild.builder.frontends.onnx.description import Description
+from trtbuild.builder.frontends.pytorch.comparison import Processor
 from trtbuild.builder.frontends.pytorch.files import Tensors
 from trtbuild.builder.frontends.pytorch.loading import Loaded, load_weights, unwrapped
 from trtbuild.builder.passes.sizes import Size
@@ -49,4 +50,6 @@ def from_name(name: str, tensors: Tensors, size: Size | None) -> Loaded:
     description = Description(
         kind="classifier", preparation=preparation, size=(side, side), assumptions=(assumption,)
     )
-    return Loaded(module, ("logits",), description)
+    return Loaded(
+        module, ("logits",), description, Processor(f"torchvision's {published}", (side, side), steps)
+    )

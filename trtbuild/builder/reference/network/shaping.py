@@ -22,7 +22,7 @@ MEANINGS.update(
     dict.fromkeys(("CAST", "IDENTITY"), lambda layer, x: x),
     CONCATENATION=lambda layer, *parts: torch.cat(parts, layer.axis),
     SHAPE=lambda layer, x: torch.tensor(x.shape, dtype=torch.int64),
-    SQUEEZE=lambda layer, x, axes: x.squeeze(axes.reshape(-1).tolist()),
+    SQUEEZE=lambda layer, x, axes=None: x.squeeze(*[] if axes is None else [axes.reshape(-1).tolist()]),
 )
 
 
