@@ -42,7 +42,7 @@ def test_an_export_gives_ultralytics_answers(ultralytics, tmp_path, name, settin
         assert manifest.options.model_dump(include=set(thresholds)) == thresholds
         assert manifest.options.agnostic == settings.get("agnostic_nms", False)
     oracle = ultralytics.YOLO(exported)
-    asked = {"imgsz": SIZE, "rect": False, "retina_masks": True, "verbose": False, "device": "cpu"}
+    asked = {"imgsz": SIZE, "retina_masks": True, "verbose": False, "device": "cpu"}
     expected = [oracle.predict(np.ascontiguousarray(x[..., ::-1]), **asked)[0].numpy() for x in PICTURES]
     with trtbuild.load(bundle, "cpu") as model:
         assert_results_match(model.predict(PICTURES), expected, thresholds.get("conf", 0.25))
