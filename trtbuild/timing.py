@@ -8,7 +8,7 @@ import numpy as np
 
 from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.errors import InputError
-from trtbuild.core.images.decode import read_image
+from trtbuild.core.images.decode import open_image
 from trtbuild.core.tasks import gives_results
 from trtbuild.model import Model, open_runner
 from trtbuild.runtime.device.gpu import select_gpu
@@ -26,7 +26,8 @@ def time_stages(
         raise InputError(f"--batch {batch} is above this engine's max_batch, {most}.")
     if image and not gives_results(manifest):
         raise InputError("--image is for predict, and this engine returns raw tensors. Leave it out.")
-    pixels = read_image(image) if image else random.integers(0, 256, (480, 640, 3), np.uint8)
+    planes = max(manifest.letterbox.planes if manifest.letterbox else 3, 3)
+    pixels = open_image(image) if image else random.integers(0, 256, (480, 640, planes), np.uint8)
     inputs = {}
     for info in manifest.inputs:
         batched = info.name in manifest.batched_inputs and info.shape[:1] == (-1,)

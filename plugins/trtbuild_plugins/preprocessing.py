@@ -23,14 +23,14 @@ def upload_launch(table_bytes: int) -> Launch:
 
 
 def preprocess_launch(
-    batch: int, size: tuple[int, int], *, fill: int, scaling: Sequence[float], bgr: bool
+    batch: int, size: tuple[int, int], *, fill: int, scaling: Sequence[float], bgr: bool, planes: int = 3
 ) -> Launch:
     """The buffers are an `IMAGE` for each row of the batch, and the batch.
 
     `scaling` is the divisor, three means and three deviations for float NCHW, and empty for uint8 NHWC.
     """
     bits = struct.unpack("7I", struct.pack("7f", *scaling or [0] * 7))
-    variant = kernel("preprocess", "float32", 1, PLANAR=bool(scaling), BGR=bgr)
+    variant = kernel("preprocess", "float32", 1, PLANAR=bool(scaling), BGR=bgr, PLANES=planes)
     pixels = batch * size[0] * size[1]
     numbers = pixels, fill, *bits, *divisor(size[1]), *divisor(size[0])
     return Launch(variant, ceil_div(pixels, THREADS), (0, 1), numbers)

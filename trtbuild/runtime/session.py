@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
+from trtbuild.core.images.channels import with_four_channels
 from trtbuild.core.images.image import Image
 from trtbuild.core.tasks.merging import merged, without_prototypes
 from trtbuild.core.tasks.results import Result
@@ -136,8 +137,10 @@ class Session:
 
     def _batches(self, images: Sequence[Image], request: Request) -> list[_Batch]:
         """In the images' order. The queue joins those of one input size again."""
+        if has_four := request.preprocess.planes == 4:
+            images = list(map(with_four_channels, images))
         if request.tiling and len(windows := request.tiling.windows(images[0].height, images[0].width)) > 1:
-            images = list(map(self.runner.share(images[0]).window, windows))
+            images = list(map((images[0] if has_four else self.runner.share(images[0])).window, windows))
         batches: list[_Batch] = []
         for image in images:
             preprocess, at = request.place(image)

@@ -1,5 +1,5 @@
 // Scales differently sized RGB or YUV images into one batch: each into its own rectangle, normalised, in the engine's layout.
-// A thread makes one pixel. Defines: PLANAR, for float NCHW in place of uint8 NHWC; BGR.
+// A thread makes one pixel. Defines: PLANAR, for float NCHW in place of uint8 NHWC; BGR; PLANES, 1, 3 or 4.
 
 // It is data, so that one CUDA graph serves images of any size, wherever they are.
 struct alignas(16) Image {
@@ -115,17 +115,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant_
   int x = a.width.peel(item), y = a.height.peel(item);
   const Image p = a.entries[item].image;
 
-  int colour[3] = {int(a.fill), int(a.fill), int(a.fill)};
+  int colour[3] = {int(a.fill), int(a.fill), int(a.fill)}, fourth[3] = {int(a.fill)};
   if (unsigned(y - p.top) < p.scaled_height && unsigned(x - p.left) < p.scaled_width) {
     if (a.entries[item].yuv.u) scale<true>(p, a.entries[item].yuv, y - p.top, x - p.left, colour);
     else scale<false>(p, Yuv{}, y - p.top, x - p.left, colour);
+    fourth[0] = colour[0];
+    if (PLANES == 4 && p.column_step == 4 && !a.entries[item].yuv.u) {
+      Image last = p;
+      last.pixels += p.channel_step < 0 ? 1 : 3;  // `pixels` is red, which is stored first or third
+      last.channel_step = 0;
+      scale<false>(last, Yuv{}, y - p.top, x - p.left, fourth);
+    }
   }
 
   unsigned plane = a.height.value * a.width.value, pixel = y * a.width.value + x;
 #pragma unroll
-  for (int c = 0; c < 3; ++c) {
-    float value = colour[BGR ? 2 - c : c];
-    if (PLANAR) static_cast<float*>(a.batch)[(item * 3 + c) * plane + pixel] = (value / a.divide_by - a.mean[c]) / a.deviation[c];
-    else static_cast<unsigned char*>(a.batch)[(item * plane + pixel) * 3 + c] = value;
+  for (int c = 0; c < PLANES; ++c) {
+    const int own = c < 3 ? c : 2, grey = (colour[0] * 9798 + colour[1] * 19235 + colour[2] * 3735 + 16384) >> 15;  // OpenCV's
+    float value = PLANES == 1 ? grey : c == 3 ? fourth[0] : colour[BGR ? 2 - own : own];
+    if (PLANAR) static_cast<float*>(a.batch)[(item * PLANES + c) * plane + pixel] = (value / a.divide_by - a.mean[own]) / a.deviation[own];
+    else static_cast<unsigned char*>(a.batch)[(item * plane + pixel) * PLANES + c] = value;
   }
 }

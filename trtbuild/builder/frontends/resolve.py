@@ -126,12 +126,16 @@ def resolve_images(
         names=class_names(names, classes),
         family=model.family,
     )
+    has_four = resized.inputs["images"].shape[1] == 4  # in OpenCV's order, as Ultralytics trains on them
+    if has_four and (options.input != "float32" or options.is_quantized):
+        raise InputError("input and precision: a model of four channels takes float32, and is FP16 or FP32.")
     letterbox = Preprocess(
         size=sizes.size,
         stride=model.stride,
         fit="pad" if head else "crop",
         layout="NCHW" if options.input == "float32" else "NHWC",
-        channels="BGR" if options.input == "uint8_bgr" else "RGB",
+        channels="BGR" if options.input == "uint8_bgr" or has_four else "RGB",
+        planes=4 if has_four else 3,
         divide_by=255 if options.input == "float32" else 1,
     )
     batched = rebatch(resized, ["images"], options.batch)

@@ -49,7 +49,10 @@ def _with_detections(graph: Graph, image: Pixels, target: float) -> Pixels:
     pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2) / 255
     velocity = torch.zeros_like(pixels)
     for _ in range(_MOST_STEPS):
-        best = forward(pixels.requires_grad_())["logits"].amax(2)
+        pixels.requires_grad_()
+        best = forward(pixels if graph.inputs["images"].shape[1] == 3 else pixels[:, [2, 1, 0, 0]])[
+            "logits"
+        ].amax(2)
         shortfall = (target - best.topk(min(_ANCHORS, best.shape[1])).values).relu().sum()
         if not shortfall > 0 or not shortfall.requires_grad:
             break

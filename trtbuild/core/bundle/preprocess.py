@@ -29,6 +29,8 @@ class Preprocess(BaseModel):
     interpolation: Interpolation = "bilinear"
     layout: Literal["NCHW", "NHWC"]
     channels: Literal["RGB", "BGR"]
+    planes: Literal[1, 3, 4] = 3
+    """One is grey, weighed as OpenCV does. A fourth comes last, and is normalised as the third is."""
     divide_by: int = Field(ge=1)
     zoom: tuple[_Zoom, _Zoom] = (1, 1)
     """`crop` and `stretch` fit the image to this many times the input's height and width, and keep the centre."""
@@ -51,18 +53,19 @@ class Preprocess(BaseModel):
 
     def by_plane(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation, in the input's order of channels."""
-        step = -1 if self.channels == "BGR" else 1
-        return self.mean[::step], self.deviation[::step]
+        order = ((2, 1, 0, 0) if self.channels == "BGR" else (0, 1, 2, 2))[: self.planes]
+        return tuple(self.mean[i] for i in order), tuple(self.deviation[i] for i in order)
 
     def input_shape(self, batch: int) -> tuple[int, ...]:
-        return (batch, 3, *self.size) if self.layout == "NCHW" else (batch, *self.size, 3)
+        return (batch, self.planes, *self.size) if self.layout == "NCHW" else (batch, *self.size, self.planes)
 
     def at(self, size: tuple[int, int]) -> Self:
         return self.model_copy(update={"size": size})
 
     def plain(self) -> Self:
-        """The same, in the form that a source graph takes: RGB NCHW in [0, 1]."""
-        return self.model_copy(update={"layout": "NCHW", "channels": "RGB", "divide_by": 255})
+        """The same, in the form that a source graph takes: NCHW in [0, 1], and RGB unless it has four planes."""
+        channels = self.channels if self.planes == 4 else "RGB"
+        return self.model_copy(update={"layout": "NCHW", "channels": channels, "divide_by": 255})
 
     def scaling(self) -> dict[str, Any]:
         """The fields that training fixed, which hold for any size and form of input."""

@@ -49,7 +49,8 @@ def open_image(image: ImageInput, label: str = "The image", max_pixels: int = MA
     if isinstance(image, bytes | bytearray | memoryview):
         return _decoded(bytes(image), label, max_pixels)
     if isinstance(image, Image.Image):
-        return _to_rgb(ImageOps.exif_transpose(image))
+        upright = ImageOps.exif_transpose(image)
+        return _to_rgb(upright).taken_from(np.asarray(upright) if upright.mode == "RGBA" else None)
     if hasattr(image, "__cuda_array_interface__"):
         raise InputError(f"{label} is on a GPU, and this runs on the CPU. Copy it, or load with device=cuda.")
     if not isinstance(image, np.ndarray):
@@ -58,7 +59,7 @@ def open_image(image: ImageInput, label: str = "The image", max_pixels: int = MA
     planes = np.atleast_3d(image)
     return HostImage(
         np.ascontiguousarray(planes.repeat(3, axis=2) if planes.shape[2] == 1 else planes[..., :3])
-    )
+    ).taken_from(planes if planes.shape[2] == 4 else None)
 
 
 def check_array(dtype: np.dtype[Any], shape: tuple[int, ...], label: str) -> None:
@@ -91,7 +92,8 @@ def _decoded(content: bytes, label: str, max_pixels: int) -> HostImage:
             if _is_thumbnail(image):
                 raise InputError(f"{label} is camera RAW, which is not supported. Convert it to JPEG or PNG.")
             ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image, content).noting(FIRST_FRAME, _has_more_frames(image))
+            origin = content if image.format == "TIFF" or image.mode == "RGBA" else None
+            return _to_rgb(image, content).noting(FIRST_FRAME, _has_more_frames(image)).taken_from(origin)
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]
-"""Upright RGB on the host: [height, width, 3]."""
+"""Upright RGB on the host: [height, width, 3]. Only a model of four channels is given a fourth."""
 
 
 class Window(NamedTuple):
@@ -47,18 +47,21 @@ class Image(ABC):
 
 
 class HostImage(Image):
-    __slots__ = ("height", "is_bgr", "notes", "stored", "width")
+    __slots__ = ("height", "is_bgr", "notes", "origin", "stored", "width")
 
     def __init__(self, stored: Pixels, notes: tuple[str, ...] = (), is_bgr: bool = False) -> None:
         self.stored, self.notes, self.is_bgr = stored, notes, is_bgr
         self.height, self.width, _ = stored.shape
+        self.origin: bytes | Pixels | None = None
+        """The file or the array that it is from, if that may have a fourth channel."""
 
     def pixels(self) -> Pixels:
         if not self.is_bgr:
             return self.stored
         import cv2  # every command imports this file, and OpenCV is slow to import
 
-        return np.asarray(cv2.cvtColor(self.stored, cv2.COLOR_BGR2RGB))
+        swap = cv2.COLOR_BGR2RGB if self.stored.shape[2] == 3 else cv2.COLOR_BGRA2RGBA
+        return np.asarray(cv2.cvtColor(self.stored, swap))
 
     def noting(self, note: str, applies: bool) -> Self:
         self.notes += (note,) * applies
@@ -71,4 +74,8 @@ class HostImage(Image):
 
     def swapped(self) -> Self:
         """With red and blue exchanged."""
-        return type(self)(self.stored, self.notes, not self.is_bgr)
+        return type(self)(self.stored, self.notes, not self.is_bgr).taken_from(self.origin)
+
+    def taken_from(self, origin: bytes | Pixels | None) -> Self:
+        self.origin = origin
+        return self

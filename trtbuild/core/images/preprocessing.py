@@ -22,7 +22,13 @@ def scaled(pixels: Pixels, at: Placement) -> NDArray[Any]:
         whole = cv2.resize(source, (to.width, to.height), interpolation=cv2.INTER_LINEAR)
         return whole[shown.top - to.top :, shown.left - to.left :][: shown.height, : shown.width]
     rows, columns = spans(at)
-    part = Image.fromarray(source[rows.first : rows.last, columns.first : columns.last])
+    read = source[rows.first : rows.last, columns.first : columns.last]
+    # As RGBA, Pillow would weigh the colours by the fourth channel.
+    part = (
+        Image.fromarray(read)
+        if read.shape[2] == 3
+        else Image.frombytes("CMYK", read.shape[1::-1], read.tobytes())
+    )
     method = Image.Resampling[at.filter.upper()]
     # One pass at a time, so that the order is the kernel's with any release of Pillow.
     for vertical in (True, False) if is_vertical_first(rows, columns) else (False, True):
@@ -37,16 +43,22 @@ def scaled(pixels: Pixels, at: Placement) -> NDArray[Any]:
 
 
 def input_batch(placed: Sequence[tuple[Pixels, Placement]], preprocess: Preprocess) -> NDArray[Any]:
-    size = placed[0][1].size
-    canvases = np.full((len(placed), *size, 3), preprocess.fill, np.uint8)
+    """For a model of four planes, an image of three repeats its red. Only the checks give it such images."""
+    size, count = placed[0][1].size, preprocess.planes
+    canvases = np.full((len(placed), *size, count), preprocess.fill, np.uint8)
     for (pixels, at), canvas in zip(placed, canvases, strict=True):
         left, top, right, bottom = at.shown
-        canvas[top:bottom, left:right] = scaled(pixels, at)
-        if preprocess.channels == "BGR":
-            cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR, canvas)
+        part = scaled(pixels, at)
+        if part.shape[2] != count:
+            part = (
+                cv2.cvtColor(part, cv2.COLOR_RGB2GRAY)[..., None] if count == 1 else part[..., [0, 1, 2, 0]]
+            )
+        canvas[top:bottom, left:right] = part
+        if preprocess.channels == "BGR" and count > 1:
+            cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR if count == 3 else cv2.COLOR_RGBA2BGRA, canvas)
     if preprocess.layout == "NHWC":
         return canvases
-    planes = np.empty((len(placed), 3, *size), np.uint8)
+    planes = np.empty((len(placed), count, *size), np.uint8)
     for canvas, own_planes in zip(canvases, planes, strict=True):
         cv2.split(canvas, list(own_planes))
     batch: NDArray[Any] = np.divide(planes, preprocess.divide_by, dtype=np.float32)

@@ -36,10 +36,15 @@ _MOST_BATCH_BYTES, _MOST_IMAGE_BYTES, _MOST_STEP = 256 << 20, 64 << 20, 40
 
 
 def preprocessing(batch: int, preprocess: Preprocess) -> Launch:
-    mean, deviation = preprocess.by_plane()
+    mean, deviation = ((*each, 1, 1)[:3] for each in preprocess.by_plane())
     scaling = (preprocess.divide_by, *mean, *deviation) if preprocess.layout == "NCHW" else ()
     return preprocess_launch(
-        batch, preprocess.size, fill=preprocess.fill, scaling=scaling, bgr=preprocess.channels == "BGR"
+        batch,
+        preprocess.size,
+        fill=preprocess.fill,
+        scaling=scaling,
+        bgr=preprocess.channels == "BGR",
+        planes=preprocess.planes,
     )
 
 
@@ -142,11 +147,11 @@ class Staging:
         pixels = image.stored if isinstance(image, HostImage) else image.pixels()
         if source != (0, 0, image.width, image.height):
             pixels = pixels[source.top : source.bottom, source.left : source.right]
-        height, width, _ = pixels.shape
+        height, width, planes = pixels.shape
         # The linear filter skips rows, and those are not sent.
         picked = paired_rows(height, to.height) if not weights and height > 2 * to.height else None
         address, paired = self._put(pixels, picked), 0 if picked is None else len(picked) // to.height
-        steps = [3 * width, 3, -1 if is_bgr else 1]
+        steps = [planes * width, planes, -1 if is_bgr else 1]
         return address + 2 * is_bgr, weights, *steps, height, width, paired, *area, *NOT_YUV
 
     def _put_planes(self, image: YuvImage, scaled_height: int) -> tuple[list[int], int]:

@@ -120,7 +120,10 @@ class _StageCheck:
         turned = yuv_noise(YuvFormat(40, 70, is_full_range=True, orientation=6), self._random, is_nv12=True)
         part = self._runner.share(turned).window(Window(3, 5, 36, 64))
         staging, (target,) = self._runner.call_of(slot).staging, alone.inputs.values()
-        for case in (self._case("a video's frame", tall), self._case("part of a frame on the device", part)):
+        filling = self._preprocess  # so that they fit the input of `alone`
+        filling = filling.model_copy(update={"fit": "stretch"}) if filling.fit == "proportional" else filling
+        for what, frame in (("a video's frame", tall), ("part of a frame on the device", part)):
+            case = self._case(what, frame, Placement.of(frame.height, frame.width, filling))
             staging.stage([(case.image, case.at)], 1)
             staging.kernels(self._preprocess, 1, target.address)()
             self._check_preprocessing([case], *slot.read(alone.inputs).values())

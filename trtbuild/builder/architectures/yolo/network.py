@@ -64,7 +64,12 @@ def assemble(
             f"The checkpoint holds a {root.kind}, which is not an Ultralytics YOLO model. "
             "Export it with `torch.onnx.export`, and build the ONNX file."
         )
-    classifies, is_grey = layers[-1].kind == "Classify", _channels(layers) == 1
+    classifies, is_grey = layers[-1].kind == "Classify", (channels := _channels(layers)) == 1
+    if channels == 2 or channels > 4:
+        raise InputError(
+            f"The model was trained on {channels} channels, and images have 1, 3 or 4. "
+            "Export it to ONNX, build that, and give infer your own tensors."
+        )
     g, transform = Assembly(half=half, blocks=BLOCKS), follow(transforms if classifies else ())
     if layers[-1].kind == "RTDETRDecoder":
         transform.scaling = {"fit": "stretch", "antialias": False}
@@ -72,7 +77,7 @@ def assemble(
     try:
         g.problems += choose_branches(layers[-1], head)
         hold_prompts(g, root)
-        _wire(g, layers, _image(g, transform, is_grey))
+        _wire(g, layers, _image(g, transform, channels))
         g.note_unused(root)
     except (GraphError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
         if isinstance(error, InputError) and not isinstance(error, GraphError):
@@ -102,13 +107,13 @@ def _channels(layers: list[Module]) -> int:
     return 3
 
 
-def _image(g: Assembly, transform: Transform, is_grey: bool) -> Value:
-    image = g.input("images", "float32", (1, 3, _NOMINAL_SIDE, _NOMINAL_SIDE))
+def _image(g: Assembly, transform: Transform, channels: int) -> Value:
+    image = g.input("images", "float32", (1, max(channels, 3), _NOMINAL_SIDE, _NOMINAL_SIDE))
     if transform.normalisation:
         mean, deviation = transform.normalisation
         if mean.any() or (deviation != 1).any():
             image = g.mul(g.sub(image, g.constant(mean)), g.constant(1 / deviation))
-    if is_grey:
+    if channels == 1:
         g.scope = "grey"
         return g.op("conv", image, g.constant(np.reshape(_LUMA, (1, 3, 1, 1)), "float32"))
     return image

@@ -9,6 +9,7 @@ from trtbuild.core.heads.format import OutputFormat
 from trtbuild.runtime.onnx.writer import Writer
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
+_PLANES = (1, 3, 4)
 _SUPPLIED = {"orig_target_sizes": "the width and height of its own input", "pixel_mask": "every pixel"}
 
 
@@ -40,7 +41,10 @@ def take_planar_floats(model: ir.Model) -> str | None:
     old = graph.inputs[0] if len(graph.inputs) == 1 and len(graph) else None
     if old is None or old.shape is None or len(old.shape) != 4:
         return None
-    is_last, is_half = old.shape[3] == 3 and old.shape[1] != 3, old.dtype == ir.DataType.FLOAT16
+    is_last, is_half = (
+        old.shape[3] in _PLANES and old.shape[1] not in (old.shape[3], 3),
+        old.dtype == ir.DataType.FLOAT16,
+    )
     if not (is_half or (is_last and old.dtype == ir.DataType.FLOAT)):
         return None
     order = (0, 3, 1, 2) if is_last else range(4)

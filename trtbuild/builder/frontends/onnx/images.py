@@ -140,11 +140,13 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
 def _image_input(source: OnnxSource) -> tuple[TensorInfo, Sizes]:
     image, *others = source.inputs
     channels, top = (3, 1) if image.dtype == "uint8" else (1, 2)
-    is_image = image.dtype in ("float32", "uint8") and len(image.shape) == 4 and image.shape[channels] == 3
+    is_image = (
+        image.dtype in ("float32", "uint8") and len(image.shape) == 4 and image.shape[channels] in (1, 3, 4)
+    )
     if others or not is_image:
         found = ", ".join(f"{x.name[:80]} {x.dtype} {list(x.shape)}" for x in source.inputs[:8])
         raise InputError(
-            f"Images need one input of 3 channels, float32 or uint8 NHWC. This model takes {found}."
+            f"Images need one input of 1, 3 or 4 channels, float32 or uint8 NHWC. This model takes {found}."
         )
     if image.min_shape[0] != 1:
         raise InputError(
@@ -187,9 +189,12 @@ def _letterbox(
     if given.get("divide_by") == 1 and description.preparation is None:  # the usual mean is for 0 to 1
         given = {"mean": (0, 0, 0), "deviation": (1, 1, 1)} | given
     form: dict[str, Any] = {"size": sizes.size, "stride": description.stride, "layout": "NCHW"}
+    form["planes"] = image.shape[3 if image.dtype == "uint8" else 1]
     is_proportional = (known | given).get("fit") == "proportional"
     if is_proportional or options.rect:
         form |= {"min_size": sizes.min_size, "size": sizes.max_size if is_proportional else sizes.size}
+    if form["planes"] == 4 and description.preparation:  # Ultralytics leaves them in OpenCV's order
+        known = {**known, "channels": "BGR"}
     if image.dtype == "uint8":
         if options.mean or options.std or options.divide_by:
             raise InputError(
