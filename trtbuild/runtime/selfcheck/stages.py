@@ -142,7 +142,7 @@ class _StageCheck:
 
     def _decoded_jpeg(self) -> Image:
         """As the runner decodes it. Each kind of JPEG is tried."""
-        patches = PIL.Image.fromarray(self._noise(6, 9).pixels()).resize((139, 101))
+        patches = PIL.Image.fromarray(self._noise(6, 9).pixels()).resize((91, 67))
         for kind, (mode, options) in _JPEGS.items():
             patches.convert(mode).save(file := io.BytesIO(), "JPEG", quality=90, **options)
             expected = open_image(file.getvalue())

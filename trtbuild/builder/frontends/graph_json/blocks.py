@@ -68,7 +68,7 @@ class Blocks:
         if len(strides) != len(levels) or min(strides) <= 0:
             raise ValueError(f"strides needs {len(levels)} positive values")
         head = self._find(prefix, Layer("Detect", tuple(range(len(levels)))))
-        choose_branches(head, "auto")
+        choose_branches(head, "one2one")  # if it has them
         return HEADS[head.kind].wire(self._g, levels, strides, head)
 
     def _find(self, prefix: str, layer: Layer) -> Module:
