@@ -57,6 +57,7 @@ def assert_same(streamed, predicted):
         ("a.mkv", {"codec": "hevc"}),
         ("a.webm", {"codec": "libvpx", "colorspace": 5}),
         ("a.webm", {"codec": "libvpx-vp9", "colorspace": 1}),
+        ("a.mp4", {"codec": "libsvtav1", "settings": {"preset": "12"}}),
     ],
     ids=str,
 )
