@@ -144,7 +144,7 @@ def decode_only(clip: Path, threads: int) -> Iterator[object]:
         yield from container.decode(stream)
 
 
-def on_an_idle_device(rounds: int = 7, threads: int = 2, max_batch: int = 8) -> Iterator[Ratio]:
+def on_an_idle_device(rounds: int = 7, threads: int = 2, max_batch: int = 1) -> Iterator[Ratio]:
     """The simulated device does no work, which leaves the host's. Its NVDEC is FFmpeg's decoder on one thread."""
     frames = 150
     with ExitStack() as stack:

@@ -95,6 +95,8 @@ def test_an_upload_may_be_a_form_and_takes_thresholds(server, clip):
     assert_problem(upload(server, b""), 422, "no video")
     assert_problem(upload(server, b"a", render=True), 422, "not a query parameter")
     assert_problem(upload(server, b"a", imgsz=320), 422, "Use size.")
+    form = {"files": {"dataset": b"a"}, "data": {"imgsz": "320"}}
+    assert_problem(server.http.post("/v1/engines/live/evaluations", **form), 422, "Use size.")
 
 
 def test_a_video_can_be_tiled(server, clip, model):

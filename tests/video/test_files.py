@@ -11,6 +11,7 @@ import pytest
 from tests.support import videos
 from trtbuild import InputError
 from trtbuild.runtime.video.addresses import Address, names_video
+from trtbuild.runtime.video.colours import to_rgb
 from trtbuild.runtime.video.sources import VideoSource
 from trtbuild.runtime.video.writing import VideoWriter
 
@@ -198,6 +199,12 @@ def encoded_by_h273(matrix, rgb):
     red, blue = (0.2126, 0.0722) if matrix == 12 else (0.299, 0.114)
     y = red * r + (1 - red - blue) * g + blue * b
     return y, (b - y) / (2 - 2 * blue), (r - y) / (2 - 2 * red)
+
+
+def test_full_range_ycgco_in_8_bits_gives_its_colours():
+    frame = av.VideoFrame.from_ndarray(np.uint8([125, 123, 158]).repeat(64).reshape(3, 8, 8), "yuv444p")
+    frame.colorspace, frame.color_range = 8, 2
+    assert to_rgb(frame)[4, 4].tolist() == [160, 120, 100]
 
 
 @pytest.mark.parametrize("matrix", [8, 10, 12, 14, 15])

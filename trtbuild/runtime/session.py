@@ -97,7 +97,7 @@ class Session:
         client: Client | None = None,
         start: Callable[[Callable[[], None]], object] | None = None,
     ) -> None:
-        """Returns at once, and `answer` gets a result for each image. They are a batch at most, or one to tile.
+        """Returns at once, and `answer` gets a result for each image. With tiles, there must be one.
 
         `start` runs decoding and merging on some thread, in place of the session's own.
         """

@@ -20,6 +20,7 @@ from trtbuild.runtime.session import Session
 from trtbuild.runtime.tracking import Tracker
 from trtbuild.runtime.video.sources import CLOSE_SECONDS, Frame, Source
 
+_FRAMES_TOGETHER = 8
 _MOST_FRAMES_TOGETHER, _MOST_PIXELS_TOGETHER = 32, 64_000_000
 """Over all the sources."""
 _log = logging.getLogger("trtbuild.video")
@@ -139,8 +140,9 @@ class Streams:
         self._ready.put(feed)
 
     def _groups(self, source: Source, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-        """A GPU takes a file's frames a batch at a time, which spares the host. No other frame waits for company."""
+        """A GPU takes a file's frames several at a time, which spares the host. No other frame waits for company."""
         runner, lends, group = self._session.runner, source.lends_images, list[Frame]()
+        enough = -(-_FRAMES_TOGETHER // runner.most_rows) * runner.most_rows
         try:
             for frame in frames:
                 # An iterable may fill one buffer again and again.
@@ -150,7 +152,7 @@ class Streams:
                 most = self._share * min(
                     _MOST_FRAMES_TOGETHER, _MOST_PIXELS_TOGETHER / (image.height * image.width)
                 )
-                if lends or source.is_live or len(group) >= min(runner.most_rows, most):
+                if lends or source.is_live or len(group) >= min(enough, most):
                     yield group
                     group = []
         except Exception:

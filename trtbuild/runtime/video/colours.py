@@ -51,9 +51,7 @@ def to_rgb(frame: av.VideoFrame) -> Any:
         return _scalers.reformat(frame, format="rgb24", **untagged).to_ndarray()
     planes = _scalers.reformat(frame, format="yuv444p16le", dst_color_range=FULL_RANGE, **untagged)
     y, u, v = np.moveaxis(planes.to_ndarray(), 2, 0) / np.float32(65535)
-    bits = frame.format.components[0].bits
-    zero = 2 ** (bits - 1) / (2**bits - 1) if frame.color_range == FULL_RANGE and bits == 8 else 0.5
-    return _bytes(np.stack(_from_planes(frame, y, u - zero, v - zero), axis=2))
+    return _bytes(np.stack(_from_planes(frame, y, u - 0.5, v - 0.5), axis=2))
 
 
 def _from_planes(frame: av.VideoFrame, y: Any, u: Any, v: Any) -> Any:
