@@ -29,10 +29,10 @@ def with_gaps_between_rows(picture):
     return SimpleNamespace(__cuda_array_interface__=interface | {"data": (address, False)})
 
 
-def in_one_batch(model, *confs):
+def in_one_batch(model, picture, *confs):
     preprocess = model.manifest.letterbox
-    at = Placement.of(*PICTURE.shape[:2], preprocess)
-    jobs = [ImageJob(HostImage(PICTURE), at, Thresholds.of(model.manifest, conf=conf)) for conf in confs]
+    at = Placement.of(*picture.shape[:2], preprocess)
+    jobs = [ImageJob(HostImage(picture), at, Thresholds.of(model.manifest, conf=conf)) for conf in confs]
     return model._session.runner.predict(jobs, preprocess, len(jobs))
 
 
@@ -46,11 +46,11 @@ def test_every_fault(bundle, simulated):
 
     def answer(case, fault=None):
         simulated.change(wrong=None)
-        model.predict([OTHER, OTHER], conf=0.5)  # what a fault leaves in place must not be right already
+        in_one_batch(model, OTHER, 0.5, 0.5)  # what a fault leaves in place must not be right already
         simulated.change(wrong=fault)
         if case:
             return rows(model.predict(special[case], conf=0.001)[0]).tolist()
-        return [rows(result).tolist() for result in in_one_batch(model, 0.001, 0.99999)]
+        return [rows(result).tolist() for result in in_one_batch(model, PICTURE, 0.001, 0.99999)]
 
     with trtbuild.load(bundle, "cuda") as model:
         right = {case: answer(case) for case in (None, *special)}
