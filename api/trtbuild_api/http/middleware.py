@@ -1,6 +1,5 @@
 """What every request passes through: its id, the check of its key, its errors, the metrics and the log."""
 
-import functools
 import random
 import re
 import time
@@ -17,7 +16,6 @@ from trtbuild_api.service.inference.service import InferenceService
 
 _USABLE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
 _METHODS = ("GET", "POST", "PUT", "DELETE", "HEAD")
-_request_timer = functools.cache(observe.REQUESTS.labels)
 
 
 class RequestMiddleware:
@@ -55,6 +53,8 @@ class RequestMiddleware:
             service.finish(context.admission, status, seconds)
             if not is_socket:  # labels come from fixed sets, so that no client can grow the metrics
                 route = scope["route"].path if "route" in scope else "none"
-                _request_timer(method if method in _METHODS else "other", route, status).observe(seconds)
+                observe.REQUESTS.labels(method if method in _METHODS else "other", route, status).observe(
+                    seconds
+                )
             if service.settings.access_log:
                 observe.log_request(method, path, status, seconds)

@@ -61,6 +61,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         gc.freeze()  # what is imported stays, so no collection need walk it
+        gc.set_threshold(5000)  # at 700, the requests in progress alone set off collections
         try:
             await self._process.start()
         except TrtbuildError:

@@ -1,12 +1,11 @@
 """Prometheus metrics, and logs as one JSON object a line."""
 
 import asyncio
-import functools
 import json
 import logging
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -16,11 +15,12 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     Metric,
     ProcessCollector,
     generate_latest,
 )
+
+from trtbuild_api.service.histogram import Histogram
 
 _unwritten: list[str] = []
 _quoted = json.encoder.encode_basestring_ascii
@@ -32,22 +32,23 @@ ProcessCollector(registry=REGISTRY)
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _OURS: dict[str, Any] = {"namespace": "trtbuild", "registry": REGISTRY}
 
-REQUESTS = Histogram(
-    "request_seconds", "Whole requests.", ["method", "route", "status"], buckets=_SECONDS, **_OURS
-)
-_BY_NAME = Histogram(
-    "inference_seconds", "Inference requests, by name.", ["name", "status"], buckets=_SECONDS, **_OURS
-)
-_STAGES = Histogram("stage_seconds", "Each stage of inference.", ["stage"], buckets=_SECONDS, **_OURS)
+
+def _histogram(name: str, about: str, *labels: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
+    return Histogram(f"trtbuild_{name}", about, labels, bounds, REGISTRY)
+
+
+REQUESTS = _histogram("request_seconds", "Whole requests.", "method", "route", "status")
+_BY_NAME = _histogram("inference_seconds", "Inference requests, by name.", "name", "status")
+_STAGES = _histogram("stage_seconds", "Each stage of inference.", "stage")
 DECODE, QUEUE, RUN, ENCODE = (_STAGES.labels(stage) for stage in ("decode", "queue", "run", "encode"))
-BATCH_SIZE = Histogram("batch_size", "Images or rows in each run.", buckets=[2**n for n in range(9)], **_OURS)
+BATCH_SIZE = _histogram("batch_size", "Images or rows in each run.", bounds=[2**n for n in range(9)]).labels()
 QUEUE_DEPTH = Gauge(
     "queue_depth", "Requests admitted, items awaiting an engine, and builds.", ["queue"], **_OURS
 )
 BUILDS = Counter("builds", "Builds that have ended.", ["status"], **_OURS)
-BUILD_SECONDS = Histogram(
-    "build_seconds", "Builds that ran.", buckets=(1, 3, 10, 30, 100, 300, 1000), **_OURS
-)
+BUILD_SECONDS = _histogram(
+    "build_seconds", "Builds that ran.", bounds=(1, 3, 10, 30, 100, 300, 1000)
+).labels()
 LOADED_ENGINES = Gauge("loaded_engines", "Engines in memory.", **_OURS)
 LOADED_BYTES = Gauge("loaded_bytes", "Their estimated memory on each device.", **_OURS)
 
@@ -57,12 +58,11 @@ class NameTimers:
 
     def __init__(self, most: int) -> None:
         self._most, self._names = most, set[str]()
-        self._timer = functools.cache(_BY_NAME.labels)
 
     def observe(self, name: str, status: int, seconds: float) -> None:
         if len(self._names) < self._most:
             self._names.add(name)
-        self._timer(name if name in self._names else "(other)", status).observe(seconds)
+        _BY_NAME.labels(name if name in self._names else "(other)", status).observe(seconds)
 
 
 def summed(metrics: Iterable[Metric]) -> list[Metric]:
