@@ -33,24 +33,20 @@ _log = logging.getLogger("trtbuild_api")
 class Connection(asyncio.BufferedProtocol):
     """It answers requests in the order of their arrival, one at a time."""
 
-    drained: asyncio.Event | None = None
-    """What to wait for while the client is behind with reading."""
-    _arriving: Exchange | None = None
-    _requests = _head_bytes = 0
-    _is_in_head = _is_broken = False
-    _stalled: tuple[object, float] = (None, 0)
-
     def __init__(
         self, settings: Settings, config: uvicorn.Config, server_state: ServerState, **_: Any
     ) -> None:
-        self._settings, self._config, self._server = settings, config, server_state
+        self._settings, self._config, self.server = settings, config, server_state
         self._loop, self._parser = asyncio.get_running_loop(), httptools.HttpRequestParser(self)
         self._exchanges: deque[Exchange] = deque()
         self.quiet_seconds = settings.max_quiet_seconds
-
-    @property
-    def default_headers(self) -> Headers:
-        return self._server.default_headers
+        self.drained: asyncio.Event | None = None
+        """What to wait for while the client is behind with reading."""
+        self._arriving: Exchange | None = None
+        self._requests = self._head_bytes = 0
+        self._is_in_head = self._is_broken = self._is_lost = False
+        self._next = self._loop.create_future()
+        self._stalled: tuple[object, float] = (None, 0)
 
     def read_on(self) -> None:
         if len(self._exchanges) < 2 and not self._is_broken and not self.transport.is_closing():
@@ -62,8 +58,6 @@ class Connection(asyncio.BufferedProtocol):
         exchange.wake()
         if not exchange.keep_alive:
             return self.transport.close()
-        if self._exchanges:
-            self._start(self._exchanges[0])
         self.read_on()
 
     def shutdown(self) -> None:
@@ -76,7 +70,9 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._timer = self._loop.call_later(1, self._close_if_stalled)
-        self._server.connections.add(cast(Any, self))
+        self.server.connections.add(cast(Any, self))
+        self.server.tasks.add(task := self._loop.create_task(self._answer_each()))
+        task.add_done_callback(self.server.tasks.discard)
         server, client = (
             (transport.get_extra_info(end) or ())[:2] or None for end in ("sockname", "peername")
         )
@@ -84,14 +80,15 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._timer.cancel()
-        self._server.connections.discard(cast(Any, self))
+        self.server.connections.discard(cast(Any, self))
         self.resume_writing()
         for exchange in self._exchanges:
             exchange.is_over = True
             exchange.wake()
         self._exchanges.clear()  # these are cycles, which only the garbage collector would free
-        self._arriving = None
+        self._arriving, self._is_lost = None, True
         del self._parser
+        self._wake()
 
     def pause_writing(self) -> None:
         self.drained = asyncio.Event()
@@ -140,11 +137,11 @@ class Connection(asyncio.BufferedProtocol):
             "headers": self._headers,
         }
         keep_alive = version != "1.0" and parser.should_keep_alive()
-        self._arriving = Exchange(self, scope, keep_alive=keep_alive, is_waiting=self._is_waiting)
+        self._arriving = Exchange(self, scope, keep_alive, self._is_waiting)
         self._exchanges.append(self._arriving)
         self._requests += 1
         if len(self._exchanges) == 1:
-            self._start(self._arriving)
+            self._wake()
         else:
             self.transport.pause_reading()
 
@@ -187,7 +184,7 @@ class Connection(asyncio.BufferedProtocol):
             self._parser = httptools.HttpRequestParser(self)
             return self._parse(request)
         kind: Any = self._config.ws_protocol_class
-        protocol = kind(config=self._config, server_state=self._server, app_state={})
+        protocol = kind(config=self._config, server_state=self.server, app_state={})
         self.connection_lost(None)
         self.transport.pause_reading()  # uvloop chooses how to read when it resumes
         self.transport.set_protocol(protocol)
@@ -195,19 +192,28 @@ class Connection(asyncio.BufferedProtocol):
         protocol.connection_made(self.transport)
         protocol.data_received(request)
 
-    def _start(self, exchange: Exchange) -> None:
-        exchange.task = self._loop.create_task(self._answer(exchange))
-        self._server.tasks.add(exchange.task)
+    async def _answer_each(self) -> None:
+        app, exchanges = self._config.loaded_app, self._exchanges
+        while not self._is_lost:
+            if not exchanges:
+                self._next = self._loop.create_future()
+                await self._next
+                continue
+            exchange = exchanges[0]
+            try:
+                await app(exchange.scope, exchange.receive, exchange.send)
+            except Exception:
+                _log.exception("A request failed")
+            finally:
+                if not exchange.is_over:
+                    self._close(500, "The server could not finish this request.")
+            if self.transport.is_closing():
+                return
+            del exchange  # an idle connection keeps nothing of its last request
 
-    async def _answer(self, exchange: Exchange) -> None:
-        try:
-            await self._config.loaded_app(exchange.scope, exchange.receive, exchange.send)
-        except Exception:
-            _log.exception("A request failed")
-        finally:
-            self._server.tasks.discard(exchange.task)
-            if not exchange.is_over:
-                self._close(500, "The server could not finish this request.")
+    def _wake(self) -> None:
+        if not self._next.done():
+            self._next.set_result(None)
 
     def _close_if_stalled(self) -> None:
         """While the app reads a body, its `Exchange` keeps the time."""

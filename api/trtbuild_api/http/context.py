@@ -26,11 +26,6 @@ _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 class RequestContext:
     """`receive` and `send` stand in for ASGI's. A WebSocket has one too, and uses neither."""
 
-    status = 0
-    _limit: str | None = None
-    _most_bytes, _received = MIB, 0
-    _has_body = False
-
     def __init__(
         self,
         service: InferenceService,
@@ -41,6 +36,8 @@ class RequestContext:
     ) -> None:
         self.service, self.admission, self.headers = service, service.admit(), headers
         self._id, self._receive, self._send = request_id, receive, send
+        self._limit: str | None = None
+        self.status, self._most_bytes, self._received, self._has_body = 0, MIB, 0, False
 
     def check(self, route: APIRoute, query: bytes) -> None:
         """Refuse a query parameter that the route does not take, and a body that is announced as too large."""

@@ -19,11 +19,9 @@ def _delays(_: asyncio.AbstractEventLoop) -> Deadlines:
 class WhileConnected:
     """Cancels the block when the client disconnects. Read the request's body first."""
 
-    _watcher: asyncio.Task[None] | None = None
-    _left = False
-
     def __init__(self, request: Request) -> None:
-        self._request = request
+        self._request, self._left = request, False
+        self._watcher: asyncio.Task[None] | None = None
 
     def __enter__(self) -> None:
         loop = asyncio.get_running_loop()

@@ -26,19 +26,18 @@ def response_head(status: int, headers: Headers) -> bytes:
 class Exchange:
     """The connection gives it the request's body, and the app takes that and answers."""
 
-    has_body = has_begun = is_over = False
-    """All of the request has arrived; the answer has begun; it has ended, or the client has left."""
-    task: asyncio.Task[None]
-    space: memoryview | None = None
-    """What is still to be filled of the buffer that `receive` was given."""
-    _event: asyncio.Event | None = None
-    _gave_body = _is_chunked = False
-    _unread_bytes, _unsent_bytes, _head = 0, -1, b""
-
-    def __init__(self, connection: "Connection", scope: Scope, *, keep_alive: bool, is_waiting: bool) -> None:
+    def __init__(self, connection: "Connection", scope: Scope, keep_alive: bool, is_waiting: bool) -> None:
         """`is_waiting` if the client waits for leave to send the body."""
         self.scope, self.keep_alive = scope, keep_alive
-        self._connection, self._is_waiting, self._unread = connection, is_waiting, list[bytes]()
+        self.has_body = self.has_begun = self.is_over = False
+        """All of the request has arrived; the answer has begun; it has ended, or the client has left."""
+        self.space: memoryview | None = None
+        """What is still to be filled of the buffer that `receive` was given."""
+        self._connection, self._is_waiting = connection, is_waiting
+        self._unread: list[bytes] = []
+        self._event: asyncio.Event | None = None
+        self._gave_body = self._is_chunked = False
+        self._unread_bytes, self._unsent_bytes = 0, -1
 
     def add(self, piece: bytes) -> None:
         if not self.is_over:
@@ -89,14 +88,18 @@ class Exchange:
         return {"type": "http.request", "body": body, "size": size, "more_body": not self.has_body}
 
     async def send(self, message: Message) -> None:
-        """A body may be a memoryview of bytes, which is not copied."""
+        """A first message may have the whole body, as `parts`. Those may be memoryviews, and are not copied."""
         connection = self._connection
         if connection.drained:
             await connection.drained.wait()
         if self.is_over or connection.transport.is_closing():
             return
         if not self.has_begun:
-            return self._begin(message["status"], message["headers"])
+            head = self._begin(message["status"], message["headers"])
+            if "parts" not in message:
+                return connection.transport.write(head)
+            connection.transport.writelines([head, *message["parts"]])
+            return connection.finish(self)
         body, is_last = message.get("body", b""), not message.get("more_body")
         self._unsent_bytes -= len(body)
         if self.scope["method"] == "HEAD":
@@ -107,14 +110,13 @@ class Exchange:
             is_last and self._unsent_bytes
         ):  # only the connection's end can tell the client where this one ends
             self.keep_alive = False
-        connection.transport.write(self._head + body if self._head else body)
-        self._head = b""
+        connection.transport.write(body)
         if is_last:
             connection.finish(self)
 
-    def _begin(self, status: int, headers: Headers) -> None:
+    def _begin(self, status: int, headers: Headers) -> bytes:
         own = dict(headers)
-        length, headers = own.get(b"content-length"), [*self._connection.default_headers, *headers]
+        length, headers = own.get(b"content-length"), [*self._connection.server.default_headers, *headers]
         if own.get(b"connection") == b"close":
             self.keep_alive = False
         elif not self.keep_alive or (not self.has_body and (self._is_waiting or self.space)):
@@ -126,7 +128,4 @@ class Exchange:
             self._is_chunked = True
             headers.append((b"transfer-encoding", b"chunked"))
         head, self.has_begun, self._is_waiting = response_head(status, headers), True, False
-        if 0 <= self._unsent_bytes <= _MOST_UNREAD_BYTES:  # it shares a system call with the body
-            self._head = head
-        else:
-            self._connection.transport.write(head)
+        return head

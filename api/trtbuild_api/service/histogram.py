@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 
 class Series:
@@ -35,8 +34,8 @@ class Series:
     def add_to(self, metric: Metric, labels: dict[str, str]) -> None:
         with self._lock:
             counts, total = list(itertools.accumulate(self._counts)), self._sum
-        for bound, count in zip([*self._bounds, float("inf")], counts, strict=True):
-            metric.add_sample(f"{metric.name}_bucket", labels | {"le": floatToGoString(bound)}, count)
+        for bound, count in zip([*(str(float(x)) for x in self._bounds), "+Inf"], counts, strict=True):
+            metric.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
         for suffix, value in {"count": counts[-1], "sum": total, "created": self._created}.items():
             metric.add_sample(f"{metric.name}_{suffix}", labels, value)
 

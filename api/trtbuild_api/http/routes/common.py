@@ -3,7 +3,9 @@
 from typing import Annotated, Any
 
 from fastapi import Query, Response
+from starlette.types import Receive, Scope, Send
 
+from trtbuild_api.http.exchange import Headers
 from trtbuild_api.service.schemas import Status
 
 Limit = Annotated[int, Query(ge=1, le=1000, description="Most items on a page.")]
@@ -15,6 +17,7 @@ ByTags = Annotated[list[str] | None, Query(description="Builds with this tag. Re
 ByStatus = Annotated[Status | None, Query()]
 ByHash = Annotated[str | None, Query(pattern="^[0-9a-f]{64}$", description="As `sha256sum` prints it.")]
 Target = Annotated[str | None, Query(description="Picks among a name's engines, as in `sm89`.")]
+_JSON = [(b"content-type", b"application/json")]
 FILE = {"type": "string", "format": "binary"}
 REF = {"name": "ref", "in": "path", "required": True, "schema": {"type": "string", "title": "Ref"}}
 
@@ -23,9 +26,16 @@ def returns(media_type: str, schema: dict[str, Any] = FILE) -> dict[int | str, d
     return {200: {"content": {media_type: {"schema": schema}}}}
 
 
-class JsonBytes(Response):
-    """JSON that is encoded already. `Response` takes a noticeable part of a small request to work out the headers."""
+class Encoded(Response):
+    """For a direct route: a body that goes to the socket as it is, in one system call with its head.
 
-    def __init__(self, body: bytes) -> None:
-        self.status_code, self.body, self.background = 200, body, None
-        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+    `Response` takes a noticeable part of a small request to work out the headers.
+    """
+
+    def __init__(self, *parts: bytes | memoryview, headers: Headers = _JSON) -> None:
+        self._parts, self.raw_headers = parts, [(b"content-length", b"%d" % sum(map(len, parts))), *headers]
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Any:
+        return send(
+            {"type": "http.response.start", "status": 200, "headers": self.raw_headers, "parts": self._parts}
+        )

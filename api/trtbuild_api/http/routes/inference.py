@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
-from starlette.types import Receive, Scope, Send
 
 from trtbuild import InputError, __version__
 from trtbuild.core.files import MIB
 from trtbuild_api.http.context import BODY_LIMIT, Inference, RequestContext, context_of
 from trtbuild_api.http.disconnects import WhileConnected
-from trtbuild_api.http.routes.common import FILE, REF, JsonBytes
+from trtbuild_api.http.routes.common import FILE, REF, Encoded
 from trtbuild_api.http.routes.probes import Store
 from trtbuild_api.service import observe
-from trtbuild_api.service.inference.admission import Admission
 from trtbuild_api.service.inference.oip import (
     HEADER_LENGTH,
     NO_BYTES,
@@ -79,11 +77,16 @@ class Ready(Health):
 @router.post("/models/{ref}/infer", **_INFER)  # the lower one is matched first
 async def infer(request: Request) -> Response:
     """Run any engine on tensors, sent as JSON or with the binary tensor extension."""
-    context = context_of(request)
-    service, engine = context.service, await _engine(request, context.admission)
+    context, path = context_of(request), request.path_params
+    service = context.service
+    engine = await service.resolve(path["ref"], path.get("version", "1"), context.admission)
     if context.headers.get(b"content-encoding", b"identity") != b"identity":
         raise InputError("Compressed requests are not supported. Send the body as it is.")
-    text, binary = await _read(context, engine)
+    if (header := context.headers.get(_HEADER_LENGTH)) is None:
+        text, binary = await context.body(), NO_BYTES
+        json_length(len(text), None)
+    else:
+        text, binary = await _read_binary(context, engine, header)
     started = time.perf_counter()
     if len(text) <= _SMALL_BYTES:
         parsed, tensors = parse_request(text, binary, engine.manifest)
@@ -94,10 +97,10 @@ async def infer(request: Request) -> Response:
     observe.DECODE.observe(time.perf_counter() - started)
 
     with WhileConnected(request):
-        outputs, device = await service.infer(engine, tensors, [y.name for y in parsed.outputs or ()])
+        outputs, device = await service.infer(engine, tensors, parsed.output_names)
 
     started, wanted = time.perf_counter(), parsed.wanted(outputs)
-    about = describe_model(request.path_params["ref"], engine.id, device, _runtime(engine, device))
+    about = describe_model(path["ref"], engine.id, device, _runtime(engine, device))
     size = binary_size = 0
     for name, is_binary in wanted.items():
         if is_binary:
@@ -112,13 +115,15 @@ async def infer(request: Request) -> Response:
         encode = functools.partial(encode_response, about, parsed.id, wanted, outputs)
         text, parts = await service.threads.run(encode, is_long=size > 4 * MIB)
     observe.ENCODE.observe(time.perf_counter() - started)
-    return _BinaryTensors(text, parts, binary_size) if parts else JsonBytes(text)
+    if not parts:
+        return Encoded(text)
+    headers = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(text))]
+    return Encoded(text, *parts, headers=headers)
 
 
-async def _read(context: RequestContext, engine: Engine) -> tuple[bytes, Bytes]:
+async def _read_binary(context: RequestContext, engine: Engine, header: bytes) -> tuple[bytes, Bytes]:
     """The body's JSON, and its binary tensors. Large ones go from the socket to where the engine reads them."""
-    header = context.headers.get(_HEADER_LENGTH)
-    size = int(context.headers.get(b"content-length", 0)) if header else 0
+    size = int(context.headers.get(b"content-length", 0))
     if size > _LARGE_BYTES and (length := json_length(size, header)) <= _SMALL_BYTES:
         start = -length % _ALIGNMENT
         whole = (await context.service.input_buffer(engine, start + size))[start:]
@@ -126,24 +131,7 @@ async def _read(context: RequestContext, engine: Engine) -> tuple[bytes, Bytes]:
         return whole[:length].tobytes(), whole[length:]
     body = await context.body()
     length = json_length(len(body), header)
-    return body[:length], np.frombuffer(body, np.uint8)[length:] if header else NO_BYTES
-
-
-class _BinaryTensors(Response):
-    """Large tensors are sent from where they are."""
-
-    def __init__(self, text: bytes, tensors: list[memoryview], size: int) -> None:
-        self._parts = [text, *tensors] if size > _LARGE_BYTES else [b"".join([text, *tensors])]
-        self.raw_headers = [
-            (b"content-length", b"%d" % (len(text) + size)),
-            (b"content-type", b"application/octet-stream"),
-            (_HEADER_LENGTH, b"%d" % len(text)),
-        ]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for number, part in enumerate(self._parts, 1):
-            await send({"type": "http.response.body", "body": part, "more_body": number < len(self._parts)})
+    return body[:length], np.frombuffer(body, np.uint8)[length:]
 
 
 @router.get("")
@@ -209,9 +197,9 @@ async def ready(service: Inference, store: Store = True) -> Ready:
     return Ready(device=service.device, version=__version__)
 
 
-async def _engine(request: Request, admission: Admission | None = None) -> Engine:
+async def _engine(request: Request) -> Engine:
     path = request.path_params
-    return await context_of(request).service.resolve(path["ref"], path.get("version", "1"), admission)
+    return await context_of(request).service.resolve(path["ref"], path.get("version", "1"))
 
 
 def _runtime(engine: Engine, device: str) -> str:

@@ -10,7 +10,7 @@ from trtbuild import InputError, Result
 from trtbuild.core.tasks import task_for
 from trtbuild_api.http.context import BODY_LIMIT, context_of
 from trtbuild_api.http.disconnects import WhileConnected
-from trtbuild_api.http.routes.common import JsonBytes, returns
+from trtbuild_api.http.routes.common import Encoded, returns
 from trtbuild_api.http.routes.image_files import IMAGES_BODY, read_images
 from trtbuild_api.http.routes.queries import ImageQuery
 from trtbuild_api.service import observe
@@ -65,7 +65,7 @@ async def predict(request: Request) -> Response:
     is_quick = not secondary_id and sum(map(len, results)) <= task.quick_rows
     content = encode() if is_quick else await service.threads.run(encode, is_long=len(results) > 1)
     context.admission.hold(len(content), or_refuse=False)
-    return JsonBytes(content)
+    return Encoded(content)
 
 
 @router.post(

@@ -18,12 +18,11 @@ class Capacity:
 class Admission:
     """One request's part of the capacity. It grows as the request goes on, and `release` gives all of it back."""
 
-    engine_name: str | None = None
-    """What the request ran, for the metrics."""
-    _requests = _bytes = _streams = 0
-
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
+        self._requests = self._bytes = self._streams = 0
+        self.engine_name: str | None = None
+        """What the request ran, for the metrics."""
 
     def enter_queue(self) -> None:
         """Count it among the inference requests in progress. Call it before reading the body."""

@@ -22,10 +22,11 @@ _STRUCT_CODES = {np.dtype(code): code for code in "feiqB?"}
 _MOST_AXES = 32
 
 
-def cut_out(text: bytes, end: int, first_mark: int, most_bytes: int) -> tuple[bytes, list[Span]] | None:
-    """`text[:end]` with a number in place of each `data` array, and where those are. `None` if it stays long."""
-    kept, spans, position = [], list[Span](), 0
-    while found := _DATA.search(text, position, min(end, position + most_bytes)):
+def cut_out(text: bytes, first_mark: int, most_bytes: int) -> tuple[bytes, list[Span]] | None:
+    """`text` with a number in place of each `data` array, and where those are. `None` if it stays long."""
+    spans: list[Span] = []
+    kept, position, end = [], 0, len(text)
+    while found := _DATA.search(text, position, position + most_bytes):
         start = found.end()
         # An array of numbers ends before the next string or the end of its object.
         bound = end if (brace := text.find(b"}", start, end)) < 0 else brace
@@ -36,7 +37,7 @@ def cut_out(text: bytes, end: int, first_mark: int, most_bytes: int) -> tuple[by
         spans.append((start, stop))
         most_bytes -= start - position + len(kept[-1])
         position = stop
-    return (b"".join([*kept, text[position:end]]), spans) if end - position <= most_bytes else None
+    return (b"".join([*kept, text[position:]]), spans) if end - position <= most_bytes else None
 
 
 def read(text: bytes, span: Span, dtype: np.dtype[Any]) -> NDArray[Any]:

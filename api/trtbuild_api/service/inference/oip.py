@@ -58,6 +58,10 @@ class InferRequest(BaseModel):
     outputs: list[RequestOutput] | None = Field(None, fail_fast=True)
     parameters: RequestParameters | None = None
 
+    @functools.cached_property
+    def output_names(self) -> list[str]:
+        return [y.name for y in self.outputs or ()]
+
     def wanted(self, outputs: Tensors) -> dict[str, bool]:
         """The outputs to send, and whether each is to be binary."""
         default = bool(self.parameters and self.parameters.binary_data_output)
@@ -108,7 +112,7 @@ _validate_once = functools.lru_cache(512)(_validate)
 
 def parse_request(text: bytes, binary: Bytes, manifest: Manifest) -> tuple[InferRequest, Tensors]:
     """The binary tensors are views of `binary`."""
-    if not (parts := arrays.cut_out(text, len(text), _FIRST_MARK, _MOST_OUTLINE_BYTES)):
+    if not (parts := arrays.cut_out(text, _FIRST_MARK, _MOST_OUTLINE_BYTES)):
         raise InputError(
             f"Not an inference request: over {_MOST_OUTLINE_BYTES // 1024} KiB of its JSON is not tensor data. "
             'Each of "inputs" is an object with "name", "shape", "datatype", and its numbers in "data".'

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from trtbuild import InputError, Result
+from trtbuild import Result
 from trtbuild.core.files import MIB
 from trtbuild.core.images.decode import read_image
 from trtbuild.core.images.draw import encode_jpeg
@@ -27,7 +27,7 @@ from trtbuild_api.service.inference.oip import Bytes, Tensors
 from trtbuild_api.service.inference.pool import EnginePool
 from trtbuild_api.service.inference.resolver import best_for
 from trtbuild_api.service.inference.threads import ThreadPools
-from trtbuild_api.service.inference.triton import IndexEntry, offered_outputs
+from trtbuild_api.service.inference.triton import IndexEntry, asks_for_added_outputs
 from trtbuild_api.service.inference.videos import FrameStream
 from trtbuild_api.service.problems import NotFoundError
 from trtbuild_api.service.schemas import Engine
@@ -81,16 +81,10 @@ class InferenceService:
 
     async def infer(self, engine: Engine, tensors: Tensors, names: Sequence[str] = ()) -> tuple[Tensors, str]:
         """The outputs in `names` at least, or with none the engine's own, and the device that made them."""
-        own = [y.name for y in engine.manifest.outputs] if names else ()
-        if others := [name for name in names if name not in own]:
-            offered = [y.name for y in offered_outputs(engine.manifest)]
-            if unknown := [name for name in others if name not in offered]:
-                raise InputError(
-                    f"{unknown[0][:80]!r} is not an output. The outputs are {', '.join(offered)}."
-                )
+        has_added = names and asks_for_added_outputs(engine.manifest, names)
         served = await self.engines.acquire(engine.id)
         try:
-            if others:
+            if has_added:
                 return await served.infer_for_ultralytics(tensors, set(names))
             return await served.infer(tensors)
         finally:

@@ -1,10 +1,12 @@
 """Triton's additions to the Open Inference Protocol: a model's config, and the repository's index."""
 
 import json
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
+from trtbuild import InputError
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.tensors import DATATYPES
 from trtbuild.runtime import ultralytics
@@ -13,6 +15,16 @@ from trtbuild.runtime import ultralytics
 def offered_outputs(manifest: Manifest) -> list[TensorInfo]:
     """What a request may ask for by name."""
     return [*manifest.outputs, *ultralytics.added_outputs(manifest)]
+
+
+def asks_for_added_outputs(manifest: Manifest, names: Sequence[str]) -> bool:
+    """Raises `InputError` for a name that is not offered."""
+    if {y.name for y in manifest.outputs}.issuperset(names):
+        return False
+    offered = [y.name for y in offered_outputs(manifest)]
+    if unknown := [name for name in names if name not in offered]:
+        raise InputError(f"{unknown[0][:80]!r} is not an output. The outputs are {', '.join(offered)}.")
+    return True
 
 
 class TensorConfig(BaseModel):
