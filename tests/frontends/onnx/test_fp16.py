@@ -148,8 +148,8 @@ def test_only_detr_keeps_its_convolutions_in_fp32(network_of, build, options, dt
 def test_detr_is_verified_in_tf32_and_passes_because_its_convolutions_are_split(build, monkeypatch):
     manifest = build(queries(0.9999), head="detr", verify=True).manifest
     assert manifest.verification.status == "passed" and manifest.self_check
-    assert "the 2 on the largest maps" in manifest.notes[-1] and "TF32" in manifest.verification.notes[1]
-    monkeypatch.setattr(source, "split_convolutions", lambda *_: 0)
+    assert "the 2 that matter most" in manifest.notes[-1] and "TF32" in manifest.verification.notes[1]
+    monkeypatch.setattr(source, "split_products", lambda *_: 0)
     with pytest.raises(VerificationError, match="boxes: RMS error"):
         build(queries(0.9999), head="detr", verify=True)
 
@@ -173,3 +173,17 @@ def test_a_split_convolution_keeps_its_digits_in_tf32_and_only_the_large_maps_pa
     x = draw(1, 3, 32, 32)
     assert error(split, x) < 1e-5 and error(plain, x) > 3e-4
     assert error(split, x * 1e6) < 3e-3  # beyond FP16's range, it is as good as TF32
+
+
+def test_detrs_attention_scores_keep_their_digits_in_fp16_and_tf32(network_of):
+    text = """(float[1,3,32,32] x) => (float[1,4,5] logits, float[1,4,4] boxes) {
+        few = MaxPool<kernel_shape=[1,1], strides=[16,16]>(x)  c = Conv(few, w)
+        rows = Reshape(c, table)  keys = Transpose<perm=[0,2,1]>(rows)
+        scores = MatMul(rows, keys)  boxes = Softmax(scores)  logits = MatMul(boxes, m)
+    }"""
+    made = model(text, w=10 + draw(4, 3, 1, 1) / 100, table=np.int64([1, 4, 4]))
+    x = {"x": draw(1, 3, 32, 32)}
+    exact = ReadBack(network_of(made, precision="fp32")).infer(x)["boxes"]
+    kept, halved = (network_of(made, **options) for options in ({"head": "detr", "nms": "none"}, {}))
+    assert np.abs(ReadBack(kept, TF32_LAYERS).infer(x)["boxes"] - exact).max() < 1e-3
+    assert np.abs(ReadBack(halved).infer(x)["boxes"] - exact).max() > 1e-2

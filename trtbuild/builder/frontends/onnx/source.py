@@ -39,7 +39,7 @@ from trtbuild.builder.frontends.onnx.precision import (
 from trtbuild.builder.frontends.onnx.profile import dtype_of, resolve_inputs
 from trtbuild.builder.frontends.onnx.rows import rows_are_independent
 from trtbuild.builder.frontends.onnx.sensitive import sensitive_layers
-from trtbuild.builder.frontends.onnx.tf32 import early_convolutions, split_convolutions
+from trtbuild.builder.frontends.onnx.tf32 import attention_scores, early_convolutions, split_products
 from trtbuild.builder.frontends.onnx.tipping import TippedModel
 from trtbuild.builder.frontends.source import Signature, Source
 from trtbuild.builder.graph import Shape
@@ -58,10 +58,10 @@ if TYPE_CHECKING:
 
 _NOTHING_TO_HALVE = "The model has no convolution or matrix product to move to FP16, so the engine is FP32."
 _FP32_CONVOLUTIONS = (
-    "DETR's convolutions stay in FP32, because FP16 there moves its boxes. Its transformer is FP16."
+    "DETR's convolutions stay in FP32, and so do its attention's scores, because FP16 there moves its boxes."
 )
 _SPLIT = (
-    "TensorRT-RTX runs FP32 convolutions as TF32, which moves DETR's boxes. So the {} on the largest maps are each "
+    "TensorRT-RTX runs FP32 products as TF32, which moves DETR's boxes. So the {} that matter most are each "
     "built as three, which together keep FP32's digits."
 )
 _SENSITIVE = (
@@ -137,7 +137,7 @@ class OnnxSource(Source):
         )
 
     def rewritten(self, toolchain: Toolchain) -> tuple[Self, int]:
-        """With `half` and `given` made. Also how many convolutions were split for TF32."""
+        """With `half` and `given` made. Also how many products were split for TF32."""
         model, least, own = self.model, self.inferred[0], own_precision(self.model)
         half = to_half(model, least.dtypes, self._in_fp32) if self.options.precision != own else None
         given = (half or model).clone()
@@ -146,7 +146,7 @@ class OnnxSource(Source):
             early = (
                 early_convolutions(model.graph, self.inferred[1].shapes) if self.fp32_convolutions else set()
             )
-            split = split_convolutions(given, early.union(self.sensitive))
+            split = split_products(given, early.union(self.sensitive, self._attention_scores), least.dtypes)
         if changed + split + gather_samples(given, least.dtypes, least.shapes):
             RemoveUnusedNodesPass()(given)
         options = self.options if half else self.options.resolved(precision=own)
@@ -183,11 +183,14 @@ class OnnxSource(Source):
         return replace(self, sensitive=sensitive, notes=notes).rewritten(toolchain)[0]
 
     @property
+    def _attention_scores(self) -> set[str]:
+        return attention_scores(self.model.graph) if self.fp32_convolutions else set()
+
+    @property
     def _in_fp32(self) -> set[str]:
         kinds = CONVOLUTIONS if self.fp32_convolutions else ()
-        return {name for name, node in products(self.model.graph).items() if node.op_type in kinds}.union(
-            self.sensitive
-        )
+        convolutions = {name for name, node in products(self.model.graph).items() if node.op_type in kinds}
+        return convolutions.union(self.sensitive, self._attention_scores)
 
     @cached_property
     def _jumps(self) -> "Jumps":
