@@ -156,10 +156,10 @@ def test_detr_is_verified_in_tf32_and_passes_because_its_convolutions_are_split(
 
 def test_a_split_convolution_keeps_its_digits_in_tf32_and_only_the_large_maps_pay(network_of):
     text = """(float[1,3,32,32] x) => (float[1,4,5] logits, float[1,4,4] boxes, float[1,4,16,16] early) {
-        early = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w, b)  late = Conv<strides=[8,8]>(early, v)
+        early = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w, b)  late = Conv<strides=[16,16]>(early, v)
         boxes = Reshape(late, table)  logits = MatMul(boxes, m)
     }"""
-    made = model(text, b=draw(4), v=draw(4, 4, 1, 1), table=np.int64([1, 4, 4]))
+    made = model(text, b=draw(4), v=draw(16, 4, 1, 1), table=np.int64([1, 4, 4]))
     split, plain = (
         network_of(made, head="detr", precision="fp32", nms="none", target=target)
         for target in ("sm89", "sm75")

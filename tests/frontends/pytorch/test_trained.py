@@ -46,7 +46,9 @@ def prepared(image, bundle):
     return preprocessed([np.asarray(image)], bundle.manifest.letterbox)
 
 
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize(
+    "name", ["timm/resnet18.a1_in1k", "google/vit-base-patch16-224", "microsoft/resnet-50"]
+)
 @torch.no_grad()
 def test_a_classifier_matches_its_library(served, name):
     import timm

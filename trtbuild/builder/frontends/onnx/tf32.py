@@ -19,13 +19,17 @@ _TF32_BITS = ~0x1FFF
 _LARGEST_HALF = np.finfo(np.float16).max
 # Of the largest map's area: the three largest sizes, a ResNet's strides 2 to 8. Two are too few for DETR.
 _LEAST_AREA = 1 / 32
+# An input of up to 512 has few tokens, so each one's error counts for more. There stride 16 is split too.
+_SMALL_MAP, _LEAST_AREA_IF_SMALL = 256 * 256, 1 / 128
 
 
 def early_convolutions(graph: ir.Graph, shapes: Mapping[str, Shape]) -> set[str]:
     """The results of those on the largest maps. Later ones add little error."""
     results = names(node.outputs[0] for node in graph if node.op_type == "Conv")
     areas = {name: math.prod(shapes.get(name, ())[2:]) for name in results}
-    return {name for name, area in areas.items() if area >= _LEAST_AREA * max(areas.values())}
+    largest = max(areas.values(), default=0)
+    share = _LEAST_AREA_IF_SMALL if largest <= _SMALL_MAP else _LEAST_AREA
+    return {name for name, area in areas.items() if area >= share * largest}
 
 
 def attention_scores(graph: ir.Graph) -> set[str]:
