@@ -12,6 +12,7 @@ import numpy as np
 from trtbuild.core.bundle.head import HEAD_TENSORS
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.tasks.classify import PROBABILITIES
 from trtbuild.core.tasks.task import Array
 from trtbuild.core.tasks.thresholds import MOST_DETECTIONS, Thresholds
 from trtbuild.runtime.selection.cpu import decode_all, select
@@ -32,6 +33,7 @@ def metadata(manifest: Manifest) -> dict[str, Any]:
         "task": manifest.task,
         "names": dict(enumerate(manifest.names)),
         "stride": preprocess.stride,
+        "channels": preprocess.planes,
         "imgsz": list(preprocess.size),
         # The client fills or splits each batch to this size.
         "batch": manifest.inputs[0].min_shape[0],
@@ -110,23 +112,24 @@ def _obstacle(manifest: Manifest) -> str:
         )
     if _gives_the_layout(manifest):
         return ""
-    if not (
-        manifest.head_outputs or (manifest.options.nms == "none" and manifest.head and not manifest.is_onnx)
-    ):
+    is_decoded = manifest.options.nms == "none" and not manifest.is_onnx
+    if manifest.head and not (manifest.head_outputs or is_decoded):
         return f"It has no head plan, which conf and iou need. {_REBUILD}"
-    if (first := min(y.name for y in manifest.outputs)) <= PROTOTYPES:
-        return f"It would take the output {first[:40]} for the head. Rename that in the model."
+    if (first := min(y.name for y in manifest.outputs)) <= PROTOTYPES or not manifest.head:
+        return f"It would take the output {first[:40]} for the answer, as that name sorts first."
     return ""
 
 
 def _differences(own: Preprocess, *, is_detector: bool) -> list[str]:
     """From what the client does. A classifier's images are cropped, or stretched to a size that is not square."""
-    theirs: dict[str, Any] = {"channels": "RGB", "divide_by": 255, "mean": (0, 0, 0), "deviation": (1, 1, 1)}
+    order = {3: "RGB", 4: "BGR"}.get(own.planes, own.channels)  # it reorders only three channels
+    theirs: dict[str, Any] = {"channels": order, "divide_by": 255, "mean": (0, 0, 0), "deviation": (1, 1, 1)}
     if is_detector:
         theirs |= {"fit": "pad", "fill": 114}
     else:
         is_stretched = own.fit == "stretch" and own.size[0] != own.size[1]
         theirs |= {"fit": "stretch" if is_stretched else "crop", "filter": "bilinear", "zoom": (1, 1)}
+        theirs["floor_crop"] = False
     return [name for name, value in theirs.items() if getattr(own, name) != value]
 
 
@@ -134,8 +137,12 @@ def _gives_the_layout(manifest: Manifest) -> bool:
     """Whether the engine's own outputs will do, as a classifier's and those of Ultralytics' exports will."""
     names, adapter, head = sorted(y.name for y in manifest.outputs), manifest.adapter, manifest.head
     if head is None:
-        return len(names) == 1 and len(manifest.outputs[0].shape) == 2
-    if adapter is None or manifest.head_format != "yolo":
+        return names[0] == PROBABILITIES or (len(names) == 1 and len(manifest.outputs[0].shape) == 2)
+    if (
+        adapter is None
+        or manifest.head_format not in ("yolo", "yolo-seg")
+        or adapter.ranked != head.end_to_end
+    ):
         return False
     has_corners = adapter.ranked and head.extra != "angles"
     in_order = names == [name for name in (adapter.output, adapter.prototypes) if name]

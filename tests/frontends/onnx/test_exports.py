@@ -21,6 +21,7 @@ from tests.support.detections import assert_same, rows
 from trtbuild import InputError
 from trtbuild.core.heads.format import IMAGENET
 from trtbuild.core.images.boxes import pairwise_iou
+from trtbuild.runtime.ultralytics import added_outputs
 
 CELLS = 42  # of 32x64, at strides 8, 16 and 32
 CORNERS = np.hstack([BOXES[:, :2] - BOXES[:, 2:] / 2, BOXES[:, :2] + BOXES[:, 2:] / 2])
@@ -121,6 +122,8 @@ def test_deepstreams_rows_of_six_get_nms(build, head):
     made = with_zeros(body, "float[n,3,6] output", corners=CORNERS[None], table=SCORES[None])
     bundle = build(made, head=head, max_batch=2, verify=True)
     assert (len(bundle.manifest.names), bundle.manifest.options.iou) == (3, 0.45)
+    # Ultralytics' client would take the file's own rows as finished.
+    assert [y.shape for y in added_outputs(bundle.manifest)] == [(-1, 7, 3)]
     for device in ("cpu", "cuda"):
         assert_same(predicted(bundle, device), np.float32([FIRST, THIRD]))
 
