@@ -147,11 +147,11 @@ def test_a_plan_for_one_model_of_gpu_serves_on_another_only_after_its_self_check
 
 def test_the_v2_config_of_a_head_plan_has_the_shapes_that_infer_gives():
     """Its anchors have no batch axis, so Triton's clients must not put one in front."""
-    bundle = small(max_batch=2, nms="kernel")
+    bundle = small(max_batch=2, nms="kernel", rect=False)
     described = ModelConfig.of("net", bundle.manifest)
     with trtbuild.load(bundle, "cuda") as model:
         outputs = model.infer({"images": preprocessed(PICTURES[:2], bundle.manifest.letterbox)[0]})
     assert (described.max_batch_size, described.dynamic_batching) == (0, None)
-    assert {y.name: tuple(2 if n == -1 else n for n in y.dims) for y in described.output} == {
-        name: y.shape for name, y in outputs.items()
-    }
+    assert {
+        y.name: tuple(2 if n == -1 else n for n in y.dims) for y in described.output if y.name != "+head"
+    } == {name: y.shape for name, y in outputs.items()}

@@ -54,7 +54,8 @@ def network_of(bundle, every_size=False):
 
 def without_head_plan(manifest):
     """For running the self-contained plan's network in the head plan's place."""
-    return manifest.model_copy(update={"head_plan": None, "head_outputs": None})
+    files = {name: file for name, file in manifest.files.items() if name != "head.engine"}
+    return manifest.model_copy(update={"files": files, "head_outputs": None})
 
 
 @contextmanager

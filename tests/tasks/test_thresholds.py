@@ -195,7 +195,7 @@ def test_requests_to_a_head_plan_are_never_joined():
     tensors = {"images": np.zeros(manifest.letterbox.input_shape(1), manifest.inputs[0].dtype)}
     answers = Future(), Future()
     jobs = [session.tensor_job(tensors, answer) for answer in answers]
-    assert jobs[0].kind != jobs[1].kind
+    assert jobs[0].rows == session.runner.most_rows  # which leaves no room beside it
     session.queue.submit(*jobs)
     for answer in answers:
         np.testing.assert_array_equal(answer.result(60)["anchors"], session.infer(tensors)["anchors"])

@@ -112,7 +112,7 @@ def resolve_images(
     classes, names = graph.taps["class_logits"].shape[-1], options.names
     if names is None and isinstance(model.names, list | tuple) and len(model.names) == classes:
         names = tuple(model.names)
-    own, obstacle = options.over(model.defaults), _obstacle_to_rect(resized, model, options)
+    own, obstacle = options.over(model.defaults if head else {}), _obstacle_to_rect(resized, model, options)
     if own.rect and obstacle:
         if options.rect:
             raise InputError(f"rect does not apply: {obstacle}. Leave it out.")

@@ -19,7 +19,7 @@ def upgraded(fields: Any) -> Any:
             return fields | {
                 "files": fields["files"]
                 | {name: fields[x] for name, x in _FILE_FIELDS.items() if fields.get(x)},
-                "head": head and head | {"keeps_empty_masks": True},
+                "head": head and head | {"keeps_empty_masks": fields["task"] == "segment"},
                 "head_format": _head_format(fields),
             }
     return fields
