@@ -55,9 +55,7 @@ async def predict(request: Request) -> Response:
 
     def encode() -> bytes:
         started = time.perf_counter()
-        about = {"engine_id": engine.id, "device": device} | (
-            {"secondary_id": secondary_id} if secondary_id else {}
-        )
+        about = {"engine_id": engine.id, "device": device, "secondary_id": secondary_id}
         content = to_json(about | {"results": [r.to_dict() for r in results]})
         observe.ENCODE.observe(time.perf_counter() - started)
         return content
