@@ -183,7 +183,13 @@ def open_runner(
         require_onnx()
         from trtbuild.runtime.onnx.runner import onnx_runner
 
-        return onnx_runner(bundle)
+        if not (found := bundle.manifest.quantization):
+            return onnx_runner(bundle)
+        require_full_install("Simulating an 8-bit bundle on the CPU")
+        from trtbuild.builder.frontends.onnx.qdq import Quantizer
+
+        format = bundle.manifest.options.precision
+        return onnx_runner(bundle, lambda model: Quantizer(model, format).quantized(found.scales))
     require_full_install("Running this bundle on the CPU")
     from trtbuild.builder.reference.runner import reference_runner
 

@@ -8,16 +8,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.errors import InputError
 from trtbuild.core.files import open_archive, read_bytes, read_entry
 from trtbuild.core.images.decode import MAX_PIXELS, ImageInput, Pixels, read_image
 from trtbuild.core.images.listing import files_under, has_image_suffix, image_files, is_hidden
+from trtbuild.core.images.preprocessing import preprocessed
 
 MAX_SAMPLES = 8
 MAX_CALIBRATION_IMAGES = 512
@@ -30,6 +32,8 @@ Calibration = ImageInput | Tensors | Sequence[ImageInput | Tensors]
 """A path may also be a folder, a zip, or an .npy or .npz file."""
 Loader = Callable[..., Pixels]
 """Decodes one image each time that it is called, so that a set of any size takes little memory."""
+TensorLoader = Callable[[], Tensors]
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,16 @@ class Samples:
     """Those that it is calibrated on."""
     tensors: Sequence[Tensors] = ()
     """In place of images, for a model that takes tensors."""
+    tensor_loaders: Sequence[TensorLoader] = ()
+    """Likewise in place of `loaders`."""
+
+    def as_inputs(self, name: str, preprocess: Preprocess) -> Sequence[TensorLoader]:
+        """What to calibrate a model on that takes images, in its input called `name`."""
+
+        def prepared(load: Loader) -> Tensors:
+            return {name: preprocessed([load()], preprocess)[0]}
+
+        return self.tensor_loaders or [partial(prepared, load) for load in self.loaders]
 
     def __str__(self) -> str:
         if self.tensors:
@@ -62,13 +76,14 @@ def read_samples(
     if calibration is None:
         return Samples(synthetic_images(), from_user=False)
     images: list[Loader] = []
-    tensors: list[Callable[[], Tensors]] = []
+    tensors: list[TensorLoader] = []
     for source in calibration if isinstance(calibration, list | tuple) else [calibration]:
         _collect(source, images, tensors, as_tensors)
     if as_tensors and tensors:
         if images:
             raise InputError("The calibration set holds both images and tensors. Give one kind.")
-        return Samples([], from_user=True, tensors=[load() for load in tensors[:MAX_SAMPLES]])
+        few, many = [load() for load in tensors[:MAX_SAMPLES]], spread(tensors, MAX_CALIBRATION_IMAGES)
+        return Samples([], from_user=True, tensors=few, tensor_loaders=many if to_calibrate else ())
     images += [
         partial(read_image, image, "A calibration tensor") for load in tensors for image in _images_of(load())
     ]
@@ -78,15 +93,19 @@ def read_samples(
     used = spread(loaders, MAX_CALIBRATION_IMAGES) if to_calibrate else []
     for load in used:
         load()
-    if len(used) == 1:
-        raise InputError(
-            "The calibration set holds one image, and some must be held out to measure agreement. "
-            "Give at least 2; 32 or more is best."
-        )
+    check_enough(used, "image")
     return Samples([load() for load in loaders[:MAX_SAMPLES]], from_user=True, loaders=used)
 
 
-def spread(loaders: Sequence[Loader], most: int) -> list[Loader]:
+def check_enough(samples: Sequence[Any], kind: str) -> None:
+    if len(samples) == 1:
+        raise InputError(
+            f"The calibration set holds one {kind}, and some must be held out to measure agreement. "
+            "Give at least 2; 32 or more is best."
+        )
+
+
+def spread(loaders: Sequence[_Item], most: int) -> list[_Item]:
     """At most `most`, evenly spaced: neighbours in a folder are often frames of one scene."""
     count = min(len(loaders), most)
     return [loaders[index * len(loaders) // count] for index in range(count)]
@@ -98,9 +117,7 @@ def variants(images: Sequence[Pixels]) -> list[Pixels]:
     return [*images, *map(np.ascontiguousarray, mirrored[: max(_MOST_VARIANTS - len(images), 0)])]
 
 
-def _collect(
-    source: Any, images: list[Loader], tensors: list[Callable[[], Tensors]], as_tensors: bool
-) -> None:
+def _collect(source: Any, images: list[Loader], tensors: list[TensorLoader], as_tensors: bool) -> None:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir():
         images += [partial(read_image, file) for file in image_files(path)]

@@ -235,7 +235,12 @@ def samples_for(
     samples = read_samples(
         calibration, to_calibrate=source.needs_calibration, max_pixels=max_pixels, as_tensors=as_tensors
     )
-    return fit_samples(samples, source.inputs) if as_tensors else samples
+    if samples.loaders and source.letterbox is None:
+        raise InputError(
+            f"precision={source.options.precision}: calibration holds images, and this model does not say how it "
+            "takes them, so its scales would be a guess. Give head, or tensors as the model takes them (.npy, .npz)."
+        )
+    return fit_samples(samples, source.inputs, source.batched_inputs) if as_tensors else samples
 
 
 def _notes(source: Source, old: Manifest | None, patches: Patches | None) -> Iterator[str]:

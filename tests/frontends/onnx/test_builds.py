@@ -19,7 +19,7 @@ NOT_DEFAULT = {
     "rect": True,
     "conf": 0.5, "iou": 0.5, "max_det": 5, "max_candidates": 5, "agnostic": True, "multi_label": True,
     "nms": "native", "names": "a", "family": "yolov8", "head": "one2one", "input": "uint8", "inputs": "x",
-    "outputs": "maps", "patches": "2x2", "patch_layers": 1, "min_agreement": 0.5, "fit": "pad", "channels": "bgr",
+    "outputs": "maps", "patches": "2x2", "patch_layers": 1, "fit": "pad", "channels": "bgr",
     "divide_by": 1, "mean": 0.5, "std": 0.5,
 }  # fmt: skip
 
@@ -126,7 +126,7 @@ def test_the_precision_recorded_is_the_engines(build):
         zero=np.int8(0),
     )
     assert [build(m).manifest.options.precision for m in (half, quantised)] == ["fp16", "int8"]
-    for made, precision in [(half, "fp32"), (quantised, "fp16"), (CNN, "int8")]:
+    for made, precision in [(half, "fp32"), (quantised, "fp16"), (quantised, "fp8")]:
         with pytest.raises(InputError, match=f"precision={precision}: this ONNX model is"):
             build(made, precision=precision)
 

@@ -21,6 +21,7 @@ from trtbuild.builder.passes.sizes import down_to_stride
 from trtbuild.builder.quantize.request import resolve_budget
 from trtbuild.core.bundle.files import SOURCE
 from trtbuild.core.bundle.manifest import Manifest, Patches, TensorInfo
+from trtbuild.core.errors import InputError
 from trtbuild.core.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -41,7 +42,12 @@ class GraphSource(Source):
         return ((x.profile.max, x.dtype) for x in values)
 
     def settled(self, toolchain: Toolchain, old: Manifest | None, has_calibration: bool) -> Self:
-        minimum, scales = resolve_budget(self.options, self.letterbox is not None, old, has_calibration)
+        if self.options.is_quantized and not self.letterbox:
+            raise InputError(
+                f"precision={self.options.precision} is calibrated on images, and this graph has no Detect, so it "
+                "takes none. Use precision=fp16."
+            )
+        minimum, scales = resolve_budget(self.options, old, has_calibration)
         nms = toolchain.resolve_nms(self.options) if self.head else "none"
         options = self.options.resolved(nms=nms, flavor=toolchain.kit.flavor, min_agreement=minimum)
         return replace(self, options=options, quantization=scales)
@@ -51,10 +57,12 @@ class GraphSource(Source):
 
     def calibrated(self, samples: "Samples") -> Self:
         from trtbuild.builder.quantize.budget import calibrate  # imports torch
+        from trtbuild.builder.quantize.graphs import QuantizableGraph
 
         assert self.letterbox
         check_patches(self.graph, self.options)  # before the slow part
-        found = calibrate(self.graph, TASKS[self.task], self.options, self.letterbox, samples.loaders)
+        task, inputs = TASKS[self.task], samples.as_inputs("images", self.letterbox.plain())
+        found = calibrate(QuantizableGraph(self.graph, task, self.options), task, self.options, inputs)
         return replace(self, quantization=found)
 
     @cached_property

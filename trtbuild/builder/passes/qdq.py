@@ -6,7 +6,7 @@ values, into the convolutions that made them, provided that every reader of thos
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 
 from trtbuild.builder.graph import Graph, Node, Trait, Value, prune, rewrite
 from trtbuild.builder.passes.filters import round_filters
@@ -30,12 +30,16 @@ def quantizable(graph: Graph, format: str) -> dict[str, Node]:
     ends = [*graph.outputs.values(), *graph.taps.values()]
     last = _upstream(graph, ends, lambda node: node.op != "conv" and not node.has(Trait.SHAPE_ONLY))
     inner = {name: node for name, node in convolutions(graph).items() if node.outputs[0] not in last}
-    return {name: node for name, node in inner.items() if _fits(node, format)}
+    return {
+        name: node
+        for name, node in inner.items()
+        if has_kernel(node.inputs[1].shape, node.attrs.get("groups", 1), format)
+    }
 
 
-def _fits(conv: Node, format: str) -> bool:
-    filters, group_channels, *kernel = conv.inputs[1].shape
-    groups: int = conv.attrs.get("groups", 1)
+def has_kernel(weight: Sequence[int], groups: int, format: str) -> bool:
+    """Whether TensorRT can run a convolution with a weight of this shape in `format`."""
+    filters, group_channels, *kernel = weight
     if group_channels * groups < _FEWEST_CHANNELS:  # the image itself
         return False
     if format == "fp8":
@@ -60,9 +64,14 @@ def _origins(graph: Graph, values: Iterable[Value]) -> set[Value]:
 
 def scale_groups(graph: Graph, layers: Mapping[str, Node]) -> list[list[str]]:
     """`layers`, grouped so that those which read any of the same values can have one scale."""
-    groups: list[tuple[list[str], set[Value]]] = []
-    for name, node in layers.items():
-        names, values = [name], _origins(graph, node.inputs[:1])
+    return overlapping({name: _origins(graph, node.inputs[:1]) for name, node in layers.items()})
+
+
+def overlapping(sets: Mapping[str, Set[Hashable]]) -> list[list[str]]:
+    """The names, grouped so that no two groups' sets have a member in common."""
+    groups: list[tuple[list[str], Set[Hashable]]] = []
+    for name in sets:
+        names, values = [name], sets[name]
         for group in [group for group in groups if not values.isdisjoint(group[1])]:
             groups.remove(group)
             names, values = group[0] + names, group[1] | values

@@ -10,7 +10,7 @@ _ENOUGH_RESULTS = 200
 
 
 def resolve_budget(
-    options: BuildOptions, takes_images: bool, old: Manifest | None, has_calibration: bool
+    options: BuildOptions, old: Manifest | None, has_calibration: bool
 ) -> tuple[float | None, Quantization | None]:
     """`min_agreement`, and the scales of the bundle being rebuilt if there are no images to find new ones."""
     precision = options.precision
@@ -20,18 +20,13 @@ def resolve_budget(
                 f"min_agreement is for int8 and fp8, and precision is {precision}. Leave it out."
             )
         return None, None
-    if not takes_images:
-        raise InputError(
-            f"precision={precision} is calibrated on images, and this graph has no Detect, so it takes none. "
-            "Use precision=fp16."
-        )
     minimum = DEFAULT_MIN_AGREEMENT if options.min_agreement is None else options.min_agreement
     if has_calibration:
         return minimum, None
     if old is None or old.quantization is None or old.options.precision != precision:
         raise InputError(
-            f"precision={precision} needs calibration: a folder or a zip of images like those that the engine "
-            "will see. 32 or more is best, and they need no labels."
+            f"precision={precision} needs calibration: a folder or a zip of images, or of tensors, like those that "
+            "the engine will see. 32 or more is best, and they need no labels."
         )
     if minimum != old.options.min_agreement:
         raise InputError(
@@ -42,14 +37,16 @@ def resolve_budget(
 
 
 def caveats(quantization: Quantization, options: BuildOptions) -> Iterator[str]:
-    results = f"{quantization.held_out_results} result(s) in {quantization.held_out_images} held-out image(s)"
+    results = (
+        f"{quantization.held_out_results} result(s) in {quantization.held_out_images} held-out sample(s)"
+    )
     if quantization.agreement is None:
         yield (
             "Agreement is inconclusive: the FP32 model found nothing in the held-out images, so "
             "min_agreement was not checked. Give calibration images of your objects."
         )
     elif quantization.held_out_results < _ENOUGH_RESULTS:
-        yield f"Agreement rests on {results}, so it is rough. More calibration images make it firmer."
-    if options.size != quantization.size:
+        yield f"Agreement rests on {results}, so it is rough. More calibration samples make it firmer."
+    if quantization.size and options.size != quantization.size:
         height, width = quantization.size
         yield f"The scales and the agreement are from a build of size {height}x{width}."

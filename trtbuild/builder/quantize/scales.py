@@ -1,4 +1,4 @@
-"""What each possible scale of a layer's input would cost the results, summed over the images."""
+"""What each possible scale of a layer's input would cost the results, summed over the samples."""
 
 import functools
 from collections.abc import Sequence
@@ -40,9 +40,9 @@ class ScaleCosts:
         self.costs = np.zeros(len(_SCALES))
 
     def add(self, values: Tensor, gradient: Tensor) -> None:
+        """Their last axis is the channels."""
         errors, squared_errors = _errors(self.format)
-        # As they lie in memory.
-        values, gradient = (y.permute(0, 2, 3, 1).reshape(-1, y.shape[1]) for y in (values, gradient))
+        values, gradient = (y.reshape(-1, y.shape[-1]) for y in (values, gradient))
         bins = (values.clamp(-65504, 65504).half().view(torch.int16).int() & 0xFFFF) >> _DROPPED_BITS
         counts = torch.bincount(bins.flatten(), minlength=_BINS).float()
         bins += torch.arange(values.shape[1], dtype=torch.int32) % _CHANNEL_SETS * _BINS

@@ -25,6 +25,7 @@ from trtbuild.runtime.selfcheck.compare import (
     failures,
     row_of,
     tipping_slack,
+    with_flips,
 )
 from trtbuild.runtime.selfcheck.heads import BEST_SCORES, CLASS_SCORES, of_the_file, with_selection
 from trtbuild.runtime.selfcheck.probes import SIZE, Probe, dense_probe, image_input
@@ -47,6 +48,8 @@ class AdaptedVerifier:
     """From a detector's inputs and its own outputs, the head plan's."""
     samples: Samples | None
     jumps: Jumps
+    unquantised: Run | None = None
+    """The FP32 model, if `reference` simulates one that was quantised here."""
     _expected: dict[tuple[int, ...], Outputs] = field(default_factory=dict)
 
     def compare(self, run: Run, arithmetic: str, batches: list[int], rect: bool = False) -> Findings:
@@ -57,7 +60,10 @@ class AdaptedVerifier:
         if self.head:
             findings.detections = comparison.matched
             findings.doubts += [_NO_DETECTION] * (self._ranks(self.jumps.tensors) and not comparison.matched)
-        if self._quantises and (over := failures(findings.checks)):
+        if self.unquantised:
+            noise = self._compared(self.unquantised, arithmetic, samples, batches, rect, tipping=False)
+            findings.checks = with_flips(findings.checks, noise.checks())
+        elif self._quantises and (over := failures(findings.checks)):
             beyond_tipping = self._compared(run, arithmetic, samples, batches, rect, tipping=True)
             if not failures(beyond_tipping.checks()):
                 findings.checks = [check for check in findings.checks if check not in over]

@@ -1,7 +1,8 @@
 """Fit the user's calibration images or tensors to what a model takes."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cv2
@@ -9,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtbuild.builder.graph import Shape
-from trtbuild.builder.samples import MAX_SAMPLES, UNNAMED, Samples
+from trtbuild.builder.samples import (
+    MAX_CALIBRATION_IMAGES,
+    MAX_SAMPLES,
+    UNNAMED,
+    Samples,
+    TensorLoader,
+    check_enough,
+    spread,
+)
 from trtbuild.core.bundle.manifest import TensorInfo
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.decode import Pixels
@@ -40,7 +49,7 @@ def image_tensor(images: Sequence[Pixels], x: TensorInfo, shape: Shape, pixel_ra
     return np.ascontiguousarray(batch.transpose(0, 3, 1, 2) if planar else batch, x.dtype)
 
 
-def fit_samples(samples: Samples, inputs: Sequence[TensorInfo]) -> Samples:
+def fit_samples(samples: Samples, inputs: Sequence[TensorInfo], batched: Sequence[str]) -> Samples:
     """For a model that takes tensors. Raises `InputError` for samples that it cannot take."""
     if not samples.tensors:
         if len(inputs) > 1 or not image_layout(inputs[0]):
@@ -50,11 +59,44 @@ def fit_samples(samples: Samples, inputs: Sequence[TensorInfo]) -> Samples:
                 "an .npy file, or an .npz file or a dict with an array for each input."
             )
         return samples
-    fitted = [case for sample in samples.tensors for case in _cases(sample, inputs)]
-    return dataclasses.replace(samples, tensors=fitted[:MAX_SAMPLES])
+    fitted = [case for sample in samples.tensors for case in _cases(sample, inputs, _first_runs)]
+    loaders = _to_calibrate(samples.tensor_loaders, inputs, batched)
+    return dataclasses.replace(samples, tensors=fitted[:MAX_SAMPLES], tensor_loaders=loaders)
 
 
-def _cases(sample: Outputs, inputs: Sequence[TensorInfo]) -> Iterator[Outputs]:
+def _first_runs(runs: range) -> Sequence[int]:
+    return runs[:MAX_SAMPLES]
+
+
+def _to_calibrate(
+    files: Sequence[TensorLoader], inputs: Sequence[TensorInfo], batched: Sequence[str]
+) -> list[TensorLoader]:
+    """A loader for each row, or each smallest batch. Only one file is in memory at a time."""
+    smallest = [
+        TensorInfo.spanning(x.name, x.dtype, *((x.min_shape[0], *shape[1:]) for shape in x.profile))
+        if x.name in batched
+        else x
+        for x in inputs
+    ]
+
+    @functools.lru_cache(1)
+    def cases(load: TensorLoader) -> list[Outputs]:
+        found = list(_cases(load(), smallest, lambda runs: spread(runs, MAX_CALIBRATION_IMAGES)))
+        if not all(np.isfinite(x).all() for case in found for x in case.values()):
+            raise InputError("calibration: a tensor holds NaN or infinity.")
+        return found
+
+    def case(load: TensorLoader, index: int) -> Outputs:
+        return cases(load)[index]
+
+    loaders = [functools.partial(case, load, index) for load in files for index in range(len(cases(load)))]
+    check_enough(loaders, "sample")
+    return [*spread(loaders, MAX_CALIBRATION_IMAGES)]
+
+
+def _cases(
+    sample: Outputs, inputs: Sequence[TensorInfo], choose: Callable[[range], Sequence[int]]
+) -> Iterator[Outputs]:
     """A sample may lack its batch axis, or hold more rows than one run takes."""
     if UNNAMED in sample and len(inputs) > 1:
         names = ", ".join(x.name for x in inputs)
@@ -69,7 +111,7 @@ def _cases(sample: Outputs, inputs: Sequence[TensorInfo]) -> Iterator[Outputs]:
         if x.shape and array.ndim == len(x.shape) and len(array) > x.max_shape[0] > 0:
             steps[x.name] = x.max_shape[0]
     runs = max((-(-len(arrays[name]) // step) for name, step in steps.items()), default=1)
-    for run in range(min(runs, MAX_SAMPLES)):
+    for run in choose(range(runs)):
         case = arrays | {
             name: arrays[name].take(np.arange(n) + run * n, 0, mode="wrap") for name, n in steps.items()
         }

@@ -16,13 +16,13 @@ from trtbuild.builder.reference.executor import ReferenceExecutor
 from trtbuild.builder.samples import Samples, variants
 from trtbuild.builder.verification.run import Findings
 from trtbuild.builder.verification.synthetic import probe_images
-from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.manifest import Check, Manifest
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.placement import WIDE_AND_TALL, padded_sizes
 from trtbuild.core.images.preprocessing import preprocessed
-from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, Run, row_of, with_limits, worst_of
+from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, Run, row_of, with_flips, worst_of
 from trtbuild.runtime.selfcheck.heads import anchor_check
 from trtbuild.runtime.selfcheck.probes import SIZE, Probe, image_input, image_probe, sure_candidates
 from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
@@ -30,9 +30,6 @@ from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
 _NO_DETECTION = (
     "The head's tensors agree, but no sample had a detection. Give calibration images of your objects."
 )
-_QUANTISED = "The reference was the quantised graph. Agreement, not this report, says how near it is to FP32."
-# After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
-_FLIPS = 2
 _Size = tuple[int, int]
 _Answer = Callable[[int, _Size], Outputs]
 """The outputs for one sample at one size."""
@@ -59,8 +56,7 @@ class ImageVerifier:
                 candidates = max(candidates, _candidates(expected["class_logits"], options))
         found = Findings(str(self.samples), comparison.checks() + worst_of(anchors), batches=set(batches))
         if self.manifest.quantization:
-            found.checks = with_limits(found.checks, self._limits_with_flips(rect))
-            found.notes.append(_QUANTISED)
+            found.checks = with_flips(found.checks, self._noise(rect))
         if options.nms != "none":
             found.detections = comparison.matched
             if candidates > (options.max_candidates or 0) and not self.manifest.plan_is_head:
@@ -155,13 +151,13 @@ class ImageVerifier:
     def _exact(self) -> _Answer:
         return self._answers(as_truth(self.graph, self.manifest.options))
 
-    def _limits_with_flips(self, rect: bool) -> dict[tuple[str, str], float]:
-        """A multiple of how far the quantised graph itself is from the FP32 one."""
+    def _noise(self, rect: bool) -> list[Check]:
+        """How far the quantised graph itself is from the FP32 one."""
         options = self.manifest.options
         noise = Comparison(options, options.precision)
         for (index,), size in self._groups([1], rect):
             self._add(noise, self._reference(index, size), self._exact(index, size))
-        return {(each.what, each.metric): _FLIPS * each.measured for each in noise.checks()}
+        return noise.checks()
 
 
 def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:

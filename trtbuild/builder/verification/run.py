@@ -26,6 +26,7 @@ from trtbuild.runtime.tensorrt.engine import Engine
 _NOT_RUN = "The engine itself was not run: no GPU here can load it."
 _TF32_NOTE = "TensorRT-RTX runs FP32 convolutions as TF32, so its limits apply. flavor=tensorrt does not."
 _TF32_IMITATED = "Its FP32 products were rounded to TF32, as TensorRT-RTX runs them."
+_QUANTISED = "The reference was the quantised graph. Agreement, not this report, says how near it is to FP32."
 _NO_PROBES = "No drawn input gave an answer firm enough to keep, so the engine will not check itself at load."
 # What one batch may cost on the CPU, in elements: of all of its tensors, and of the largest.
 _MOST_WORK, _LARGEST_TENSOR = 1 << 30, 1 << 26
@@ -151,6 +152,7 @@ def verify(
                 raise VerificationError(listed(heading, map(describe_failure, failed)))
 
     notes = [] if gpu else [_NOT_RUN + " The network that TensorRT compiled ran on the CPU." * network_run]
+    notes += [_QUANTISED] * bool(manifest.quantization)
     notes += [_TF32_IMITATED] * (imitates and network_run)
     if gpu and under_test.graph and under_test.graph.taps and not of_head:
         notes.append("The head's tensors came from a twin of the engine, built with them as further outputs.")

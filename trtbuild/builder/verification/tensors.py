@@ -24,6 +24,7 @@ from trtbuild.runtime.selfcheck.compare import (
     describe_failure,
     failures,
     tipping_slack,
+    with_flips,
     with_limits,
     worst_of,
 )
@@ -52,6 +53,8 @@ class TensorVerifier:
     slack: Callable[[Outputs, Outputs, float], Mapping[str, Any]] = lambda *_: {}
     """From inputs, outputs and what counts as a near tie, how far each output's elements may be off."""
     jumps: Jumps = field(default_factory=Jumps)
+    unquantised: Run | None = None
+    """The FP32 model, if `reference` simulates one that was quantised here."""
 
     def compare(self, run: Run, arithmetic: str, batches: list[int]) -> Findings:
         """A model does not say what range its inputs have, so the usual ones are tried."""
@@ -161,6 +164,7 @@ class TensorVerifier:
 
     def _try(self, cases: Iterable[Case], run: Run, arithmetic: str) -> Findings:
         trial, comparison = Findings(), Comparison(self.manifest.options, arithmetic)
+        noise = Comparison(self.manifest.options, arithmetic)
         bounded: dict[str, bool] = {}
         for inputs, expected in filter(None, (self._answer(case, trial.doubts) for case in cases)):
             actual, slack = run(inputs), self.slack(inputs, expected, TOLERANCES[arithmetic].tie)
@@ -169,8 +173,11 @@ class TensorVerifier:
                 own = slack.get(name, 0)
                 comparison.add_tensor(name, actual[name], truth, own)
                 bounded[name] = bounded.get(name) or not truth.size or bool(np.isfinite(own).any())
-        jumped = [check for check in failures(comparison.checks()) if check.what in self.jumps.tensors]
-        trial.checks = [check for check in comparison.checks() if check not in jumped]
+            for name, exact in self.unquantised(inputs).items() if self.unquantised else ():
+                noise.add_tensor(name, exact, expected[name])
+        checks = with_flips(comparison.checks(), noise.checks())
+        jumped = [check for check in failures(checks) if check.what in self.jumps.tensors]
+        trial.checks = [check for check in checks if check not in jumped]
         trial.doubts += [
             f"All of {name} follows from near ties. {_ADVICE}" for name in bounded if not bounded[name]
         ]

@@ -90,13 +90,13 @@ class Quantization(_Part):
     """Left in FP16 for accuracy, worst first."""
     unsuited_layers: tuple[str, ...]
     """Always in FP16: the head's last convolutions, and those that TensorRT has no 8-bit kernel for."""
-    size: tuple[int, int]
+    size: tuple[int, int] | None
     calibration_images: int
     held_out_images: int
     held_out_results: int
-    """How many detections or classifications `agreement` rests on."""
+    """How many detections, classifications or values `agreement` rests on."""
     scales: dict[str, float]
-    """Each 8-bit convolution, and its input's scale."""
+    """Each 8-bit layer, and its input's scale."""
 
 
 class Patches(_Part):

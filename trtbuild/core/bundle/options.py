@@ -71,7 +71,6 @@ class Needs(Flag):
     """Layers that trtbuild itself rewrites."""
     PARSER = auto()
     """Layers that TensorRT's parser reads: ONNX, and PyTorch through it."""
-    CALIBRATION = auto()
     TENSORS = auto()
     IMAGES = auto()
     BOXES = auto()
@@ -102,7 +101,7 @@ class BuildOptions(BaseModel):
     precision: Literal["fp32", "fp16", "int8", "fp8"] = Field(
         "fp16", description="Precision of the convolutions. int8 and fp8 need calibration images."
     )
-    min_agreement: Annotated[float | None, Needs.CALIBRATION] = Field(
+    min_agreement: float | None = Field(
         None,
         ge=0,
         le=1,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .fields import Field
-from .task import Outputs, Task, caption
+from .task import Array, Outputs, Task, caption
 
 if TYPE_CHECKING:
     from ..images.draw import Sketch
@@ -22,11 +22,10 @@ class Classify(Task):
     name, outputs = "classify", (PROBABILITIES,)
     fields = (Field("probabilities", list[float], "`classify` only. Every class's, by label."),)
     ranks_classes, quick_rows, shown_rows = True, 100, 5
+    agreement_metric = "top-1"
 
     def read(self, outputs: Outputs, index: int, at: Placement) -> dict[str, Any]:
-        # An ONNX file's only output may have any name.
-        name = PROBABILITIES if PROBABILITIES in outputs else next(iter(outputs))
-        scores = outputs[name][index].astype(np.float32, copy=False)
+        scores = _probabilities(outputs)[index].astype(np.float32, copy=False)
         labels = np.argsort(-scores, kind="stable").astype(np.int32)
         return {"scores": scores[labels], "labels": labels, "probabilities": scores}
 
@@ -34,5 +33,16 @@ class Classify(Task):
         for row in range(len(result))[: self.shown_rows]:
             sketch.legend(row, *caption(result, row))
 
+    def answer(self, outputs: Outputs) -> tuple[Any, ...]:
+        return ([int(_probabilities(outputs).argmax())],)
+
+    def agreement(self, truth: Sequence[Any], found: Sequence[Any]) -> float:
+        return sum(ours == theirs for ours, theirs in zip(found, truth, strict=True)) / len(truth)
+
     def sensitive(self, outputs: Mapping[str, Any]) -> list[Any]:
         return [outputs["class_logits"].log_softmax(1) * outputs["probabilities"].detach().sqrt()]
+
+
+def _probabilities(outputs: Outputs) -> Array:
+    """An ONNX file's only output may have any name."""
+    return outputs[PROBABILITIES if PROBABILITIES in outputs else next(iter(outputs))]

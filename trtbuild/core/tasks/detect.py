@@ -21,6 +21,7 @@ class Detect(Task):
     """A box, a score and a label for each object."""
 
     name, has_boxes, quick_rows = "detect", True, 100
+    agreement_metric = "mAP50-95"
     extra = ""
     """The output that each box has beside its score and label."""
     metric, overlap = "box", "bbox"
@@ -74,6 +75,11 @@ class Detect(Task):
     def answer(self, outputs: Outputs) -> tuple[Any, ...]:
         own = self.kept(outputs, 0)
         return own["bboxes"], own["scores"], own["labels"]
+
+    def agreement(self, truth: Sequence[Any], found: Sequence[Any]) -> float:
+        from ..average_precision import box_map  # the client lacks it
+
+        return box_map([(boxes, labels) for boxes, _, labels in truth], found).map50_95
 
     def sensitive(self, outputs: Mapping[str, Any]) -> list[Any]:
         boxes, scores = outputs["bboxes"], outputs["scores"].detach()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,7 @@ NO_ROWS: dict[str, Any] = {
     "scores": np.empty(0, np.float32),
     "labels": np.empty(0, np.int32),
 }
+_MOST_COMPARED = 1 << 16
 
 
 class Task:
@@ -36,6 +37,8 @@ class Task:
     """Each row has a box, so the NMS options apply and it is scored by mAP."""
     ranks_classes = False
     """It has one score for each class, and is scored by top-1."""
+    agreement_metric = "1 - relative RMS error"
+    """What `agreement` measures."""
     quick_rows = -1
     """Making the JSON of this many rows takes less time than handing them to a thread. -1 is never."""
 
@@ -64,7 +67,21 @@ class Task:
 
     def answer(self, outputs: Outputs) -> tuple[Any, ...]:
         """The part of one image's outputs on which a quantised model must agree. The labels come last."""
-        return ([int(outputs[self.outputs[0]].argmax())],)
+        flat = [outputs[name].reshape(-1) for name in self.outputs or outputs]
+        picked = np.random.default_rng(0).random(_MOST_COMPARED)
+        return tuple(y if y.size <= len(picked) else y[(picked * y.size).astype(int)] for y in flat)
+
+    def agreement(self, truth: Sequence[Any], found: Sequence[Any]) -> float:
+        """From each sample's `answer` in FP32 and in 8 bits. 1 is the best. The worst output counts."""
+        errors = [0.0]
+        for theirs, ours in zip(zip(*truth, strict=True), zip(*found, strict=True), strict=True):
+            expected, actual = np.concatenate(theirs), np.concatenate(ours)
+            if expected.size and expected.dtype.kind == "f":
+                error = np.sqrt(np.mean((actual.astype(float) - expected) ** 2))
+                errors.append(error / max(expected.std(dtype=float), 1e-12))
+            elif expected.size:
+                errors.append(np.mean(actual != expected))
+        return float(1 - np.nan_to_num(errors, nan=1).clip(max=1).max())
 
     def sensitive(self, outputs: Mapping[str, Any]) -> list[Any]:
         """Torch tensors, from the outputs before NMS, whose squared change measures a layer's quantisation error."""

@@ -18,12 +18,18 @@ from trtbuild.runtime.tensors import to_host
 _FATAL_ONLY = 4  # its errors reach us as exceptions
 
 
+def import_onnxruntime() -> Any:
+    """With its telemetry off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the library loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
 class OnnxExecutor:
     def __init__(self, model: ir.Model, *, optimize: bool = True) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the library loads
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
+        onnxruntime = import_onnxruntime()
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = _FATAL_ONLY
         if not optimize:
@@ -42,6 +48,8 @@ class OnnxExecutor:
                 settings,
                 ["CPUExecutionProvider"],
                 enable_fallback=False,
+                # These drop the activation before an FP8 QuantizeLinear, as if that had no negative values.
+                disabled_optimizers=["ReluQuantRewrite", "ClipQuantRewrite"],
             )
         except Exception as error:  # its exceptions share no narrower base
             raise InputError(

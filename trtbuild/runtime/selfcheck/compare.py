@@ -17,6 +17,8 @@ Run = Callable[[Outputs], Outputs]
 _SCORE_SPREAD = 0.1
 _NOT_FINITE = 1e30  # JSON has no infinity
 _RMS, _MEAN = "RMS error / spread", "mean error / spread"
+# After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
+_FLIPS = 2
 _TIPPING_SPREAD = 2  # another run may land further off than any of a few did
 
 
@@ -66,6 +68,11 @@ def with_limits(checks: Iterable[Check], at_least: Mapping[tuple[str, str], floa
         check.model_copy(update={"limit": max(check.limit, limits.get((check.what, check.metric), 0))})
         for check in checks
     ]
+
+
+def with_flips(checks: Iterable[Check], noise: Iterable[Check]) -> list[Check]:
+    """An 8-bit build's limits are a multiple of `noise`: how far its simulation is from the FP32 model."""
+    return with_limits(checks, {(each.what, each.metric): _FLIPS * each.measured for each in noise})
 
 
 def describe_failure(check: Check) -> str:
@@ -141,7 +148,7 @@ class Comparison:
                     error.max(initial=0) / spread,
                 )
                 if (
-                    name == "class_logits"
+                    name in ("class_logits", "class scores")
                     and self._options.min_agreement is not None
                     and self._options.nms != "none"
                 ):

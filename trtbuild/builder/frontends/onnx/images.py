@@ -1,12 +1,13 @@
 """The source that an ONNX model is once its head and its preparation of images are known."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import onnx_ir as ir
 from pydantic import ValidationError
 
 from trtbuild.builder.compiler import Toolchain
@@ -26,7 +27,7 @@ from trtbuild.core.heads.format import Adapter, DetectorFormat, OutputFormat
 from trtbuild.runtime.onnx.heads import BOXES, EXTRAS, PROTOTYPES, SCORES, HeadOnCpu, with_head
 
 if TYPE_CHECKING:
-    from trtbuild.builder.samples import Samples
+    from trtbuild.builder.samples import Samples, TensorLoader
     from trtbuild.builder.verification.run import EngineUnderTest
 
 _DEEPSTREAM_IOU = 0.45  # DeepStream-Yolo exports a score and a label for every anchor
@@ -57,16 +58,27 @@ class OnnxImageSource(OnnxSource):
     def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:
         if not head:
             return super().define(toolchain)
-        assert self.adapter and self.head and self.head_format
-        model = with_head(self.given, self.head_format, self.adapter, self.head, self.letterbox.size)
-        return parsed_network(model, toolchain, self.options.plugins != "off")
+        return parsed_network(self.with_head(self.given), toolchain, self.options.plugins != "off")
+
+    def with_head(self, model: ir.Model) -> ir.Model:
+        if not (self.adapter and self.head and self.head_format):
+            return model
+        return with_head(model, self.head_format, self.adapter, self.head, self.letterbox.size)
+
+    def _calibration_inputs(self, samples: "Samples") -> "Sequence[TensorLoader]":
+        preprocess = self.letterbox.at(self.options.size or self.letterbox.size)
+        if preprocess.fit == "proportional":
+            preprocess = preprocess.model_copy(update={"fit": "stretch"})
+        return samples.as_inputs(self.inputs[0].name, preprocess)
 
     def under_test(self, manifest: Manifest, samples: "Samples | None") -> "EngineUnderTest":
         from trtbuild.builder.verification.adapted import AdaptedVerifier
         from trtbuild.builder.verification.run import RectVerifier
 
         plain, head = super().under_test(manifest, samples), HeadOnCpu(manifest) if self.adapter else None
-        verifier = AdaptedVerifier(manifest, self.letterbox, self.reference.infer, head, samples, self._jumps)
+        verifier = AdaptedVerifier(
+            manifest, self.letterbox, self.reference.infer, head, samples, self._jumps, self._unquantised
+        )
         if verifier.own_sizes:
             plain = replace(
                 plain, rect=RectVerifier(partial(verifier.compare, rect=True), verifier.rect_probes)

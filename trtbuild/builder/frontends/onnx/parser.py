@@ -9,12 +9,39 @@ import onnx_ir as ir
 from trtbuild.builder.compiler import Toolchain
 from trtbuild.builder.compiler.network import Network
 from trtbuild.builder.compiler.plan import empty_network
-from trtbuild.builder.frontends.onnx.nodes import label
+from trtbuild.builder.frontends.onnx.nodes import constants, label, names
 from trtbuild.core.errors import InputError, listed
 from trtbuild.runtime.onnx.files import STANDARD_DOMAINS
 from trtbuild.runtime.tensorrt.flavors import reasons
 
 _MOST_FAULTS = 20
+_INTEGER_OPS = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QGemm", "QLinear")
+_QUANTISER_SETTINGS = (
+    "TensorRT takes Q/DQ nodes with symmetric INT8 activations, weights per channel, and no quantised bias. Build the "
+    "FP32 model with precision=int8 and calibration. Or call ONNX Runtime's quantize_static with "
+    "quant_format=QuantFormat.QDQ, activation_type=QuantType.QInt8, per_channel=True, "
+    'extra_options={"ActivationSymmetric": True, "QuantizeBias": False}.'
+)
+
+
+def check_quantization(model: ir.Model) -> None:
+    """The parser's own messages for these name the driver, or a DLA."""
+    fixed = {name: tensor for graph in model.graphs() for name, tensor in constants(graph).items()}
+    faults: dict[str, ir.Node] = {}
+    for node in model.graph.all_nodes():
+        if node.op_type.startswith(_INTEGER_OPS):
+            faults.setdefault("integer ops", node)
+        elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            values, zero = (fixed.get("".join(names(node.inputs[n : n + 1]))) for n in (0, 2))
+            if values is not None and values.dtype == ir.DataType.INT32:
+                faults.setdefault("a quantised bias", node)
+            if zero is not None and zero.numpy().any():
+                faults.setdefault("a zero point that is not 0", node)
+            elif zero is not None and zero.dtype == ir.DataType.UINT8:
+                faults.setdefault("unsigned values", node)
+    if faults:
+        found = ", and ".join(f"{fault} in {label(node)}" for fault, node in faults.items())
+        raise InputError(f"This quantised model has {found}. {_QUANTISER_SETTINGS}")
 
 
 def check_ops(model: ir.Model, toolchain: Toolchain) -> None:

@@ -50,12 +50,11 @@ def resolve_precision(own: str, options: BuildOptions) -> str:
         return options.precision if own == "fp32" else own
     if options.precision == own or (own, options.precision) == ("fp32", "fp16"):
         return options.precision
-    fix = (
-        "give a model with QuantizeLinear and DequantizeLinear nodes" if own == "fp32" else "export it again"
-    )
+    if options.is_quantized and own in ("fp32", "fp16"):
+        return options.precision
     raise InputError(
-        f"precision={options.precision}: this ONNX model is {own.upper()}, and only FP32 to FP16 is converted. "
-        f"Leave precision out, or {fix}."
+        f"precision={options.precision}: this ONNX model is {own.upper()}, and "
+        f"{'cannot be widened' if own == 'fp16' else 'keeps its own scales'}. Leave precision out, or export it again."
     )
 
 

@@ -26,7 +26,6 @@ _LACKS = {
         "an ONNX engine has the file's own inputs and outputs. To cut a model, use onnx.utils.extract_model."
     ),
     Needs.GRAPH: "an ONNX model goes to TensorRT's parser whole, so it cannot run in patches.",
-    Needs.CALIBRATION: "an ONNX model is not calibrated here.",
 }
 _NO_HEAD = f"this model gives raw tensors. For results on images, say which head it has: head={'|'.join(HEAD_FORMATS)}."
 _NMS_CUT = (

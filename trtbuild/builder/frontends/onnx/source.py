@@ -27,7 +27,7 @@ from trtbuild.builder.frontends.onnx.nodes import (
     names,
     sized_by_data,
 )
-from trtbuild.builder.frontends.onnx.parser import check_ops, parsed_network
+from trtbuild.builder.frontends.onnx.parser import check_ops, check_quantization, parsed_network
 from trtbuild.builder.frontends.onnx.precision import (
     CONVOLUTIONS,
     own_precision,
@@ -37,6 +37,7 @@ from trtbuild.builder.frontends.onnx.precision import (
     with_rounding,
 )
 from trtbuild.builder.frontends.onnx.profile import dtype_of, resolve_inputs
+from trtbuild.builder.frontends.onnx.qdq import Quantizer
 from trtbuild.builder.frontends.onnx.rows import rows_are_independent
 from trtbuild.builder.frontends.onnx.sensitive import sensitive_layers
 from trtbuild.builder.frontends.onnx.tf32 import attention_scores, early_convolutions, split_products
@@ -44,6 +45,7 @@ from trtbuild.builder.frontends.onnx.tipping import TippedModel
 from trtbuild.builder.frontends.source import Signature, Source
 from trtbuild.builder.graph import Shape
 from trtbuild.builder.passes.sizes import Size
+from trtbuild.builder.quantize.request import resolve_budget
 from trtbuild.core.bundle.manifest import ONNX_SOURCE, Manifest, TensorInfo
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.errors import InputError, listed
@@ -52,7 +54,7 @@ from trtbuild.runtime.onnx.session import OnnxExecutor
 from trtbuild.runtime.onnx.shapes import Inferred, set_input_shapes
 
 if TYPE_CHECKING:
-    from trtbuild.builder.samples import Samples
+    from trtbuild.builder.samples import Samples, TensorLoader
     from trtbuild.builder.verification.run import EngineUnderTest
     from trtbuild.runtime.selfcheck.compare import Jumps, Run
 
@@ -67,6 +69,10 @@ _SPLIT = (
 _SENSITIVE = (
     "In FP16 the model's error was near or over its limit, so {} of its {} products stay in FP32: {}."
 )
+_OWN_SCALES = (
+    "The model has QuantizeLinear and DequantizeLinear nodes, so it keeps their scales and is not calibrated."
+)
+_VALUE_RANGE = {"channels", "divide_by", "mean", "deviation"}
 _MOST_NAMED = 12
 _log = logging.getLogger("trtbuild.build")
 _GRID_SAMPLE = (
@@ -90,10 +96,22 @@ class OnnxSource(Source):
     """What TensorRT is given: `half` or `model`, after the rewrites that keep it accurate."""
     inferred: list[Inferred]
     """For the smallest, the opt and the largest inputs."""
+    quantizer: Quantizer | None = None
+    """If the model has no Q/DQ nodes of its own, and is to be 8-bit."""
 
     @cached_property
     def reference(self) -> OnnxExecutor:
-        return OnnxExecutor(self.model)
+        return OnnxExecutor(self._simulated)
+
+    @cached_property
+    def _simulated(self) -> ir.Model:
+        """`model`, rounding where the engine does."""
+        found = self.quantization
+        return self.quantizer.quantized(found.scales) if self.quantizer and found else self.model
+
+    @cached_property
+    def _unquantised(self) -> "Run | None":
+        return OnnxExecutor(self.model).infer if self.quantization else None
 
     @property
     def node_count(self) -> int:
@@ -106,6 +124,35 @@ class OnnxSource(Source):
                 if name in found.shapes and name in found.dtypes:
                     yield found.shapes[name], found.dtypes[name].numpy()
         yield from ((y.max_shape, y.dtype) for y in self.outputs)
+
+    def settled(self, toolchain: Toolchain, old: Manifest | None, has_calibration: bool) -> Self:
+        if self.options.is_quantized and not self.quantizer:
+            if self.options.min_agreement is not None:
+                raise InputError(f"min_agreement: {_OWN_SCALES} Leave it out.")
+            return replace(self, notes=(*self.notes, *[_OWN_SCALES] * has_calibration))
+        minimum, found = resolve_budget(self.options, old, has_calibration)
+        if found and old and old.letterbox and self.letterbox:
+            before, now = (x.model_dump(include=_VALUE_RANGE) for x in (old.letterbox, self.letterbox))
+            if before != now:
+                raise InputError(
+                    "The bundle's scales are for its own channels, divide_by, mean and std. To change those, "
+                    "give calibration images."
+                )
+        source = replace(self, options=self.options.resolved(min_agreement=minimum), quantization=found)
+        return source.rewritten(toolchain)[0] if found else source
+
+    def calibrated(self, samples: "Samples") -> Self:
+        from trtbuild.builder.frontends.onnx.calibration import calibrate_onnx  # imports torch
+
+        found = calibrate_onnx(self, self._calibration_inputs(samples), self._in_fp32)
+        return replace(self, quantization=found).rewritten(resolve_toolchain(self.options))[0]
+
+    def _calibration_inputs(self, samples: "Samples") -> "Sequence[TensorLoader]":
+        return samples.tensor_loaders
+
+    def with_head(self, model: ir.Model) -> ir.Model:
+        """A form of this model, ending where the plan that `predict` runs does."""
+        return model
 
     def check(self, toolchain: Toolchain) -> None:
         with self.define(toolchain):
@@ -124,7 +171,13 @@ class OnnxSource(Source):
 
         largest, rounded = self.inferred[-1], self._rounded if self.half else None
         verifier = TensorVerifier(
-            manifest, self.reference.infer, samples, rounded, slack=self._own_rounding, jumps=self._jumps
+            manifest,
+            self.reference.infer,
+            samples,
+            rounded,
+            slack=self._own_rounding,
+            jumps=self._jumps,
+            unquantised=self._unquantised,
         )
         shapes = [largest.shapes[name] for name in self._made() if name in largest.shapes]
         shapes += [x.max_shape for x in (*self.inputs, *self.outputs)]
@@ -139,8 +192,13 @@ class OnnxSource(Source):
     def rewritten(self, toolchain: Toolchain) -> tuple[Self, int]:
         """With `half` and `given` made. Also how many products were split for TF32."""
         model, least, own = self.model, self.inferred[0], own_precision(self.model)
-        half = to_half(model, least.dtypes, self._in_fp32) if self.options.precision != own else None
-        given = (half or model).clone()
+        floats = self.quantizer.model if self.quantizer else model
+        converts = own == "fp32" != self.options.precision
+        half = to_half(floats, least.dtypes, self._in_fp32) if converts else None
+        if self.quantizer and self.quantization:
+            given = self.quantizer.quantized(self.quantization.scales, half)
+        else:
+            given = (half or model).clone()
         changed, split = fuse_layer_norms(given, least.dtypes), 0
         if toolchain.may_run_tf32:
             early = (
@@ -149,7 +207,7 @@ class OnnxSource(Source):
             split = split_products(given, early.union(self.sensitive, self._attention_scores), least.dtypes)
         if changed + split + gather_samples(given, least.dtypes, least.shapes):
             RemoveUnusedNodesPass()(given)
-        options = self.options if half else self.options.resolved(precision=own)
+        options = self.options if half or self.quantizer else self.options.resolved(precision=own)
         return replace(self, half=half, given=given, options=options), split
 
     def with_fp32_layers(
@@ -157,7 +215,7 @@ class OnnxSource(Source):
     ) -> Self | None:
         from trtbuild.runtime.selfcheck.probes import compare_probes
 
-        if not self.half:
+        if not self.half or self.quantization:
             return None
         _log.info("Looking for the layers that need FP32")
         nodes, kept = products(self.model.graph), self._in_fp32
@@ -200,7 +258,9 @@ class OnnxSource(Source):
         tensors, unbounded = (after_a_choice(graph, dtypes, quantising=each) for each in (True, False))
         if self.options.precision not in ("int8", "fp8"):
             return Jumps(tensors, tensors)
-        return Jumps(tensors, unbounded, TippedModel(self.model, dtypes).answers)
+        if self.quantization:  # its limits follow its own rounding noise instead
+            tensors = unbounded
+        return Jumps(tensors, unbounded, TippedModel(self._simulated, dtypes).answers)
 
     def _own_rounding(self, _: object, expected: Mapping[str, Any], __: float) -> dict[str, Any]:
         """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1."""
@@ -255,8 +315,9 @@ def of_tensors(
     fp32_convolutions: bool = False,
 ) -> OnnxSource:
     _check_constants(model)
-    precision = resolve_precision(own_precision(model), options)
+    precision = resolve_precision(own := own_precision(model), options)
     toolchain = resolve_toolchain(options)
+    check_quantization(model)
     check_ops(model, toolchain)
     inputs, batched, resolved = resolve_inputs(model.graph, options, usual_size)
     _check_graph(set_input_shapes(model, {x.name: x.shape for x in inputs}))
@@ -271,6 +332,7 @@ def of_tensors(
         given=model,
         fp32_convolutions=fp32_convolutions,
         inferred=inferred,
+        quantizer=Quantizer(model, precision) if options.is_quantized and precision != own else None,
         options=options.resolved(**resolved, precision=precision, nms="none", flavor=toolchain.kit.flavor),
         requested=options.given(),
         inputs=inputs,

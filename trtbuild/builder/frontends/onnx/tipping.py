@@ -25,7 +25,8 @@ class TippedModel:
         nodes = [x for x in model.graph if x.op_type == "QuantizeLinear" and names(x.inputs)[0] in data]
         model.graph.inputs.append(factors := ir.val(_FACTORS, ir.DataType.FLOAT, ir.Shape([len(nodes)])))
         for index, node in enumerate(nodes):
-            write.before, dtype = node, dtypes.get(names(node.inputs)[0], ir.DataType.FLOAT)
+            write.before, scale = node, node.inputs[1]
+            dtype = dtypes.get(names(node.inputs)[0]) or (scale and scale.dtype) or ir.DataType.FLOAT
             factor = write("Cast", write("Gather", factors, index), to=dtype)
             node.replace_input_with(0, write("Mul", node.inputs[0], factor))
         self._executor = OnnxExecutor(model)

@@ -57,7 +57,7 @@ _REDUCTIONS: dict[str, Meaning] = {
 
 MEANINGS.update(
     ACTIVATION=lambda layer, x: choose(layer, layer.type, _ACTIVATIONS)(x, layer.alpha, layer.beta),
-    DEQUANTIZE=lambda layer, x, scales, zero=None: x.float() * _steps(layer, x, scales),
+    DEQUANTIZE=lambda layer, x, scales: x.float() * _steps(layer, x, scales),
     EINSUM=lambda layer, *operands: torch.einsum(layer.equation, *operands),
     PARAMETRIC_RELU=lambda layer, x, slopes: torch.where(x < 0, x * slopes, x),
     SELECT=lambda layer, condition, a, b: torch.where(condition, a, b),
@@ -141,8 +141,7 @@ def _steps(layer: Layer, x: Tensor, scales: Tensor) -> Tensor:
 
 
 @means("QUANTIZE")
-def quantize(layer: Layer, x: Tensor, scales: Tensor, zero: Tensor | None = None) -> Tensor:
-    """TensorRT allows no zero point but 0."""
+def quantize(layer: Layer, x: Tensor, scales: Tensor) -> Tensor:
     levels, dtype = x / _steps(layer, x, scales), layer.outputs[0].dtype
     low, high = choose(layer, dtype, {"INT8": (-128, 127), "FP8": (-448, 448)})
     return (levels.round() if dtype == "INT8" else levels).clamp(low, high)

@@ -1,7 +1,7 @@
 """Evaluate a TensorRT network with torch. It shares no code with the lowerings or with the graph's reference."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -18,6 +18,7 @@ _DTYPES = {
     "FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "FP8": torch.float8_e4m3fn,
     "INT64": torch.int64, "INT32": torch.int32, "INT8": torch.int8, "UINT8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
+_UNROUNDED = _DTYPES | {"HALF": torch.float32}
 
 
 class EvaluationError(VerificationError):
@@ -48,19 +49,29 @@ class ReadBack:
             name: index for name, index in last_reader.items() if name not in self._outputs.values()
         }
 
+    @torch.inference_mode()
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         live = _as_tensors(inputs)
         for _ in self._steps(live, _DTYPES):
             pass
         return {name: live[tensor].numpy().copy() for name, tensor in self._outputs.items()}
 
+    def differentiate(
+        self, inputs: Mapping[str, Any], see: Callable[[str, torch.Tensor], torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """The outputs in FP32, with gradients. `see` takes each tensor's name and value, and gives what is used."""
+        live = _as_tensors(inputs)
+        for layer, _ in self._steps(live, _UNROUNDED):
+            live |= {y.name: see(y.name, live[y.name]) for y in layer.outputs}
+        return {name: live[tensor] for name, tensor in self._outputs.items()}
+
+    @torch.inference_mode()
     def trace(
         self, inputs: Mapping[str, Any], *, rounds: bool = True
     ) -> Iterator[tuple[Layer, list[torch.Tensor]]]:
         """Each layer with its results. Unless it `rounds`, FP16 tensors keep FP32's digits and range."""
-        return self._steps(_as_tensors(inputs), _DTYPES if rounds else _DTYPES | {"HALF": torch.float32})
+        yield from self._steps(_as_tensors(inputs), _DTYPES if rounds else _UNROUNDED)
 
-    @torch.inference_mode()
     def _steps(
         self, live: dict[str, torch.Tensor], dtypes: Mapping[str, torch.dtype]
     ) -> Iterator[tuple[Layer, list[torch.Tensor]]]:

@@ -102,6 +102,8 @@ def layers_of(trt: Any, definition: Any) -> Iterator[tuple[str, Any]]:
 
 def _record(trt: Any, kind: str, layer: Any) -> Layer:
     inputs = tuple(x and x.name for x in map(layer.get_input, range(layer.num_inputs)))
+    if kind in ("QUANTIZE", "DEQUANTIZE"):
+        inputs = inputs[:2]  # TensorRT allows no zero point but 0, and one in FP8 cannot be read
     outputs = tuple(
         TensorRecord(y.name, y.dtype.name) for y in map(layer.get_output, range(layer.num_outputs))
     )
