@@ -1,7 +1,8 @@
-"""What INT8 and FP8 cost YOLOv8n in accuracy, simulated on the CPU, and what calibration costs."""
+"""What INT8 and FP8 cost YOLOv8n in accuracy, simulated on the CPU, from its checkpoint and from ONNX."""
 
 import dataclasses
 import multiprocessing
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,7 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, data, photos, weights
+from benchmarks.onnx_route import export
 from trtbuild.core.average_precision import Scores, box_map
 from trtbuild.core.images.boxes import pairwise_iou
 from trtbuild.evaluation.dataset import ModelInfo
@@ -19,7 +21,7 @@ from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import score
 
 _CALIBRATION_IMAGES = 32
-_FOR_MAP: dict[str, Any] = {"conf": 0.001, "multi_label": True}
+_FOR_MAP: dict[str, Any] = {"conf": 0.001, "multi_label": True, "rect": False}
 
 
 def measure() -> Iterator[Ratio]:
@@ -28,7 +30,7 @@ def measure() -> Iterator[Ratio]:
     exact_scores, peaks = scores(exact, scored), {}
     exact_map = 100 * exact_scores.map50_95
     for precision in ("int8", "fp8"):
-        bundle, cpu_seconds, peaks[precision] = _in_own_process(precision, calibration)
+        bundle, cpu_seconds, peaks[precision] = _in_own_process(weights(), precision, calibration)
         report, has_targets = bundle.manifest.quantization, precision == "int8"
         assert report
         assert report.agreement
@@ -54,13 +56,42 @@ def measure() -> Iterator[Ratio]:
         ):
             goals = [goal and round(goal, 4) for goal in (at_most, at_least)] if has_targets else []
             yield Ratio(f"{precision} (simulated) {what}", unit, figure, against, *goals)
-    _, cpu_seconds, peak = _in_own_process("int8", photos())
+        if has_targets:
+            with tempfile.TemporaryDirectory() as folder:
+                file = export(weights(), Path(folder), dynamic=True)
+                yield from from_onnx(file, exact_map - 100 * found_scores.map50_95)
+    _, cpu_seconds, peak = _in_own_process(weights(), "int8", photos())
     yield Ratio("int8 peak memory, 128 images against 32", "MiB", peak, peaks["int8"], at_most=1.1)
     yield Ratio("int8 verified build on 128 images, against 3 minutes", "CPU s", cpu_seconds, 180)
 
 
-def _build(precision: Any, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
-    bundle = trtbuild.build(weights(), precision=precision, calibration=images, **_FOR_MAP)
+def from_onnx(file: Path, checkpoint_loss: float) -> Iterator[Ratio]:
+    calibration, scored = photos()[:_CALIBRATION_IMAGES], photos()[_CALIBRATION_IMAGES:]
+    bundle, cpu_seconds, peak = _in_own_process(file, "int8", calibration)
+    report = bundle.manifest.quantization
+    assert report
+    print(f"  From ONNX: {report.model_dump(exclude={'scales', 'unsuited_layers'})}")
+    print(f"  Verification: {bundle.manifest.verification.status}, {cpu_seconds:.0f} CPU s, {peak:.0f} MiB")
+    fp32 = trtbuild.build(file, precision="fp32", verify=False, **_FOR_MAP)
+    found, exact = (predictions(each, scored) for each in (bundle, fp32))
+    ours, theirs = scores(found, scored), scores(exact, scored)
+    print(
+        f"  mAP50-95 is {100 * ours.map50_95:.2f} for {100 * theirs.map50_95:.2f}: {describe_noise(ours, theirs)}"
+    )
+    yield Ratio("int8 from ONNX (simulated) mean score when matched", "", *matched_scores(found, exact))
+    yield Ratio("int8 from ONNX (simulated) agreement on the scored images", "", agreement(found, exact), 1)
+    loss = 100 * (theirs.map50_95 - ours.map50_95)
+    yield Ratio(
+        "int8 from ONNX (simulated) loss, against the checkpoint's + 0.3",
+        "points",
+        max(loss, 0),
+        checkpoint_loss + 0.3,
+        at_most=1,
+    )
+
+
+def _build(model: Path, precision: Any, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
+    bundle = trtbuild.build(model, precision=precision, calibration=images, **_FOR_MAP)
     return bundle, time.process_time(), _peak_mib()
 
 
@@ -69,9 +100,11 @@ def _peak_mib() -> float:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def _in_own_process(precision: str, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:
+def _in_own_process(
+    model: Path, precision: str, images: Sequence[Path]
+) -> tuple[trtbuild.Bundle, float, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_build, precision, images).result()
+        return pool.submit(_build, model, precision, images).result()
 
 
 def predictions(bundle: trtbuild.Bundle, images: Sequence[Path]) -> list[trtbuild.Result]:

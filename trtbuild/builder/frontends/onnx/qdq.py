@@ -179,7 +179,7 @@ def _with_pairs(
     quantizer = QDQQuantizer(typed, True, False, kind, kind, ranges, [], [], [], settings)
     for name in overrides:
         quantizer.quantize_activation_tensor(name)
-    quantized = ir.from_proto(quantizer.quantize_model())
+    quantized = ir.serde.deserialize_model(quantizer.quantize_model())
     quantized.graph.sort()
     forget_inner_shapes(quantized)
     return quantized
