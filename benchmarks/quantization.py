@@ -13,7 +13,7 @@ import numpy as np
 
 import trtbuild
 from benchmarks.common import Ratio, data, photos, weights
-from benchmarks.onnx_route import export
+from benchmarks.onnx_route import export_onnx
 from trtbuild.core.average_precision import Scores, box_map
 from trtbuild.core.images.boxes import pairwise_iou
 from trtbuild.evaluation.dataset import ModelInfo
@@ -58,7 +58,7 @@ def measure() -> Iterator[Ratio]:
             yield Ratio(f"{precision} (simulated) {what}", unit, figure, against, *goals)
         if has_targets:
             with tempfile.TemporaryDirectory() as folder:
-                file = export(weights(), Path(folder), dynamic=True)
+                file = export_onnx(weights(), folder, dynamic=True, simplify=False)
                 yield from from_onnx(file, exact_map - 100 * found_scores.map50_95)
     _, cpu_seconds, peak = _in_own_process(weights(), "int8", photos())
     yield Ratio("int8 peak memory, 128 images against 32", "MiB", peak, peaks["int8"], at_most=1.1)

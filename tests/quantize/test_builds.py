@@ -13,7 +13,7 @@ from tests.support import shapes
 from tests.support.detections import assert_same, rows
 from tests.support.graphs import document, node
 from tests.support.invented import PICTURES, SIZE, invent
-from tests.support.networks import network_of, without_head_plan
+from tests.support.networks import network_of, read_back_model
 from tests.support.server import Server, assert_problem, cli
 from trtbuild.builder import samples
 from trtbuild.builder.compiler import targets
@@ -21,10 +21,8 @@ from trtbuild.builder.frontends import graphs
 from trtbuild.builder.graph import rewrite
 from trtbuild.builder.passes.pipeline import as_layers
 from trtbuild.builder.quantize.budget import _fewest
-from trtbuild.builder.reference.network.readback import ReadBack
-from trtbuild.builder.reference.network.record import layers_of, read_network
+from trtbuild.builder.reference.network.record import layers_of
 from trtbuild.runtime.device.gpu import Gpu
-from trtbuild.runtime.runner import CpuRunner
 
 UNSEEN = shapes.scene(9)[0]
 
@@ -39,18 +37,15 @@ def test_the_network_is_8_bit_and_finds_what_fp32_does(precision, request, model
         2,
     )
     assert report.agreement >= 0.9
-    with network_of(bundle) as net, trtbuild.load(bundle, "cpu") as simulated:
+    with network_of(bundle) as net:
         layers = list(layers_of(net.trt, net.definition))
         assert {layer.to_type for kind, layer in layers if kind == "QUANTIZE"} == {net.dtype(precision)}
         restored = {layer.get_output(0).name for kind, layer in layers if kind == "DEQUANTIZE"}
         narrow = [layer for kind, layer in layers if kind == "CONVOLUTION" and layer.num_inputs == 2]
         assert len(narrow) == len(report.scales) > 20
         assert {layer.get_input(index).name for layer in narrow for index in (0, 1)} <= restored
-        network = ReadBack(read_network(net.trt, net.definition))
-        built, served, exact = (
-            rows(m.predict(UNSEEN)[0])
-            for m in (trtbuild.Model(CpuRunner(without_head_plan(manifest), network.infer)), simulated, model)
-        )
+    with read_back_model(bundle) as network, trtbuild.load(bundle, "cpu") as simulated:
+        built, served, exact = (rows(m.predict(UNSEEN)[0]) for m in (network, simulated, model))
     assert_same(built, served, iou=0.9, score=0.05)
     assert_same(served, exact, iou=0.9, score=0.05)
     assert np.abs(served - exact).max() > 0.01  # the CPU does round

@@ -209,3 +209,16 @@ def test_a_torch_transformer_is_calibrated():
     manifest = build(module, shapes="input:1..2x32x32", calibration=TENSORS[:, 0], verify=True).manifest
     assert (manifest.verification.status, len(manifest.quantization.scales)) == ("passed", 4)
     assert manifest.quantization.agreement > 0.97
+
+
+@pytest.mark.models
+def test_a_trained_resnet_passes_from_64_photos(full, coco, models_extra):
+    if not full:
+        pytest.skip("only with --full")
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download("timm/resnet50.a1_in1k", allow_patterns=["*.json", "*.safetensors"])
+    manifest = trtbuild.build(folder, precision="int8", calibration=coco[:64]).manifest
+    print(manifest.quantization, manifest.verification)
+    assert manifest.verification.status == "passed" and manifest.self_check
+    assert manifest.quantization.agreement >= 0.97 and manifest.quantization.share > 0.5
