@@ -161,12 +161,26 @@ def test_joined_recordings_give_every_frame(tmp_path, both, second):
     assert (np.diff([frame.time for frame in frames]) > 0).all()
 
 
-def test_joined_recordings_whose_streams_differ_say_so(tmp_path):
-    numbers = [{}, {"mpegts_start_pid": "300"}]
+@pytest.mark.parametrize("third", [[], [{}], [{"output_ts_offset": "100"}]], ids=str)
+def test_joined_recordings_whose_streams_differ_say_so(tmp_path, third):
+    numbers = [{}, {"mpegts_start_pid": "300"}, *third]
     parts = [videos.write(tmp_path / "a.ts", videos.moving(9), options=x).read_bytes() for x in numbers]
     (tmp_path / "all.ts").write_bytes(b"".join(parts))
-    with pytest.raises(InputError, match=r"only 9 frames.* goes on in another stream"):
+    with pytest.raises(InputError, match=rf"only {9 + 9 * len(third)} frames.* goes on in another stream"):
         list(frames_of(tmp_path / "all.ts"))
+
+
+def test_a_second_channel_is_no_other_recording(tmp_path):
+    with av.open(str(path := tmp_path / "a.ts"), "w") as container:
+        streams = [container.add_stream("mpeg2video", 25, width=160, height=96) for _ in range(2)]
+        for number, picture in enumerate([*videos.moving(20), None]):
+            for stream in streams[: 1 + (number > 9)]:
+                frame = None if picture is None else av.VideoFrame.from_ndarray(picture, "rgb24")
+                if frame:
+                    frame.pts = number
+                container.mux(stream.encode(frame))
+    path.write_bytes(2 * path.read_bytes())
+    assert len(list(frames_of(path))) == 40
 
 
 def test_a_packet_that_is_lost_from_a_recording_is_still_damage(tmp_path):

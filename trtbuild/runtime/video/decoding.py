@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -163,22 +164,27 @@ class Video:
         """Where MPEG-TS recordings meet, the packets' counter jumps, and FFmpeg marks one of the last as corrupt.
 
         So such a packet is held until it is known whether a key frame follows. If so, the decoder judges it.
+        A video that starts at a join or at the end is a recording with other stream numbers, and not a second channel.
         """
         held: deque[Any] = deque()
         starts: dict[int, int] = {}
-        end = 0
+        joins: list[tuple[int, float]] = []
+        end, clock = 0, None
         try:
             for packet in packets:
                 if packet.stream.type == "video":
                     starts.setdefault(packet.stream.index, packet.pos or 0)
                 if packet.stream is self._stream:
+                    before, clock = clock, clock if packet.dts is None else packet.dts * self._tick
+                    if packet.is_keyframe and before is not None and not 0 < clock - before < 2 * self._step:
+                        joins.append((end, packet.pos or end))
                     end = packet.pos or end
                     if packet.is_keyframe:
                         self._before_join = list(held)
                     held.append(packet)
                     while held and (packet.is_keyframe or len(held) > 2) and held[0] is not packet:
                         yield held.popleft()
-            if max(starts.values(), default=0) > end:
+            if any(a < start < b for a, b in [*joins, (end, math.inf)] for start in starts.values()):
                 raise InputError(f"Cannot read {self._address.label}: {_OTHER_STREAM}.")
         except InputError:
             yield from held
