@@ -1,5 +1,7 @@
 """Files that do not describe themselves: a wrong head is refused, and each family has its own tool's defaults."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -183,6 +185,26 @@ def test_a_relative_of_rtdetr_gets_its_own_normalisation_or_asks_for_it(build):
     with pytest.raises(InputError, match="mean and std: this file does not tell"):
         build(made, head="rtdetr")
     assert build(made, head="rtdetr", mean=0.5, std=0.25).manifest.letterbox.deviation == (0.25,) * 3
+
+
+@pytest.mark.parametrize("head", ["yolox", "rtdetr"])
+def test_a_rebuild_keeps_the_defaults_that_an_earlier_release_took(build, tmp_path, head):
+    made, then = giving(HEADS["yolox"]), {"fit": "pad", "iou": 0.7, "agnostic": False}
+    if head == "rtdetr":
+        body = "attention = Softmax(zeros)  logits = Mul(attention, table)  pred_boxes = Add(zeros, shares)"
+        logits, boxes = (x[None] for x in HEADS["rtdetr"].values())
+        made = with_zeros(body, "float[n,3,3] logits, float[n,3,4] pred_boxes", table=logits, shares=boxes)
+        then = {"mean": 0, "std": 1}
+    old = build(made, head=head, conf=0.25, max_det=300, **then)
+    file = old.save(tmp_path / "old") / "manifest.json"
+    stored = json.loads(file.read_bytes()) | {"format": 2, "requested": {"head": head}}
+    del stored["letterbox"]["mean"], stored["letterbox"]["deviation"]  # 0.2.0 left out the usual ones
+    file.write_text(json.dumps(stored))
+    once = trtbuild.build(file.parent, verify=False)
+    for new in (once.manifest, trtbuild.build(once, verify=False).manifest):
+        assert new.letterbox == old.manifest.letterbox
+        assert dict(new.options) == dict(old.manifest.options) | {"rect": False, "fit": new.letterbox.fit}
+    assert trtbuild.build(file.parent, conf=0.6, verify=False).manifest.options.conf == 0.6
 
 
 def yolox_demo(session, photo, conf):

@@ -40,6 +40,9 @@ def inherit(manifest: Manifest, options: BuildOptions) -> BuildOptions:
     if given.get("precision") in ("fp32", "fp16"):
         dropped.append("min_agreement")
     inherited = {name: value for name, value in manifest.requested.items() if name not in dropped}
+    # The ONNX route would take today's defaults, and a rebuild must answer as its original does.
+    if manifest.is_onnx and given.get("head", "auto") in ("auto", manifest.head_format):
+        inherited = manifest.defaults | inherited
     return BuildOptions.parse(inherited | given)
 
 

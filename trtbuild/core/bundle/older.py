@@ -21,6 +21,7 @@ def upgraded(fields: Any) -> Any:
                 | {name: fields[x] for name, x in _FILE_FIELDS.items() if fields.get(x)},
                 "head": head and head | {"keeps_empty_masks": fields["task"] == "segment"},
                 "head_format": _head_format(fields),
+                "defaults": _onnx_defaults(fields) if fields.get("adapter") else {},
             }
     return fields
 
@@ -32,6 +33,16 @@ def _head(fields: dict[str, Any]) -> dict[str, Any] | None:
         return None
     extra = {"extra": others[0]["name"], "extra_shape": others[0]["shape"][2:]} if others else {}
     return {"end_to_end": fields["options"]["iou"] == 1, **extra}
+
+
+def _onnx_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    """What an ONNX detector took before each family had defaults of its own."""
+    options, letterbox = fields["options"], fields["letterbox"]
+    thresholds = ("conf", "max_det", "agnostic", *["iou"] * (not fields["head"]["end_to_end"]))
+    defaults = {name: options[name] for name in thresholds} | {"fit": letterbox["fit"], "rect": False}
+    if _head_format(fields) == "rtdetr" and letterbox["layout"] == "NCHW":
+        defaults |= {"mean": letterbox.get("mean", 0), "std": letterbox.get("deviation", 1)}
+    return defaults
 
 
 def _head_format(fields: dict[str, Any]) -> str | None:
