@@ -70,7 +70,8 @@ def test_a_classifier_matches_its_library(served, name):
     print(
         f"{name}: largest errors {np.abs(in_fp32 - expected).max():.2g}, {np.abs(in_fp16 - expected).max():.2g}"
     )
-    np.testing.assert_allclose(in_fp32, expected, atol=0.002)
+    # transformers resizes with torchvision, which rounds unlike Pillow, and this ResNet is sensitive to that.
+    np.testing.assert_allclose(in_fp32, expected, atol=0.005 if name.startswith("microsoft") else 0.002)
     np.testing.assert_allclose(in_fp16, expected, atol=0.02)
     assert answers[1]["classes"][0]["name"].startswith("brown bear")
 

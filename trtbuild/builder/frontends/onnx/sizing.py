@@ -27,8 +27,9 @@ def sized(description: Description, options: BuildOptions, graph: ir.Graph | Non
     size = options.size or options.max_size or description.size or (edges and (edges[0], edges[0]))
     changes: dict[str, Any] = {"size": size} if is_open and not is_given else {}
     if fit == "proportional" and may_vary and size and (options.fit or not is_given):
+        thinnest = 2 if description.canvas else _LEAST_SIDE  # a network needs some cells, unless it pads
         changes = {
-            "min_size": options.min_size or tuple(min(_LEAST_SIDE, side) for side in size),
+            "min_size": options.min_size or tuple(min(thinnest, side) for side in size),
             "size": size,
         }
         if edges and not is_given:  # tuned for a photo of 4:3
