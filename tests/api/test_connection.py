@@ -73,7 +73,7 @@ def assert_relu(answer, x):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("connection")
-    with Server(folder, build(folder), max_quiet_seconds=3) as running:
+    with Server(folder, build(folder), max_quiet_seconds=3, max_queued_mb=2) as running:
         yield running
 
 
@@ -137,13 +137,24 @@ def test_what_ends_a_connection(line, sent, status):
     assert [answer()[0], client.recv(1)] == [status, b""]
 
 
-def test_a_client_that_leaves_halfway_holds_nothing(server):
+@pytest.mark.parametrize("header", ["Connection: close", "Expect: 100-continue"])
+def test_a_client_that_is_still_sending_hears_its_refusal(line, header):
+    client, answer = line
+    client.sendall(infer(np.tile(tensor(0), (16, 1)), header).replace(b"relu", b"none", 1))
+    assert [answer()[0], client.recv(1)] == [404, b""]
+
+
+def test_a_tensor_is_refused_halfway_while_another_waits_which_holds_nothing_once_it_leaves(server, line):
     def waiting():
         return 'queue_depth{queue="requests"} 1' in server.http.get("/metrics").text
 
-    with connect(server.http.base_url.port) as (client, _):
-        client.sendall(infer(tensor(0))[:-5])
+    with connect(server.http.base_url.port) as (first, _):
+        first.sendall(infer(tensor(0))[:-5])
         wait_for(waiting)
+        client, answer = line
+        client.sendall(infer(np.tile(tensor(0), (16, 1))))
+        status, body = answer()
+        assert status == 429 and b"MAX_QUEUED_MB" in body.upper()
     wait_for(lambda: not waiting())
     assert "Traceback" not in server.log.read_text()
 

@@ -44,7 +44,7 @@ class Connection(asyncio.BufferedProtocol):
         """What to wait for while the client is behind with reading."""
         self._arriving: Exchange | None = None
         self._requests = self._head_bytes = 0
-        self._is_in_head = self._is_broken = self._is_lost = False
+        self._is_in_head = self._is_broken = self._is_ending = self._is_lost = False
         self._next = self._loop.create_future()
         self._stalled: tuple[object, float] = (None, 0)
 
@@ -57,7 +57,11 @@ class Connection(asyncio.BufferedProtocol):
         self._exchanges.popleft().is_over = True
         exchange.wake()
         if not exchange.keep_alive:
-            return self.transport.close()
+            if exchange.has_body:
+                return self.transport.close()
+            # Closing on a client that is still sending would reset it before it reads the answer.
+            self._is_ending, exchange.space = True, None
+            self.transport.write_eof()
         self.read_on()
 
     def shutdown(self) -> None:
@@ -102,6 +106,8 @@ class Connection(asyncio.BufferedProtocol):
         return (self._arriving.space or _READ) if self._arriving else _FIRST_READ
 
     def buffer_updated(self, nbytes: int) -> None:
+        if self._is_ending:
+            return
         if not (exchange := self._arriving) or not exchange.space:
             return self._parse(_READ[:nbytes])
         exchange.filled(nbytes)

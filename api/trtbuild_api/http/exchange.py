@@ -106,10 +106,8 @@ class Exchange:
             body = b""
         elif self._is_chunked:
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n" * is_last
-        elif (
-            is_last and self._unsent_bytes
-        ):  # only the connection's end can tell the client where this one ends
-            self.keep_alive = False
+        elif is_last and self._unsent_bytes:
+            self.keep_alive = False  # only the connection's end can tell the client where this one ends
         connection.transport.write(body)
         if is_last:
             connection.finish(self)
