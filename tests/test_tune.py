@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 
 import trtbuild
 from tests.frontends.onnx import models
+from tests.frontends.onnx.test_fp16 import overflowing
 from tests.support import shapes
 from tests.support.graphs import document, node
 from tests.support.server import Server, assert_problem
 from trtbuild import Bundle, InputError
 from trtbuild.builder import tuning
+from trtbuild.builder.verification import run
 from trtbuild_api.cli import app
 
 SCENES = [shapes.scene(seed, 96, 96)[0] for seed in range(2)]
@@ -84,9 +86,9 @@ def test_a_gain_at_one_shape_does_not_pay_for_a_loss_at_another():
     assert tuning._is_faster(np.array([0.5, 1]), np.ones(2))
     assert not tuning._is_faster(np.array([0.5, 1.1]), np.ones(2))
     manifest = trtbuild.build(
-        shapes.WEIGHTS, size=160, max_batch=4, nms="kernel", target="sm89", verify=False
+        shapes.WEIGHTS, size=160, opt_batch=2, max_batch=4, nms="kernel", target="sm89", verify=False
     ).manifest
-    assert tuning._shapes(manifest) == [((4, 3, 160, 160),), ((1, 3, 160, 160),), ((4, 3, 96, 160),)]
+    assert tuning._shapes(manifest) == [*(((rows, 3, 160, 160),) for rows in (2, 1, 4)), ((2, 3, 96, 160),)]
 
 
 @pytest.mark.models
@@ -144,6 +146,26 @@ def test_an_onnx_bundle_gets_the_builders_settings(gpu, tmp_path):
     tuned = trtbuild.tune(trtbuild.build(path, shapes="x:1x3x8x8"))
     assert tuned.manifest.tuning.kept == ("3 auxiliary streams",)
     assert outcomes(tuned)["fusable SiLU"] == "does not apply"
+
+
+def test_variants_keep_the_layers_that_verification_put_in_fp32(gpu, tmp_path):
+    (path := tmp_path / "a.onnx").write_bytes(overflowing().SerializeToString())
+    gpu.change(pace={"streams 3": 0.7, "level 5": 0.7})
+    report = trtbuild.build(path, tune=True).manifest.tuning
+    assert report.kept == ("3 auxiliary streams", "optimisation level 5")
+    assert report.ratio == pytest.approx(0.49)
+
+
+def test_a_variant_that_only_just_verifies_does_not_cost_the_self_check(gpu, monkeypatch):
+    def only_just(bundle, *rest):
+        with monkeypatch.context() as patch:
+            patch.setattr(run, "_firm_probes", lambda *_: [])
+            return run.verify(bundle, *rest)
+
+    monkeypatch.setattr(tuning, "verify", only_just)
+    gpu.change(pace={"level 5": 0.5})
+    tuned = trtbuild.build(RELU, tune=True)
+    assert tuned.manifest.self_check and outcomes(tuned)["optimisation level 5"] == "faster, but not verified"
 
 
 @pytest.mark.models

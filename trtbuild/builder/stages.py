@@ -103,7 +103,7 @@ def build_prepared(prepared: Prepared) -> Bundle:
     source, toolchain, samples, _ = prepared
     if samples and source.needs_calibration:
         source = source.calibrated(samples)
-    bundle = build_untuned(prepared._replace(source=source))
+    bundle, source = build_untuned(prepared._replace(source=source))
     if not source.options.tune:
         return bundle
     from trtbuild.builder.tuning import Variant, search  # imports torch
@@ -112,8 +112,8 @@ def build_prepared(prepared: Prepared) -> Bundle:
     return search(bundle, Variant.plain(bundle, source, toolchain), samples, deadline, {})
 
 
-def build_untuned(prepared: Prepared) -> Bundle:
-    """Of a source that has any scales that it needs."""
+def build_untuned(prepared: Prepared) -> tuple[Bundle, Source]:
+    """Of a source that has any scales that it needs. A fallback changes the source, so that is given too."""
     source, toolchain, _, _ = prepared
     signature = source.signature()  # first, because it names a shape that the model cannot take
     kit = toolchain.kit
@@ -135,7 +135,9 @@ def build_untuned(prepared: Prepared) -> Bundle:
     return _attempt(prepared._replace(source=native), native.signature(), head)
 
 
-def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], _Built | None]) -> Bundle:
+def _attempt(
+    prepared: Prepared, signature: Signature, build_head: Callable[[], _Built | None]
+) -> tuple[Bundle, Source]:
     source, toolchain, samples, _ = prepared
     may_fall_back = source.options.nms == "efficient" and source.requested.get("nms") != "efficient"
     try:
@@ -147,7 +149,7 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
     head = build_head()
     bundle = _bundle(prepared, signature, built, head)
     if not source.options.verify:
-        return bundle
+        return bundle, source
     from trtbuild.builder.verification.run import head_plan_is_right, verify  # imports torch
 
     under_test = source.under_test(bundle.manifest, samples)
@@ -167,8 +169,8 @@ def _attempt(prepared: Prepared, signature: Signature, build_head: Callable[[], 
     else:
         # One that only just passed keeps no answers for its self-check, and could fail on another GPU.
         if bundle.manifest.self_check or not (safer := find_safer()):
-            return bundle
-    return build_prepared(prepared._replace(source=safer))
+            return bundle, source
+    return build_untuned(prepared._replace(source=safer))
 
 
 def _compile(

@@ -103,7 +103,7 @@ def search(
                 else:
                     trial = Trial(name=name, outcome="does not apply")
                 if variant and trial.outcome == "faster":
-                    leader = _verified(variant, samples)
+                    leader = _verified(variant, samples, present)
                     if _is_faster(own, usual):
                         best, ratio, kept = leader.bundle, (own / usual).mean(), leader.names
         except TrtbuildError as error:
@@ -152,7 +152,7 @@ def _built(variant: Variant, name: str) -> Variant:
     )
 
 
-def _verified(variant: Variant, samples: "Samples | None") -> Variant:
+def _verified(variant: Variant, samples: "Samples | None", present: Bundle) -> Variant:
     manifest = variant.bundle.manifest
     under_test = variant.source.under_test(manifest, samples)
     if not manifest.head_outputs:  # the twin that shows the inner tensors must have the rewrites too
@@ -162,6 +162,8 @@ def _verified(variant: Variant, samples: "Samples | None") -> Variant:
     # All that a head plan gives is compared, whether or not the samples have a detection.
     if report.status != "passed" and not (manifest.head_outputs and manifest.verification.status != "passed"):
         raise VerificationError(f"Verification is inconclusive. {report.notes[-1]}")
+    if present.manifest.self_check and not bundle.manifest.self_check:
+        raise VerificationError("It passes too narrowly to keep a self-check.")
     return replace(variant, bundle=bundle)
 
 
@@ -170,13 +172,18 @@ def _is_faster(own: NDArray[Any], other: NDArray[Any]) -> bool:
 
 
 def _shapes(manifest: Manifest) -> list[tuple[Shape, ...]]:
-    """Of the inputs: those that it is built for, a batch of one, and with `rect` a wide image."""
+    """Of the inputs: those that it is built for, the least and the largest batch, and with `rect` a wide image."""
+
+    def with_batch(pick: Callable[[int, int], int]) -> tuple[Shape, ...]:
+        return tuple(
+            (pick(x.min_shape[0], x.max_shape[0]), *x.opt_shape[1:])
+            if x.name in manifest.batched_inputs
+            else x.opt_shape
+            for x in manifest.inputs
+        )
+
     usual = tuple(x.opt_shape for x in manifest.inputs)
-    alone = (
-        (x.min_shape[0], *x.opt_shape[1:]) if x.name in manifest.batched_inputs else x.opt_shape
-        for x in manifest.inputs
-    )
-    shapes = [usual, tuple(alone)]
+    shapes = [usual, with_batch(min), with_batch(max)]
     if manifest.options.rect and (preprocess := manifest.letterbox):
         axis = preprocess.layout.index("H")
         for size in padded_sizes(preprocess, WIDE_AND_TALL[:1]):

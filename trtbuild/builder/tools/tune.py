@@ -55,7 +55,7 @@ def tune(
         for name in allowed
     }
     builds = {name: partial(_quantised, prepared, name) for name, prepared in eight_bit.items()}
-    rebuilt = Variant.plain(build_untuned(plain._replace(samples=samples)), plain.source, plain.toolchain)
+    rebuilt = Variant.plain(*build_untuned(plain._replace(samples=samples)), plain.toolchain)
     return search(present, rebuilt, samples, deadline, builds)
 
 
@@ -65,5 +65,5 @@ def _quantised(prepared: Prepared, name: str, leader: Variant) -> Variant:
     if source.quantization and source.quantization.agreement is None:
         raise VerificationError("The model finds nothing in the images, so agreement cannot be measured.")
     toolchain = replace(prepared.toolchain, deadline=leader.toolchain.deadline)
-    bundle = build_untuned(prepared._replace(source=source, toolchain=toolchain))
+    bundle, source = build_untuned(prepared._replace(source=source, toolchain=toolchain))
     return Variant.plain(bundle, source, toolchain, name)
