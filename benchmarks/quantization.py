@@ -80,14 +80,9 @@ def from_onnx(file: Path, checkpoint_loss: float) -> Iterator[Ratio]:
     )
     yield Ratio("int8 from ONNX (simulated) mean score when matched", "", *matched_scores(found, exact))
     yield Ratio("int8 from ONNX (simulated) agreement on the scored images", "", agreement(found, exact), 1)
-    loss = 100 * (theirs.map50_95 - ours.map50_95)
-    yield Ratio(
-        "int8 from ONNX (simulated) loss, against the checkpoint's + 0.3",
-        "points",
-        max(loss, 0),
-        checkpoint_loss + 0.3,
-        at_most=1,
-    )
+    least = 100 * theirs.map50_95 - checkpoint_loss - 0.3
+    what = "int8 from ONNX (simulated) mAP50-95, against its FP32 less the checkpoint's loss and 0.3"
+    yield Ratio(what, "points", 100 * ours.map50_95, least, at_least=1)
 
 
 def _build(model: Path, precision: Any, images: Sequence[Path]) -> tuple[trtbuild.Bundle, float, float]:

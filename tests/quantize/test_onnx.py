@@ -168,6 +168,19 @@ def test_bad_requests_name_the_cause(tmp_path, options, message):
         build(save(tmp_path), **options)
 
 
+def test_a_model_with_no_layer_to_quantise_is_refused(tmp_path):
+    onnx.save(model("(float[n,3,32,32] x) => (float[n,3,32,32] y) { y = Relu(x) }"), tmp_path / "net.onnx")
+    with pytest.raises(InputError, match="No layer of this model can run in int8"):
+        build(tmp_path / "net.onnx")
+
+
+def test_tune_tries_8_bits(simulated, tmp_path):
+    present = trtbuild.build(save(tmp_path))
+    simulated.change(pace={"QUANTIZE": 0.6})
+    tuned = trtbuild.tune(present, calibration=TENSORS[:4], allow=["int8"], min_agreement=0.5).manifest
+    assert (tuned.tuning.kept, tuned.options.precision) == (("int8",), "int8")
+
+
 def quantised_elsewhere(folder, **settings):
     import_onnxruntime()
     from onnxruntime import quantization
@@ -209,6 +222,34 @@ def test_a_torch_transformer_is_calibrated():
     manifest = build(module, shapes="input:1..2x32x32", calibration=TENSORS[:, 0], verify=True).manifest
     assert (manifest.verification.status, len(manifest.quantization.scales)) == ("passed", 4)
     assert manifest.quantization.agreement > 0.97
+
+
+@pytest.mark.models
+@pytest.mark.filterwarnings("ignore:torch.ao.quantization is deprecated")
+def test_a_module_that_was_trained_with_quantisation_keeps_its_scales():
+    from torch.ao import quantization as ao
+
+    torch.manual_seed(0)
+    signed = {
+        "dtype": torch.qint8,
+        "qscheme": torch.per_tensor_symmetric,
+        "quant_min": -128,
+        "quant_max": 127,
+    }
+    module = torch.nn.Sequential(ao.QuantStub(), torch.nn.Conv2d(3, 8, 3))
+    module.qconfig = ao.QConfig(
+        ao.FusedMovingAvgObsFakeQuantize.with_args(**signed), ao.default_per_channel_weight_fake_quant
+    )
+    module = ao.prepare_qat(module)
+    module(torch.tensor(TENSORS))
+    module[
+        1
+    ].weight.data *= 0.9  # each largest weight lies between two levels, where torch may round otherwise
+    bundle, x = trtbuild.build(module, size=32), TENSORS[:1] / 4
+    assert (bundle.manifest.options.precision, bundle.manifest.verification.status) == ("int8", "passed")
+    expected = module.apply(ao.disable_observer)(torch.tensor(x)).detach().numpy()
+    with trtbuild.load(bundle, "cpu") as loaded:
+        assert np.mean(np.abs(loaded.infer({"input": x})["output"] - expected) > 1e-5) < 0.001
 
 
 @pytest.mark.models

@@ -61,7 +61,7 @@ class _Model:
             self._network = ReadBack(evaluable_part(read_network(net.trt, net.definition)))
         reached = {y.name for layer in self._network.layers for y in layer.outputs}
         self._marks = {mark: name for mark, name in marks.items() if mark in reached}
-        costs = _multiply_adds(quantizer, sample)
+        costs = _multiply_adds(quantizer, sample) if self._marks else {}
         self.layers = {name: costs[name] for name in self._marks.values()}
         self.unsuited = tuple(name for name in costs if name not in self.layers)
         self.multiply_adds = sum(costs.values())

@@ -18,6 +18,7 @@ from trtbuild.builder.frontends.onnx.sizing import sized
 from trtbuild.builder.frontends.pytorch.export import export_module, export_program
 from trtbuild.builder.frontends.pytorch.files import CONFIG, PROCESSOR, read_config, read_tensors, unpacked
 from trtbuild.builder.frontends.pytorch.loading import Loaded, blamed_on_input
+from trtbuild.builder.frontends.pytorch.quantized import freeze_scales
 from trtbuild.builder.frontends.pytorch.references import plain_name
 from trtbuild.builder.frontends.source import Source
 from trtbuild.builder.passes.sizes import Size, size_range
@@ -41,7 +42,7 @@ def from_python(model: Any, options: BuildOptions) -> Source:
     first = next(iter(inspect.signature(model.forward).parameters), "x")
     shapes = options.shapes or {first: _image_shape(options, options.size or options.max_size)}
     with blamed_on_input("The module cannot be copied"):
-        own = copy.deepcopy(model).cpu().float().eval()
+        own = freeze_scales(copy.deepcopy(model).cpu().float().eval())
     return _source(export_module(own, shapes), options)
 
 
