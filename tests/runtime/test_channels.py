@@ -8,6 +8,7 @@ from PIL import Image
 
 import trtbuild
 from tests.frontends.onnx.models import model
+from tests.frontends.onnx.test_heads import HEADS
 from tests.runtime.test_preprocessing import FORMS, by_the_kernel
 from tests.support.oracle import assert_results_match
 from trtbuild import InputError
@@ -61,6 +62,24 @@ def test_an_onnx_model_of_four_channels_takes_only_images_that_have_them(tmp_pat
             loaded.predict(array[..., :3])
     shares = np.exp(array[0, 0] / 255)
     np.testing.assert_allclose([x.probabilities for x in results], [shares / shares.sum()] * 4, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_model_of_four_channels_can_have_a_secondary_one_and_cannot_be_one(tmp_path, device):
+    text = """(float[1,4,32,64] x) => (float[1,7,42] y) {
+        mean = ReduceMean<keepdims=0>(x)  none = Mul(mean, zero)  y = Add(none, table)
+    }"""
+    made = model(text, zero=np.float32(0), table=np.float32(HEADS["yolo"]["scores"][None]))
+    (tmp_path / "four.onnx").write_bytes(made.SerializeToString())
+    bundle = trtbuild.build(tmp_path / "four.onnx", head="yolo", verify=False)
+    array = np.full((32, 64, 4), (250, 10, 90, 160), np.uint8)
+    with trtbuild.load(bundle, device) as first, trtbuild.load(averaging(3, tmp_path), device) as second:
+        (result,), shares = first.predict(array, secondary=second), np.exp(array[0, 0, :3] / 255)
+        with pytest.raises(InputError, match="secondary model takes four channels"):
+            first.predict(array, secondary=first)
+    found = [x.probabilities for x in result.secondary]
+    np.testing.assert_allclose(found, [shares / shares.sum()] * 2, atol=1e-5)
 
 
 @pytest.mark.gpu

@@ -39,6 +39,8 @@ class Secondary:
             raise InputError(f"secondary runs on detections, and the first model is for {first.task}.")
         if not (sessions[0].manifest.letterbox and gives_results(sessions[0].manifest)):
             raise InputError("The secondary model returns raw tensors, so it cannot run on crops.")
+        if sessions[0].manifest.letterbox.planes == 4:
+            raise InputError("The secondary model takes four channels, and a crop has three.")
         labels = None if classes is None else labels_of(classes, first.names)
         return cls(sessions, Request.of(sessions[0].manifest), labels)
 

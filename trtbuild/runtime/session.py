@@ -137,10 +137,10 @@ class Session:
 
     def _batches(self, images: Sequence[Image], request: Request) -> list[_Batch]:
         """In the images' order. The queue joins those of one input size again."""
-        if has_four := request.preprocess.planes == 4:
+        if request.preprocess.planes == 4:
             images = list(map(with_four_channels, images))
         if request.tiling and len(windows := request.tiling.windows(images[0].height, images[0].width)) > 1:
-            images = list(map((images[0] if has_four else self.runner.share(images[0])).window, windows))
+            images = list(map(self._shared(request, images[0]).window, windows))
         batches: list[_Batch] = []
         for image in images:
             preprocess, at = request.place(image)
@@ -149,6 +149,10 @@ class Session:
                 batches.append(_Batch(preprocess, jobs := []))
             jobs.append(ImageJob(image, at, request.thresholds))
         return batches
+
+    def _shared(self, request: Request, image: Image) -> Image:
+        """Only the host holds a fourth channel."""
+        return image if request.preprocess.planes == 4 else self.runner.share(image)
 
     def _run_here(self, images: Sequence[PendingImage], request: Request) -> list[Result]:
         run, batches = self.runner.predict, self._batches(list(map(_decoded, images)), request)
@@ -164,7 +168,7 @@ class Session:
             start(functools.partial(join, parts))
 
         if secondary := request.secondary:
-            images = list(map(self.runner.share, images))
+            images = [self._shared(request, image) for image in images]
             then = functools.partial(self._run_secondary, secondary, images, answer, client)
             answer = _Then(answer, lambda results: self._decoders.start(functools.partial(then, results)))
         batches = self._batches(images, request)
