@@ -21,7 +21,7 @@ JPEGS = [shapes.encode(x, "JPEG", quality=95) for x in (PICTURES[0], PICTURES[1]
 REFUSED = {"upload": "upload", "preprocessing": "preprocessing kernel", "selection": "selection kernel"}
 WITHOUT = {"decoder": "decoded on the CPU", "capture": "served without them"}
 # A segmenter and a hardware JPEG decoder have tests of their own.
-FAULTS = [fault for fault in EVERY_FAULT if not fault.startswith(("masks", "hardware"))]
+FAULTS = [fault for fault in EVERY_FAULT if not fault.startswith(("masks", "maps", "hardware"))]
 ONE_OF_EACH = list({fault.partition(":")[0]: fault for fault in reversed(FAULTS)}.values())
 ANTIALIASING = "preprocessing: antialiasing drops its last weight"
 CLASSIFIER = """(float[N,3,32,32] x) => (float[N,4] y) {

@@ -78,6 +78,7 @@ FAULTS = {
     "decoder: grey fills only the red channel": _leave_grey_in_red,
     "hardware decoder: red and blue are swapped": _swap_red_and_blue,
     "masks: the last prototype is left out": Edit("masks.cu", "PROTOTYPES; ++i) sum", "PROTOTYPES - 1; ++i) sum"),
+    "maps: rows are not blended": Edit("maps.cu", "rows[i].cell * a.map_width", "rows[0].cell * a.map_width"),
     "selection: nothing is suppressed": Edit("suppress.cu", "suppresses = iou < 1", "suppresses = false"),
     "selection: boxes are shifted by 4 pixels": Edit(
         "suppress.cu", "? boxes[i].corners[column]", "? boxes[i].corners[column] + 4"

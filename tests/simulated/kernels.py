@@ -120,7 +120,7 @@ class Function(Handled):
         values = self._copied(parameters)
 
         def work():
-            edit = planted(self.context.machine, "upload", "preprocessing", "selection", "masks")
+            edit = planted(self.context.machine, "upload", "preprocessing", "selection", "masks", "maps")
             library = host_library(edit(self._source) if edit else self._source, *self._entry)
             pointers = (ctypes.c_char_p * len(values))(*values)
             numbers = (*grid, *block, MEMORY.base, RANGE_BYTES, MEMORY.map_address, self.context.index + 1)

@@ -35,9 +35,9 @@ import json, sys
 sys.modules.update(dict.fromkeys(["trtbuild", "torch", "cv2", "faster_coco_eval"]))  # so they do not import
 from trtbuild_client import Result
 
-embedded, ranged, segmented = map(Result.from_dict, json.load(sys.stdin))
-arrays = embedded.embedding, ranged.distances, ranged.ground, segmented.masks
-assert ranged.embedding is None and len(embedded) == 0
+gazed, ranged, segmented = map(Result.from_dict, json.load(sys.stdin))
+arrays = gazed.gaze, ranged.distances, ranged.ground, segmented.masks
+assert ranged.gaze is None and len(gazed) == 0
 print(json.dumps([[x.dtype.name, x.tolist()] for x in arrays]))
 """
 
@@ -62,12 +62,10 @@ def checkout(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkout")
     tasks = shutil.copytree(ROOT / "trtbuild", root / "trtbuild") / "core/tasks"
     module, entry = examples("development.md", "Adding a task")
-    (tasks / "embed.py").write_text(module)
+    (tasks / "gaze.py").write_text(module)
     (tasks / "ranging.py").write_text(RANGING)
-    table = (
-        (tasks / "table.py").read_text().replace("Classify())", f"Classify(), {entry.strip()}, Ranging())")
-    )
-    (tasks / "table.py").write_text("from .embed import Embed\nfrom .ranging import Ranging\n" + table)
+    table = (tasks / "table.py").read_text().replace("Classify()", f"Classify(), {entry.strip()}, Ranging()")
+    (tasks / "table.py").write_text("from .gaze import Gaze\nfrom .ranging import Ranging\n" + table)
     return root
 
 
@@ -77,10 +75,10 @@ def seen(checkout):
 
 
 def test_the_manuals_task_builds_is_verified_and_predicts(seen):
-    assert (seen["task"], seen["verification"]) == ("embed", "passed")
+    assert (seen["task"], seen["verification"]) == ("gaze", "passed")
     assert np.std(seen["output"]) > 0
-    assert set(seen["embedded"]) == {"width", "height", "detections", "embedding"}
-    np.testing.assert_allclose(seen["embedded"]["embedding"], seen["output"], atol=1e-4)
+    assert set(seen["gazed"]) == {"width", "height", "detections", "gaze"}
+    np.testing.assert_allclose(seen["gazed"]["gaze"], seen["output"], atol=1e-4)
 
 
 def test_a_column_stays_with_its_box_and_a_map_stays_whole(seen):
@@ -91,15 +89,15 @@ def test_a_column_stays_with_its_box_and_a_map_stays_whole(seen):
 
 
 def test_their_fields_come_back_from_json(seen):
-    assert seen["read back"] == [seen["embedded"], seen["ranged"]]
+    assert seen["read back"] == [seen["gazed"], seen["ranged"]]
 
 
 def test_their_fields_are_in_the_schema(seen):
     schema = seen["schema"]
-    assert "vector" in schema["$defs"]["ImageResult"]["properties"]["embedding"]["description"]
+    assert "vector" in schema["$defs"]["ImageResult"]["properties"]["gaze"]["description"]
     assert "distance" in schema["$defs"]["Detection"]["properties"]
     answer = {"engine_id": "a", "device": "cpu"}
-    jsonschema.validate(answer | {"results": [seen["embedded"], seen["ranged"]]}, schema)
+    jsonschema.validate(answer | {"results": [seen["gazed"], seen["ranged"]]}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(answer | {"results": [seen["ranged"] | {"ground": [0.5]}]}, schema)
 
@@ -119,9 +117,9 @@ def test_the_clients_wheel_has_their_fields_and_needs_no_trtbuild(checkout, seen
         "name": "a",
         "mask": {"size": [2, 2], "counts": "022"},
     }
-    records = [seen["embedded"], seen["ranged"], {"width": 2, "height": 2, "detections": [row]}]
+    records = [seen["gazed"], seen["ranged"], {"width": 2, "height": 2, "detections": [row]}]
     assert run(["-c", CLIENT], tmp_path, records) == [
-        ["float32", np.float32(seen["embedded"]["embedding"]).tolist()],
+        ["float32", np.float32(seen["gazed"]["gaze"]).tolist()],
         ["float32", [1.5, 2.5]],
         ["uint8", [[1, 2], [3, 4]]],
         ["bool", [[[True, False], [True, False]]]],

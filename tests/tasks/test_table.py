@@ -22,7 +22,7 @@ def test_a_task_is_known_by_its_outputs(name):
 
 
 def test_a_later_releases_task_gives_tensors(bundle):
-    assert not gives_results(manifest_for("depth", bundle))
+    assert not gives_results(manifest_for("flow", bundle))
 
 
 def test_the_table_imports_nothing_heavy():

@@ -17,7 +17,7 @@ def pooled(g, levels, strides, head):
     g.skip(head)
     vector = g.op("reduce_mean", g.reshape(levels[0], 0, 0, -1), axis=2)
     g.taps = {"class_logits": vector}
-    return {"embedding": vector}
+    return {"gaze": vector}
 
 
 def ranged(width, lefts, distances):
@@ -35,24 +35,24 @@ def ranged(width, lefts, distances):
 
 
 def main():
-    HEADS["Detect"] = TaskHead("embed", pooled)
+    HEADS["Detect"] = TaskHead("gaze", pooled)
     bundle = trtbuild.build(shapes.WEIGHTS, size=64)
     image = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
     with trtbuild.load(bundle, "cpu") as model:
-        (embedded,) = model.predict(image)
-        (output,) = model.infer({"images": np.float32(image.transpose(2, 0, 1)[None] / 255)})["embedding"]
-    np.testing.assert_array_equal(embedded.draw(image), image)
+        (gazed,) = model.predict(image)
+        (output,) = model.infer({"images": np.float32(image.transpose(2, 0, 1)[None] / 255)})["gaze"]
+    np.testing.assert_array_equal(gazed.draw(image), image)
 
     # The whole image, and tiles from 0 and from 48. Where both see an object, the tile's row is kept.
     whole, tiling = ranged(112, [2, 90], [1.5, 2.5]), Tiling.of(64, 0.25)
     parts = [whole, ranged(64, [2], [20]), ranged(64, [30, 42], [30, 31])[1]]
     tiled = merged(parts, tiling.windows(64, 112), tiling, Thresholds(0.25, 0.7, 100))
-    records = embedded.filter(conf=0.5).to_dict(), whole.to_dict()
+    records = gazed.filter(conf=0.5).to_dict(), whole.to_dict()
     return {
         "task": bundle.manifest.task,
         "verification": bundle.manifest.verification.status,
         "output": output.tolist(),
-        "embedded": records[0],
+        "gazed": records[0],
         "ranged": records[1],
         "filtered": whole.filter(labels="far").to_dict(),
         "tiled": tiled.to_dict(),

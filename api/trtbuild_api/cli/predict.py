@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import trtbuild
-from trtbuild.core.tasks import task_for
+from trtbuild.core.tasks import task_for, task_of_result
 from trtbuild.core.tasks.task import Task
 from trtbuild.runtime.video.addresses import names_video
 from trtbuild.runtime.video.sources import RECONNECT_SECONDS
@@ -158,15 +158,16 @@ def _classes(given: list[str], names: tuple[str, ...]) -> list[str]:
 
 def _print(path: Path, result: "trtbuild.Result", task: Task) -> None:
     rows = [f"  {name:<16} {score:.3f}" for name, score in zip(result.names, result.scores, strict=True)]
-    if task.ranks_classes:
-        for line in [f"{path}: {result.names[0] if len(result) else 'no class'}", *rows[: task.shown_rows]]:
+    if not task.has_boxes:
+        gist = next(iter(result.names), "no class") if task.ranks_classes else task.summary(result)
+        for line in [f"{path}: {gist}", *rows[: task.shown_rows]]:
             say(one_line(line))
         return
     say(f"{one_line(path)}: {len(result)} detection(s)")
     for index, row in enumerate(rows):
         turn = "" if result.angles is None else f"  turned {math.degrees(result.angles[index]):.1f} degrees"
         second = result.secondary[index] if result.secondary else None
-        best = f"  {second.names[0]} {second.scores[0]:.3f}" if second else ""
+        best = "" if second is None else f"  {task_of_result(second).summary(second)}".rstrip()
         say(
             f"{one_line(row)}  {' '.join(f'{side:7.1f}' for side in result.boxes[index])}{turn}{one_line(best)}"
         )

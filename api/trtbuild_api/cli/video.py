@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import trtbuild
+from trtbuild.core.tasks import task_of_result
 from trtbuild.runtime.video.addresses import Address
 from trtbuild.runtime.video.sources import sources_of
 from trtbuild_api.cli.progress import progress_bar
@@ -68,8 +69,8 @@ def predict_videos(
 
 
 def _summary(result: "trtbuild.Result") -> str:
-    if result.probabilities is not None:
-        found = f"{result.names[0]} {result.scores[0]:.3f}" if len(result) else ""
+    if not (task := task_of_result(result)).has_boxes:
+        found = task.summary(result)
     elif result.track_ids is not None:
         pairs = zip(result.names, result.track_ids, strict=True)
         found = ", ".join(name if number < 0 else f"{name} #{number}" for name, number in pairs)

@@ -171,7 +171,7 @@ def test_yolov5s_metadata_needs_no_options(build):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"task": "depth", "names": {0: "a"}}, "Its task is 'depth'"),
+        ({"task": "flow", "names": {0: "a"}}, "Its task is 'flow'"),
         ({"task": "detect", "names": "__import__('os')"}, "names in its metadata cannot be read"),
         ({"task": "detect", "names": {0: "a"}, "kpt_shape": [-1]}, "Its metadata is damaged"),
         ({"task": "detect", "names": {0: "a"}}, "for 1 class names"),

@@ -103,7 +103,7 @@ class GraphSource(Source):
             self.options.max_batch > 1 and rows_are_independent(self._whole),
             self._patched[1],
             _described_outputs(self._head) if self.has_head_plan else None,
-            described_inputs(self._head, self.graph) if self.options.rect else None,
+            described_inputs(self._head, self.graph) if self.options.rect and self.head else None,
         )
 
     def define(self, toolchain: Toolchain, *, head: bool = False) -> AbstractContextManager[Network]:

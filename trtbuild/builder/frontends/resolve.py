@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from trtbuild.builder.frontends.graphs import GraphSource, described_inputs
@@ -24,6 +25,7 @@ from trtbuild.core.bundle.head import Head
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.errors import InputError
+from trtbuild.core.tasks import TASKS
 
 
 class ImageModel(NamedTuple):
@@ -101,29 +103,38 @@ def resolve_images(
     notes += options.refuse(Needs.TENSORS, "this model takes images, so use size and max_batch.")
     for name in SIZE_OPTIONS:
         check_multiple(name, getattr(options, name) or (model.stride, model.stride), model.stride)
-    sizes = size_range(options, model.size)
+    sizes, task = size_range(options, model.size), TASKS[model.task]
+    fit = model.scaling.get("fit", "crop" if task.ranks_classes else "pad")
     resized = at_sizes(as_one_image(graph), {"images": (2, 3)}, sizes)
     if head is None:
-        notes += options.refuse(Needs.BOXES, "only for detectors, and this model is a classifier.")
+        notes += options.refuse(Needs.BOXES, f"only for detectors, and this model's task is {task.name}.")
     elif head.end_to_end:
         notes += options.refuse(Needs.NMS, "this head is end to end and has no NMS. head=one2many has.")
     if options.nms == "kernel" and options.max_candidates:
         notes += ("max_candidates had no effect: it is for the NMS in a plan, and nms=kernel has none.",)
-    classes, names = graph.taps["class_logits"].shape[-1], options.names
-    if names is None and isinstance(model.names, list | tuple) and len(model.names) == classes:
-        names = tuple(model.names)
-    own, obstacle = options.over(model.defaults if head else {}), _obstacle_to_rect(resized, model, options)
+    width = graph.taps["class_logits"].shape[-1] if head else graph.outputs[task.outputs[0]].shape[1]
+    names = class_names(options.names, width, task.name)
+    if options.names is None and isinstance(model.names, list | tuple):
+        with suppress(InputError):  # they may be left from before the head was changed
+            names = class_names(model.names, width, task.name)
+    own = options.over(model.defaults if head else {"rect": model.defaults.get("rect")})
+    obstacle = _obstacle_to_rect(resized, fit, model.stride, options)
     if own.rect and obstacle:
         if options.rect:
             raise InputError(f"rect does not apply: {obstacle}. Leave it out.")
         if options.nms != "none":
             notes += (f"predict pads to all of size, and not to the stride as Ultralytics does: {obstacle}.",)
+    if own.rect and not obstacle and not head:  # it has one plan, so that one takes the smaller inputs
+        sizes, resized = (
+            sizes._replace(min_size=(model.stride, model.stride)),
+            down_to_stride(resized, model.stride),
+        )
     resolved = own.resolved(
         **sizes._asdict(),
         **(_selection(head, own, sizes.max_size) if head else {"nms": "none"}),
         rect=bool(own.rect) and not obstacle,
         opt_batch=options.batch[1],
-        names=class_names(names, classes),
+        names=names,
         family=model.family,
     )
     has_four = resized.inputs["images"].shape[1] == 4  # in OpenCV's order, as Ultralytics trains on them
@@ -132,7 +143,7 @@ def resolve_images(
     letterbox = Preprocess(
         size=sizes.size,
         stride=model.stride,
-        fit="pad" if head else "crop",
+        fit=fit,
         layout="NCHW" if options.input == "float32" else "NHWC",
         channels="BGR" if options.input == "uint8_bgr" or has_four else "RGB",
         planes=4 if has_four else 3,
@@ -154,15 +165,15 @@ def resolve_images(
     )
 
 
-def _obstacle_to_rect(graph: Graph, model: ImageModel, options: BuildOptions) -> str:
-    if model.scaling.get("fit", "pad") != "pad":
+def _obstacle_to_rect(graph: Graph, fit: str, stride: int, options: BuildOptions) -> str:
+    if fit != "pad":
         return "this model's images are not padded"
-    if options.nms not in ("auto", "kernel"):
+    if options.nms not in ("auto", "kernel") and head_of(graph):
         return f"nms={options.nms} makes no head plan"
     if options.patches not in (None, (1, 1)):
         return "patches need one size"
     try:
-        down_to_stride(graph, model.stride)
+        down_to_stride(graph, stride)
     except GraphError as error:
         return f"the model does not hold at other sizes, since {error}"
     return ""

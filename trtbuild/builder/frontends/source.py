@@ -114,9 +114,10 @@ def detector_task(extra: str | None) -> str:
     return next(name for name, task in TASKS.items() if getattr(task, "extra", None) == (extra or ""))
 
 
-def class_names(given: Sequence[Any] | None, classes: int) -> tuple[str, ...]:
-    """The names as text, or the classes' numbers if there are none."""
+def class_names(given: Sequence[Any] | None, width: int, task: str = "detect") -> tuple[str, ...] | None:
+    """The names as text, or the classes' numbers if there are none. `None` for a task with no classes."""
+    given, classes = TASKS[task].classes(given, width)
     if given is not None and len(given) != classes:
         raise InputError(f"names has {len(given)} entries, and the model has {classes} classes.")
     # A pickle can hold lone surrogates, which JSON cannot.
-    return tuple(str(name).encode(errors="replace").decode() for name in given or range(classes))
+    return tuple(str(name).encode(errors="replace").decode() for name in given or range(classes)) or None

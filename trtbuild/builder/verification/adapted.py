@@ -16,6 +16,7 @@ from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.placement import WIDE_AND_TALL, padded_sizes
 from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.core.tasks import task_for
 from trtbuild.runtime.selfcheck.compare import (
     Comparison,
     Jumps,
@@ -86,6 +87,7 @@ class AdaptedVerifier:
                     comparison.add_tensor(name, actual[name][row : row + 1], truth, own.get(name, 0))
             if self.head:
                 comparison.add_detections(actual, expected)
+            comparison.add_answers(task_for(self.manifest), actual, expected)
         return comparison
 
     def probes(self, arithmetic: str, most_rows: int) -> Iterator[Probe]:

@@ -22,6 +22,7 @@ from trtbuild.core.bundle.preprocess import Preprocess
 from trtbuild.core.images.decode import Pixels
 from trtbuild.core.images.placement import WIDE_AND_TALL, padded_sizes
 from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.core.tasks import task_for
 from trtbuild.runtime.selfcheck.compare import Comparison, Outputs, Run, row_of, with_flips, worst_of
 from trtbuild.runtime.selfcheck.heads import anchor_check
 from trtbuild.runtime.selfcheck.probes import SIZE, Probe, image_input, image_probe, sure_candidates
@@ -53,7 +54,8 @@ class ImageVerifier:
             for row, index in enumerate(indices):
                 self._add(comparison, row_of(actual, row), expected := self._reference(index, size))
                 anchors += [anchor_check(actual, expected)] if "anchors" in actual else []
-                candidates = max(candidates, _candidates(expected["class_logits"], options))
+                if self.manifest.head:
+                    candidates = max(candidates, _candidates(expected["class_logits"], options))
         found = Findings(str(self.samples), comparison.checks() + worst_of(anchors), batches=set(batches))
         if self.manifest.quantization:
             found.checks = with_flips(found.checks, self._noise(rect))
@@ -63,7 +65,7 @@ class ImageVerifier:
                 found.notes.append(
                     f"A sample had {candidates} candidates, over max_candidates: the plan's NMS saw only the best."
                 )
-        if not (candidates if found.detections is None else found.detections):
+        if self.manifest.head and not (candidates if found.detections is None else found.detections):
             found.doubts.append(_NO_DETECTION)
         return found
 
@@ -132,6 +134,7 @@ class ImageVerifier:
                 comparison.add_tensor(name, actual[name], expected[name])
         if selects:
             comparison.add_detections(actual, expected)
+        comparison.add_answers(task_for(self.manifest), actual, expected)
 
     def _groups(self, batches: list[int], rect: bool) -> Iterator[tuple[list[int], _Size]]:
         """Each batch size and every sample at the opt size, and one sample at each extreme."""
@@ -161,8 +164,6 @@ class ImageVerifier:
 
 
 def _candidates(class_logits: NDArray[Any], options: BuildOptions) -> int:
-    if class_logits.ndim == 2:  # a classifier always has an answer
-        return 1
     above = class_logits > logit(options.conf)
     count = int(np.sum(above if options.multi_label else above.any(axis=2)))
     return count if options.iou < 1 else min(count, options.max_det)

@@ -140,7 +140,7 @@ def verify(
             loosest = "tf32"
             judges += [(run, loosest) for run in read_back(TF32_LAYERS)] if network_run else []
         probes = _firm_probes(verifier.probes(loosest, most), manifest, judges, found.checks)
-        if probes and under_test.rect and (of_head or manifest.plan_is_head):
+        if probes and under_test.rect and (of_head or manifest.plan_is_head or not manifest.head):
             of_last_plan = judges[len(runs) - 1 :: len(runs)]
             for probe in under_test.rect.probes(probes[0]):
                 probes += _firm_probes(iter([probe]), manifest, of_last_plan, found.checks)

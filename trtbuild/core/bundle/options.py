@@ -117,7 +117,7 @@ class BuildOptions(BaseModel):
     max_size: Annotated[Size | None, Replaces(["size"])] = Field(
         None, description="Largest size of a dynamic engine. Default: size."
     )
-    rect: Annotated[bool | None, _DETECTOR] = Field(
+    rect: Annotated[bool | None, Needs.IMAGES] = Field(
         None,
         description="predict pads each image only to the stride, not to all of size. Default: as the model's own tool.",
     )

@@ -42,6 +42,8 @@ class Preprocess(BaseModel):
     """For `proportional`: the shorter side, the most for the longer, and what both are rounded down to."""
     min_size: tuple[int, int] = (1, 1)
     """The smallest input, where each image has one of its own."""
+    upsampling: Literal["bilinear", "bicubic", "bilinear_twice", "corners_twice"] = "bilinear"
+    """How a map is scaled back to the image. `twice` is by way of the input's size, and `corners` aligns them."""
     mean: tuple[float, float, float] = (0, 0, 0)
     deviation: tuple[_Spread, _Spread, _Spread] = (1, 1, 1)
     """Of red, green and blue. An NCHW input is (pixel / divide_by - mean) / deviation. NHWC has the bytes."""
@@ -69,7 +71,9 @@ class Preprocess(BaseModel):
 
     def scaling(self) -> dict[str, Any]:
         """The fields that training fixed, which hold for any size and form of input."""
-        return {name: getattr(self, name) for name in ("fit", "interpolation", "zoom", "antialias")}
+        return {
+            name: getattr(self, name) for name in ("fit", "interpolation", "zoom", "antialias", "upsampling")
+        }
 
 
 def check_multiple(name: str, size: tuple[int, int], stride: int) -> None:

@@ -21,7 +21,9 @@ class Classifier(OutputFormat):
             return write("Sigmoid", scores), "the sigmoid"
         return write("Softmax", scores, axis=1), "the softmax"
 
-    def count_classes(self, shapes: Mapping[str, tuple[int, ...]], last_op: str) -> int | None:
+    def count_classes(
+        self, shapes: Mapping[str, tuple[int, ...]], last_op: str, size: tuple[int, int]
+    ) -> int | None:
         is_ready = len(shapes) == 1 and last_op in _ACTIVATIONS
         scores = next(iter(shapes.values())) if is_ready else shapes.get(self.output, ())
         is_flat = all(side == 1 for shape in shapes.values() for side in shape[2:])

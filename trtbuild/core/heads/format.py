@@ -137,6 +137,11 @@ class OutputFormat(HeadFormat):
     """A head that gives one tensor for each image. The engine gains an output in the form that its task reads."""
 
     output: str
+    is_map = False
+
+    def chosen(self, outputs: list[str]) -> str | None:
+        """Which of the model's own outputs it reads, if that is clear."""
+        return outputs[0] if len(outputs) == 1 else None
 
     @abstractmethod
     def finish(self, write: Write, raw: Tensor, last_op: str, sigmoid: bool) -> tuple[Tensor, str]:
@@ -146,8 +151,10 @@ class OutputFormat(HeadFormat):
         """
 
     @abstractmethod
-    def count_classes(self, shapes: Mapping[str, tuple[int, ...]], last_op: str) -> int | None:
-        """`None` if the engine's outputs do not have this layout."""
+    def count_classes(
+        self, shapes: Mapping[str, tuple[int, ...]], last_op: str, size: tuple[int, int]
+    ) -> int | None:
+        """`None` if the engine's outputs, for an input of `size`, do not have this layout."""
 
 
 class DetectorFormat(HeadFormat):

@@ -58,6 +58,17 @@ def tint(image: Pixels, masks: Runs, labels: Sequence[int]) -> Pixels:
     return np.asarray(cv2.copyTo(blended, cv2.extractChannel(overlay, 3), image.copy()), np.uint8)
 
 
+def tint_map(image: Pixels, values: NDArray[Any], span: tuple[float, float] | None) -> Pixels:
+    """Halfway to each label's colour, or with a `span`, most of the way to a colour from blue at its low end to red."""
+    check_size(image, values.shape[0], values.shape[1], "the map is")
+    if span:
+        levels = np.nan_to_num((values - span[0]) * (255 / (span[1] - span[0] or 1))).clip(0, 255)
+        colours, share = cv2.applyColorMap(levels.astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1], 0.8
+    else:
+        colours, share = np.array([*map(_colour, range(int(values.max()) + 1))], np.uint8)[values], 0.5
+    return np.asarray(cv2.addWeighted(image, 1 - share, colours, share, 0), np.uint8)
+
+
 class Sketch:
     """A copy of an image, and a pen whose size suits it."""
 

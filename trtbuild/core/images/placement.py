@@ -41,6 +41,7 @@ class Placement:
     filter: str = "linear"
     scale: float | None = None
     """Image pixels for one of the input's, if results go back by this and not by the rounded rectangles."""
+    upsampling: str = "bilinear"
 
     @classmethod
     @functools.lru_cache(256)
@@ -54,7 +55,7 @@ class Placement:
         scale = (
             max(height / size[0], width / size[1]) if preprocess.fit == "top_left" else None
         )  # as YOLOX does
-        return cls(height, width, size, *rectangles, preprocess.filter, scale)
+        return cls(height, width, size, *rectangles, preprocess.filter, scale, preprocess.upsampling)
 
     @classmethod
     def unscaled(cls, size: tuple[int, int]) -> Self:

@@ -24,6 +24,10 @@ def task_for(manifest: Manifest) -> Task:
     return TASKS.get(manifest.task, TASKS["tensors"])
 
 
+def task_of_result(result: Result) -> Task:
+    return result._tasks[-1]
+
+
 def gives_results(manifest: Manifest) -> bool:
     return task_for(manifest).gives_results(manifest)
 

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .fields import Field
-from .task import Array, Outputs, Task, caption
+from .task import Array, Outputs, Task
 
 if TYPE_CHECKING:
-    from ..images.draw import Sketch
     from ..images.placement import Placement
-    from .results import Result
 
 PROBABILITIES = "probabilities"
 
@@ -21,17 +19,13 @@ PROBABILITIES = "probabilities"
 class Classify(Task):
     name, outputs = "classify", (PROBABILITIES,)
     fields = (Field("probabilities", list[float], "`classify` only. Every class's, by label."),)
-    ranks_classes, quick_rows, shown_rows = True, 100, 5
-    agreement_metric = "top-1"
+    has_classes, ranks_classes, quick_rows, shown_rows = True, True, 100, 5
+    metric, agreement_metric = "accuracy", "top-1"
 
     def read(self, outputs: Outputs, index: int, at: Placement) -> dict[str, Any]:
         scores = _probabilities(outputs)[index].astype(np.float32, copy=False)
         labels = np.argsort(-scores, kind="stable").astype(np.int32)
         return {"scores": scores[labels], "labels": labels, "probabilities": scores}
-
-    def draw(self, result: Result, sketch: Sketch) -> None:
-        for row in range(len(result))[: self.shown_rows]:
-            sketch.legend(row, *caption(result, row))
 
     def answer(self, outputs: Outputs) -> tuple[Any, ...]:
         return ([int(_probabilities(outputs).argmax())],)

@@ -34,7 +34,11 @@ _OF_DETECTION, _OF_CLASS = [BOXES, *_columns(True), TRACK_IDS], _columns(False)
 _OF_IMAGE = [*IMAGE_FIELDS, *(x for x in TASK_FIELDS if not isinstance(x, Column))]
 _ROWS = (
     Field("detections", _rows("Detection", _OF_DETECTION), "Best first. Empty without boxes.", required=True),
-    Field("classes", _rows("ScoredClass", _OF_CLASS), "The best five that `conf` and `classes` keep."),
+    Field(
+        "classes",
+        _rows("ScoredClass", _OF_CLASS),
+        "A classifier's best five that `conf` and `classes` keep, or those in a map.",
+    ),
 )
 _CropResult: Any = _model("CropResult", [*_OF_IMAGE, *_ROWS])
 _SECONDARY = Field(

@@ -130,7 +130,7 @@ class Result(BaseResult):
         task = self._tasks[-1]
         shown = self if task.shown_rows is None else self[: task.shown_rows]
         rows = rows_of({x.key: x.to_json(getattr(shown, x.name)) for x in self._columns()})
-        record |= {"detections": [], "classes": rows} if task.ranks_classes else {"detections": rows}
+        record |= {"detections": [], "classes": rows} if task.has_classes else {"detections": rows}
         for x in TASK_FIELDS:
             if not isinstance(x, Column) and (value := getattr(self, x.name)) is not None:
                 record[x.key] = x.to_json(value)

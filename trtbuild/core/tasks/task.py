@@ -35,12 +35,32 @@ class Task:
     """How many are drawn, printed and put in the JSON, if not all."""
     has_boxes = False
     """Each row has a box, so the NMS options apply and it is scored by mAP."""
+    has_classes = False
+    """It has no boxes, and each row is a class."""
     ranks_classes = False
     """It has one score for each class, and is scored by top-1."""
     agreement_metric = "1 - relative RMS error"
     """What `agreement` measures."""
     quick_rows = -1
     """Making the JSON of this many rows takes less time than handing them to a thread. -1 is never."""
+    metric = ""
+    """What evaluation calls its figures, if it has any."""
+    layout = ""
+    """Its only output, in words. With this, `head=NAME` makes any model with such an output one of this task."""
+    usual_outputs: tuple[str, ...] = ()
+    """What exporters call that output, in a model that has several."""
+
+    def width(self, shape: tuple[int, ...]) -> int | None:
+        """How many channels an output of this shape has, or `None` if it does not have the `layout`."""
+        return shape[1] if len(shape) == 2 else None
+
+    def classes(self, names: Sequence[Any] | None, width: int) -> tuple[Sequence[Any] | None, int]:
+        """The names by label and how many there must be, from those given for an output of this width."""
+        return names, width if self.has_boxes or self.has_classes else 0
+
+    def value(self, result: Result) -> Any:
+        """That of its first field."""
+        return getattr(result, self.fields[0].name)
 
     def gives_results(self, manifest: Manifest) -> bool:
         """False for an engine whose outputs are raw tensors."""
@@ -64,6 +84,14 @@ class Task:
 
     def draw(self, result: Result, sketch: Sketch) -> None:
         """Add the result's shapes and captions."""
+        for row in range(len(result))[: self.shown_rows]:
+            sketch.legend(row, *caption(result, row))
+        if not self.has_classes and (text := self.summary(result)):
+            sketch.legend(0, text, 0)
+
+    def summary(self, result: Result) -> str:
+        """A result in a few words: here, its best row."""
+        return f"{result.names[0]} {result.scores[0]:.3f}" if len(result) else ""
 
     def answer(self, outputs: Outputs) -> tuple[Any, ...]:
         """The part of one image's outputs on which a quantised model must agree. The labels come last."""
@@ -82,6 +110,10 @@ class Task:
             elif expected.size:
                 errors.append(np.mean(actual != expected))
         return float(1 - np.nan_to_num(errors, nan=1).clip(max=1).max())
+
+    def most_disagreement(self, rms: float, share: float) -> float | None:
+        """Verification's limit for 1 - `agreement`, from those for a tensor's error and for answers that differ."""
+        return None
 
     def sensitive(self, outputs: Mapping[str, Any]) -> list[Any]:
         """Torch tensors, from the outputs before NMS, whose squared change measures a layer's quantisation error."""

@@ -55,6 +55,10 @@ class Thresholds:
         given = {name: _checked(name, value) for name, value in asked.items() if value is not None}
         if not task.gives_results(manifest) and (given or classes is not None):
             raise InputError("This engine returns raw tensors, so it takes no thresholds or classes.")
+        if not (task.has_boxes or task.ranks_classes) and (given or classes is not None):
+            raise InputError(
+                f"{', '.join(given) or 'classes'}: not for this model, whose task is {task.name}."
+            )
         if not task.has_boxes:
             built = cls(0.0, 1.0, len(manifest.names))
             if others := [name for name in given if name not in ("conf", "max_det")]:

@@ -10,6 +10,7 @@ from trtbuild.core.bundle.manifest import Check
 from trtbuild.core.bundle.options import BuildOptions
 from trtbuild.core.tasks import task_of
 from trtbuild.core.tasks.detect import Detect
+from trtbuild.core.tasks.task import Task
 from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
 
 Outputs = Mapping[str, NDArray[Any]]
@@ -172,6 +173,21 @@ class Comparison:
         for index in range(len(expected["num_dets"])):
             floor = self._lowest_candidate(expected["class_logits"][index])
             self._match(Kept.of(actual, index), Kept.of(expected, index), floor)
+
+    def add_answers(self, task: Task, actual: Outputs, expected: Outputs) -> None:
+        """In the task's own terms. Calibration has measured those of an 8-bit build."""
+        limits = self._tolerance
+        if (
+            self._options.is_quantized
+            or (limit := task.most_disagreement(limits.rms, limits.unmatched)) is None
+        ):
+            return
+        name = task.outputs[0]
+        for row in range(len(expected[name]) * (actual[name].shape == expected[name].shape)):
+            agreement = task.agreement(*([task.answer(row_of(x, row))] for x in (expected, actual)))
+            self._note(
+                name, f"1 - {task.agreement_metric}", np.nan_to_num(max(1 - agreement, 0), nan=1), limit
+            )
 
     def _lowest_candidate(self, class_logits: NDArray[Any]) -> float:
         """The score that a box needs to reach NMS: `conf`, or more if `max_candidates` others have that."""

@@ -20,6 +20,9 @@ from trtbuild.core.images.image import HostImage, Image, Window
 from trtbuild.core.images.masks import CUTS, Cut, cut_mask
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.preprocessing import input_batch
+from trtbuild.core.images.upsampling import RESTORED, map_taps, scaled
+from trtbuild.core.tasks import task_for
+from trtbuild.core.tasks.maps import planes
 from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.device.yuv import BT709, YuvFormat
 from trtbuild.runtime.runner import ImageJob
@@ -36,6 +39,7 @@ from trtbuild.runtime.tensorrt.slot import Binding, ExecutionSlot
 # In grey levels. Builds of OpenCV round differently by one, and right JPEG decoders by a few.
 _PREPROCESSING_ERROR, _DECODER_ERROR, _MEAN_DECODER_ERROR = 1.5, 8, 1
 _COORDINATE_ERROR, _SCORE_ERROR = 0.01, 1e-4
+_MAP_SAMPLES = 100
 _IOU_NUDGES = (0, *(sign * 10.0**-digits for digits in (6, 5, 4, 3) for sign in (1, -1)))
 """Rounding may tip an overlap that lies right at the threshold."""
 _JPEGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -192,6 +196,8 @@ class _StageCheck:
             returned = answer[row].others if self._selects else {x: y[row] for x, y in answer.items()}
             if CUTS in returned:
                 _check_masks(returned.pop(CUTS), answer[row].rows, own[PROTOTYPES][0], case.at)
+            if RESTORED in returned:
+                _check_map(returned.pop(RESTORED), own[task_for(self._manifest).outputs[0]][0], case.at)
             if wrong := [name for name, y in returned.items() if y.tobytes() != own[name].tobytes()]:
                 raise StageError("download", [f"at batch {batch}, {wrong[0]} is not what the GPU holds"])
         return binding, outputs
@@ -255,6 +261,22 @@ def _check_masks(cuts: Sequence[Callable[[], Cut]], rows: Any, prototypes: Any, 
         is_placed = (*found[:2], found.logits.shape) == (*expected[:2], expected.logits.shape)
         if not (is_placed and np.allclose(found.logits, expected.logits, 0, limit, equal_nan=True)):
             raise StageError("masks kernel", ["a mask is not the CPU's"])
+
+
+def _check_map(found: Any, output: Any, at: Placement) -> None:
+    """On a grid of its pixels. A label is right if its score is the best, to within rounding."""
+    grid = [slice(None, None, -(side // _MAP_SAMPLES + 1)) for side in found.shape]
+    rows, columns = (x.part(part) for x, part in zip(map_taps(at, output.shape[-2:]), grid, strict=True))
+    expected = np.concatenate([band for _, band in scaled(planes(output), rows, columns)])
+    found = found[*grid][..., None]
+    if found.dtype.kind != "f":
+        scores = expected if expected.shape[2] > 1 else np.dstack([np.zeros_like(expected), expected])
+        chosen = np.where(np.arange(scores.shape[2]) == found, scores, -np.inf)
+        found, expected = chosen.max(axis=2), scores.max(axis=2)
+    if (np.abs(found - expected) > _SCORE_ERROR * np.abs(output).max()).any() or (
+        np.isnan(found) > np.isnan(expected)
+    ).any():
+        raise StageError("maps kernel", ["a map is not the CPU's"])
 
 
 def _same_rows(found: Any, expected: Any) -> bool:

@@ -11,6 +11,8 @@ from trtbuild.core.bundle.tensors import Shape
 from trtbuild.core.errors import DeviceError
 from trtbuild.core.images.decode import MAX_PIXELS
 from trtbuild.core.images.image import Image
+from trtbuild.core.tasks import task_for
+from trtbuild.core.tasks.maps import MapTask
 from trtbuild.core.tasks.results import Result
 from trtbuild.runtime.device.buffers import BlockPool, DriverAllocator
 from trtbuild.runtime.device.gpu import Gpu
@@ -22,6 +24,7 @@ from trtbuild.runtime.runner import ImageJob, PendingImage, Runner
 from trtbuild.runtime.tensorrt.calls import CapturedCall, SelectingCall
 from trtbuild.runtime.tensorrt.engine import SLOTS, Engine
 from trtbuild.runtime.tensorrt.flavors import toolkit
+from trtbuild.runtime.tensorrt.maps import MapCall
 from trtbuild.runtime.tensorrt.slot import ExecutionSlot
 from trtbuild.runtime.tensors import Pinned, TensorLike, cuda_interface
 
@@ -145,7 +148,8 @@ class TensorRtRunner(Runner):
     def call_of(self, slot: ExecutionSlot) -> Any:
         """The `CapturedCall` of one of `engine`'s slots, which the caller holds."""
         if (call := self._calls.get(slot)) is None:
-            kind = SelectingCall if self.manifest.head_outputs else CapturedCall
+            plain = MapCall if isinstance(task_for(self.manifest), MapTask) else CapturedCall
+            kind = SelectingCall if self.manifest.head_outputs else plain
             call = self._calls[slot] = kind(slot, self.engine.allocator, self.manifest)
         return call
 

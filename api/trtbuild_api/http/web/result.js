@@ -7,6 +7,8 @@ const VISIBLE = 0.5;
 // COCO's skeleton as chains of keypoints: the face, the left side, the right side, and across the trunk.
 const LIMBS = [[[5, 3, 1, 0, 2, 4, 6], [1, 2]], [[9, 7, 5, 11, 13, 15]], [[10, 8, 6, 12, 14, 16]], [[5, 6], [11, 12]]];
 
+let [asked, painted] = [0, 0]; // a map is decoded in the background, and must not cover a later result
+
 const colour = (label) => `hsl(${label * 222.5} 90% 70%)`;
 const percent = (part, whole) => `${(100 * part) / whole}%`;
 
@@ -33,9 +35,18 @@ export function showStage(medium, { width, height }) {
   $("figure").hidden = false;
 }
 
-export function showResult({ width, height, detections, classes = [] }) {
+// Any task's own fields are known by their form: a map is a PNG, and a vector is a list of numbers.
+export function showResult({ width, height, detections, classes = [], probabilities, ...others }) {
   clearShapes();
-  paint(detections, width, height);
+  const map = Object.values(others).find((value) => value?.png);
+  if (map) paintMap(map, width, height);
+  else paint(detections, width, height);
+  for (const [name, value] of Object.entries(others)) {
+    const short = (numbers) => numbers.map((x) => Number(x.toPrecision(3)));
+    const isVector = typeof value?.[0] === "number";
+    const text = isVector ? `${value.length} values: ${short(value.slice(0, 6)).join(", ")}${value.length > 6 ? ", …" : ""}` : value?.range && `${short(value.range).join(" (blue) to ")} (red)`;
+    if (text) $("detections").append(coloured(element("li", {}, `${name}, ${text}`), 0));
+  }
   for (const detection of detections) {
     const track = detection.track_id >= 0 ? `#${detection.track_id} ` : "";
     const caption = `${track}${detection.name} ${detection.score.toFixed(2)}`;
@@ -62,9 +73,38 @@ function frame({ box, corners, label }, caption, width, height) {
   return made;
 }
 
-function paint(detections, width, height) {
+function blankCanvas(width, height, turn) {
   const scale = CANVAS_SIDE / Math.max(width, height);
-  const canvas = Object.assign($("shapes"), { width: Math.ceil(width * scale), height: Math.ceil(height * scale) });
+  painted = turn;
+  return [Object.assign($("shapes"), { width: Math.ceil(width * scale), height: Math.ceil(height * scale) }), scale];
+}
+
+// A browser keeps a 16-bit level's high byte, which is enough to colour it.
+async function paintMap({ png, range }, width, height) {
+  const turn = ++asked;
+  const image = Object.assign(new Image(), { src: `data:image/png;base64,${png}` });
+  await image.decode();
+  if (turn < painted) return;
+  const [canvas] = blankCanvas(width, height, turn);
+  const pen = Object.assign(canvas.getContext("2d"), { imageSmoothingEnabled: false });
+  pen.drawImage(image, 0, 0, canvas.width, canvas.height);
+  const pixels = pen.getImageData(0, 0, canvas.width, canvas.height);
+  const [bytes, colours] = [pixels.data, []];
+  for (let i = 0; i < bytes.length; i += 4) {
+    const level = bytes[i] === bytes[i + 2] && bytes[i] === bytes[i + 1] ? bytes[i] : bytes[i] + 256 * bytes[i + 1];
+    bytes.set((colours[level] ??= range ? rgba(`hsl(${240 - (240 * level) / 255} 90% 55%)`, 204) : rgba(colour(level), 128)), i);
+  }
+  pen.putImageData(pixels, 0, 0);
+}
+
+// A canvas gives any colour back as #rrggbb.
+function rgba(style, alpha) {
+  const { fillStyle } = Object.assign($("shapes").getContext("2d"), { fillStyle: style });
+  return [...[1, 3, 5].map((at) => parseInt(fillStyle.slice(at, at + 2), 16)), alpha];
+}
+
+function paint(detections, width, height) {
+  const [canvas, scale] = blankCanvas(width, height, ++asked);
   const pen = canvas.getContext("2d");
   const scaled = ([x, y]) => [x * scale, y * scale];
   Object.assign(pen, { lineWidth: canvas.width / 170, lineJoin: "round", lineCap: "round" });

@@ -27,12 +27,13 @@ export function setUpThresholds({ paths }) {
 // Without a head plan NMS is built in, and a request can only filter what it leaves.
 export function resetThresholds({ task, options, head, head_outputs: headOutputs }) {
   const classifies = task === "classify";
-  const built = classifies ? { conf: 0 } : options;
+  const shown = classifies ? OF_CLASSIFIERS : options.nms === "none" ? ["size"] : null;
+  const built = shown ? { conf: 0 } : options;
   const fixed = !headOutputs ? ["iou", "agnostic"] : head?.end_to_end ? ["iou"] : [];
   moved.clear();
   for (const control of controls()) {
     const { name } = control;
-    control.parentNode.hidden = classifies ? !OF_CLASSIFIERS.includes(name) : fixed.includes(name);
+    control.parentNode.hidden = shown ? !shown.includes(name) : fixed.includes(name);
     if (SLIDERS.includes(name)) {
       control.min = headOutputs ? 0 : Math.ceil(100 * (built[name] ?? 0) - 1e-9) / 100;
       control.value = control.previousSibling.value = built[name] ?? 0;

@@ -10,7 +10,8 @@ import { isVideo, playVideo, stopVideo } from "./video.js";
 
 let [engine, decodedFile, running] = [null, null, new AbortController()];
 
-const takesImages = ({ manifest }) => manifest.task === "classify" || manifest.options.nms !== "none";
+const takesImages = ({ manifest }) => Boolean(manifest.letterbox) && (!manifest.head || manifest.options.nms !== "none");
+const findsBoxes = ({ manifest }) => manifest.options.nms !== "none";
 
 export function tryEngine(chosen) {
   if (chosen.id !== engine?.id) resetThresholds(chosen.manifest);
@@ -25,7 +26,7 @@ async function run() {
   const { signal } = (running = new AbortController());
   const [file] = $("photo").files;
   const [query, video] = [thresholdQuery(), Boolean(file && isVideo(file))];
-  $("tracking").hidden = !video || engine.manifest.task === "classify";
+  $("tracking").hidden = !video || !findsBoxes(engine);
   if (!$("tracking").hidden && $("track").checked) query.set("track", true);
   const route = `${video ? "video" : "predict"}?${query}`;
   if (!takesImages(engine)) showCurl(`v2/models/${referenceOf(engine)}`);
@@ -59,7 +60,8 @@ async function showImage(path, upload) {
   showStage("image", result);
   showResult(result);
   fillList("result-notes", result.notes ?? []);
-  $("predict-status").textContent = `${result.classes ? "Classified" : `${result.detections.length} found`} ${whereItRan(device)}`;
+  const outcome = findsBoxes(engine) ? `${result.detections.length} found` : result.probabilities ? "Classified" : "Ran";
+  $("predict-status").textContent = `${outcome} ${whereItRan(device)}`;
 }
 
 $("photo").onchange = $("thresholds").onchange = $("thresholds").onsubmit = reporting("predict-error", run);

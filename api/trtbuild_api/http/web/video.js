@@ -24,7 +24,7 @@ export async function playVideo(path, upload) {
   const notes = [...new Set(results.flatMap(({ notes }) => notes ?? []))];
   fillList("result-notes", ending.error ? [...notes, `${ending.error} Later frames are shown without results.`] : notes);
 
-  const draw = (time) => showResult(resultAt(results, time, ending.done) ?? { ...results[0], detections: [], classes: [] });
+  const draw = (time) => showResult(resultAt(results, time, ending.done) ?? { width: results[0].width, height: results[0].height, detections: [] });
   const onFrame = (_, { mediaTime }) => {
     draw(mediaTime);
     callback = player.requestVideoFrameCallback(onFrame);

@@ -42,13 +42,14 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
         transforms=checkpoint.transforms,
         file=weights.name if isinstance(weights, Path) else "model.pt",
     )
-    size, names = _DEFAULT_SIZE if is_detector(yolo.graph) else yolo.transform.size or _CLASSIFIER_SIZE, None
+    crops = yolo.transform.scaling.get("fit") == "crop" or yolo.task == "classify"
+    size, names = yolo.transform.size or (_CLASSIFIER_SIZE if crops else _DEFAULT_SIZE), None
     with suppress(InputError):  # metadata is a convenience: the options can replace it
         size = parse_size(checkpoint.size)
     with suppress(InputError):
         names = parse_names(checkpoint.names)
     # Ultralytics records the size as typed, and trains at the next multiple of the stride.
-    step = padding_step(yolo.stride) if is_detector(yolo.graph) else yolo.stride
+    step = yolo.stride if crops or yolo.transform.size else padding_step(yolo.stride)
     size = (size[0] + -size[0] % step, size[1] + -size[1] % step)
     assumptions = (*[_SCALES_DROPPED] * had_scales, *[_GREY] * yolo.is_grey, *_assumptions(yolo, options))
     model = ImageModel(

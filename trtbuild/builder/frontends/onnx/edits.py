@@ -10,6 +10,7 @@ from trtbuild.runtime.onnx.writer import Writer
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 _PLANES = (1, 3, 4)
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _SUPPLIED = {"orig_target_sizes": "the width and height of its own input", "pixel_mask": "every pixel"}
 
 
@@ -57,20 +58,37 @@ def take_planar_floats(model: ir.Model) -> str | None:
     return f"The file's input is {form}. The engine's is float32 NCHW, as images are prepared."
 
 
-def add_output(model: ir.Model, head: OutputFormat, sigmoid: bool) -> str | None:
-    """The output that the head's task reads, beside the model's only one."""
+def add_output(model: ir.Model, head: OutputFormat, sigmoid: bool, channels_last: bool) -> str | None:
+    """The output that the head's task reads, beside the model's own."""
     graph, write = model.graph, Writer(model, "classes")
-    if len(graph.outputs) != 1 or graph.outputs[0].name == head.output:
+    own = {str(y.name): y for y in graph.outputs}
+    if head.output in own or not (name := head.chosen(list(own))):
         return None
-    made, how = head.finish(write, write.as_float(graph.outputs[0]), last_op(graph), sigmoid)
+    if head.is_map:
+        raw, last, name = _map_behind(write, own[name], channels_last)
+    else:
+        raw, last = write.as_float(own[name]), last_op(own[name])
+    made, how = head.finish(write, raw, last, sigmoid)
     if clash := ir.convenience.create_value_mapping(graph).get(head.output):
         clash.name = f"{head.output} of the file"
     made.name, made.type = head.output, _FLOAT
     graph.outputs.append(made)
-    return f"The engine has a further output, {head.output}: {how} of {graph.outputs[0].name}."
+    return f"The engine has a further output, {head.output}: {how} of {name}."
 
 
-def last_op(graph: ir.Graph) -> str:
-    """The type of the node that computes the first output's values."""
-    last = maker(graph.outputs[0], through=("Flatten", "Reshape", "Squeeze"))
+def _map_behind(write: Writer, y: ir.Value, channels_last: bool) -> tuple[ir.Value, str, str]:
+    """A map with its channels first, its last op, and its name. Labels cannot be scaled, so their scores are taken."""
+    node, name = maker(y, through=_RESHAPES), str(y.name)
+    if node and node.op_type in ("ArgMax", "Greater") and (scores := node.inputs[0]):
+        y, name = scores, f"the scores behind {name}"
+        if node.op_type == "Greater":
+            y = write("Sub", *node.inputs)
+    raw = write.as_float(y)
+    last = last_op(y, ("Resize", "Transpose", "Slice", "Gather"))
+    return write("Transpose", raw, perm=[0, 3, 1, 2]) if channels_last else raw, last, name
+
+
+def last_op(y: ir.Value, through: tuple[str, ...] = ()) -> str:
+    """The type of the node that computes an output's values."""
+    last = maker(y, through=(*_RESHAPES, *through))
     return last.op_type if last else ""

@@ -115,8 +115,12 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
     preprocess = _letterbox(image, sizes, description, source.options)
     reading = Reading(source, description, preprocess.at(sizes.min_size))
     if isinstance(head_format, OutputFormat):
-        notes = options.refuse(Needs.BOXES, f"only for detectors, and this model is a {head_format.name}.")
+        notes = options.refuse(Needs.BOXES, f"only for detectors, and this model's task is {task}.")
         classes, selection = reading.classes(head_format), {}
+        if head_format.is_map and (preprocess.fit in ("crop", "cover") or preprocess.zoom != (1, 1)):
+            raise InputError(
+                "Its images are cropped, so a map would not cover them. Use fit=stretch or fit=pad."
+            )
     else:
         assert isinstance(head_format, DetectorFormat)
         adapter, head = reading.detector(head_format)
@@ -131,7 +135,7 @@ def with_images(source: OnnxSource, description: Description, options: BuildOpti
             preprocess = _letterbox(
                 image, sizes, description, source.options, reading.colours(head_format, options)
             )
-    names = class_names(description.names or None, classes)
+    names = class_names(description.names or None, classes, task)
     decided = {"names": names, "family": description.family, **sizes._asdict(), **selection}
     changes: dict[str, Any] = {
         "task": task,
@@ -196,7 +200,8 @@ def _letterbox(
     given = {field: x for name, field in _PREPARATION.items() if (x := getattr(options, name)) is not None}
     if "channels" in given:
         given["channels"] = given["channels"].upper()
-    if given.get("fit", known.get("fit")) != known.get("fit"):
+    is_map = isinstance(description.format, OutputFormat) and description.format.is_map
+    if "fit" in given and (is_map or given["fit"] != known.get("fit")):
         given["zoom"] = (1, 1)
     if given.get("divide_by") == 1 and description.preparation is None:  # the usual mean is for 0 to 1
         given = {"mean": (0, 0, 0), "deviation": (1, 1, 1)} | given

@@ -16,7 +16,7 @@ from trtbuild.builder.passes.sizes import Size
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError
 from trtbuild.core.heads import HEAD_FORMATS
-from trtbuild.core.heads.format import DetectorFormat, OutputFormat
+from trtbuild.core.heads.format import DetectorFormat, HeadFormat, OutputFormat
 from trtbuild.core.tasks.classify import PROBABILITIES
 from trtbuild.runtime.onnx.files import load_model, read_file
 
@@ -46,7 +46,11 @@ def refuse_options(options: BuildOptions, family: bool = False) -> tuple[str, ..
 
 
 def from_onnx(
-    file: Path | bytes, options: BuildOptions, old_size: Size | None = None, one_logit: bool = False
+    file: Path | bytes,
+    options: BuildOptions,
+    old_size: Size | None = None,
+    one_logit: bool = False,
+    channels_last: bool = False,
 ) -> OnnxSource:
     """`old_size` is that of the bundle being rebuilt."""
     content, model = read_file(file) if isinstance(file, Path) else (file, load_model(file))
@@ -69,7 +73,7 @@ def from_onnx(
         notes += options.refuse(Needs.IMAGES, _NO_HEAD)
         return of_tensors(content, model, options, old_size, notes)
 
-    description, edits = _edit(model, description, options, one_logit)
+    description, edits = _edit(model, description, options, one_logit, channels_last)
     if edits:
         content, notes = ir.to_proto(model).SerializeToString(), notes + edits
     source = of_tensors(
@@ -84,6 +88,8 @@ def from_onnx(
     if edits and not is_detector and not one_logit and source.smallest_outputs().get(PROBABILITIES) == (1, 1):
         # The softmax of one logit is always 1. Only now are the shapes known.
         return from_onnx(file, options, old_size, one_logit=True)
+    if edits and not channels_last and _has_channels_last(source, description.format):
+        return from_onnx(file, options, old_size, channels_last=True)
     source = replace(source, requested=options.given())
     if options.nms == "none" and is_detector:
         return source
@@ -93,6 +99,20 @@ def from_onnx(
         if insists:
             raise
         return replace(source, notes=(*source.notes, _only_tensors(error)))
+
+
+def _has_channels_last(source: OnnxSource, head: HeadFormat) -> bool:
+    """Whether a map fits the head only with its last axis taken for the channels, as TensorFlow's do."""
+    if not (isinstance(head, OutputFormat) and head.is_map and len((image := source.inputs[0]).shape) == 4):
+        return False
+    size = image.min_shape[1:3] if image.dtype == "uint8" else image.min_shape[2:]
+    if len(shape := source.smallest_outputs().get(head.output, ())) != 4:
+        return False
+    first, last = (
+        head.count_classes({head.output: x}, "", (size[0], size[1]))
+        for x in (shape, (1, shape[3], *shape[1:3]))
+    )
+    return bool(last and not first)
 
 
 def _only_tensors(error: InputError) -> str:
@@ -108,9 +128,9 @@ def _description(model: ir.Model) -> Description | None:
 
 
 def _edit(
-    model: ir.Model, description: Description, options: BuildOptions, one_logit: bool
+    model: ir.Model, description: Description, options: BuildOptions, one_logit: bool, channels_last: bool
 ) -> tuple[Description, list[str]]:
-    """A file that builds as it is keeps its outputs, unless `head` is given."""
+    """A file that builds as it is keeps its outputs, unless `head` is given or it gives a map."""
     notes: list[str | None] = []
     head = description.format
     may_have_nms = isinstance(head, DetectorFormat) and head.may_have_nms and description.preparation
@@ -121,6 +141,6 @@ def _edit(
     is_asked = options.head in HEAD_FORMATS or METADATA_KEY in model.metadata_props
     if is_asked or options.nms != "none":
         notes += [*supply_inputs(model), take_planar_floats(model)]
-    if is_asked and isinstance(head, OutputFormat):
-        notes.append(add_output(model, head, description.sigmoid or one_logit))
+    if isinstance(head, OutputFormat) and (is_asked or head.is_map):
+        notes.append(add_output(model, head, description.sigmoid or one_logit, channels_last))
     return description, [note for note in notes if note]

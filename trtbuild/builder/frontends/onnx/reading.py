@@ -33,7 +33,11 @@ class Reading:
     """For the smallest input."""
 
     def classes(self, head: OutputFormat) -> int:
-        if (count := head.count_classes(self._shapes, last_op(self.source.model.graph))) is None:
+        if (
+            count := head.count_classes(
+                self._shapes, last_op(self.source.model.graph.outputs[0]), self.preprocess.size
+            )
+        ) is None:
             raise self._misfit()
         return count
 
@@ -74,7 +78,11 @@ class Reading:
 
     def _fits(self, head: HeadFormat) -> bool:
         if not isinstance(head, DetectorFormat):
-            return isinstance(head, OutputFormat) and bool(head.count_classes(self._shapes, "Softmax"))
+            added = getattr(self.description.format, "output", None)
+            own = {name: shape for name, shape in self._shapes.items() if name != added} or self._shapes
+            return isinstance(head, OutputFormat) and bool(
+                head.count_classes(own, "Softmax", self.preprocess.size)
+            )
         with suppress(InputError):
             outputs = self._outputs(head)
             if self._extra(head)[2] is not None and (adapter := head.recognise(outputs)):
