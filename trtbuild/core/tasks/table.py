@@ -6,12 +6,13 @@ its top a task's module imports only numpy, pydantic and, by relative imports, w
 
 from .classify import Classify
 from .detect import Detect
+from .embedding import Embedding
 from .obb import Obb
 from .pose import Pose
 from .segment import Segment
 from .task import Task, Tensors
 
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify())
+    task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify(), Embedding())
 }
 TASK_FIELDS = tuple(dict.fromkeys(field for task in TASKS.values() for field in task.fields))
