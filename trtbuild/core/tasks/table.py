@@ -10,9 +10,11 @@ from .embedding import Embedding
 from .obb import Obb
 from .pose import Pose
 from .segment import Segment
+from .semantic import Semantic
 from .task import Task, Tensors
 
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify(), Embedding())
+    task.name: task
+    for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify(), Embedding(), Semantic())
 }
 TASK_FIELDS = tuple(dict.fromkeys(field for task in TASKS.values() for field in task.fields))
