@@ -5,6 +5,7 @@ its top a task's module imports only numpy, pydantic and, by relative imports, w
 """
 
 from .classify import Classify
+from .depth import Depth
 from .detect import Detect
 from .embedding import Embedding
 from .obb import Obb
@@ -15,6 +16,6 @@ from .task import Task, Tensors
 
 TASKS: dict[str, Task] = {
     task.name: task
-    for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify(), Embedding(), Semantic())
+    for task in (Tensors(), Detect(), Segment(), Pose(), Obb(), Classify(), Embedding(), Semantic(), Depth())
 }
 TASK_FIELDS = tuple(dict.fromkeys(field for task in TASKS.values() for field in task.fields))
