@@ -105,7 +105,7 @@ class Identified:
         model, old, options = self._model, self.manifest, _with_names_read(options)
         by_library = self._format == "checkpoint" and _names_a_library_model(options.family)
         if not (self.needs_parser or by_library):
-            _refuse_onnx_options(options)
+            _refuse_onnx_options(options, may_embed=self._format == "checkpoint" or self.is_rebuild)
         if self._format == "graph JSON":
             from trtbuild.builder.frontends.graph_json.source import from_document
 
@@ -159,10 +159,10 @@ def _names_a_library_model(family: str | None) -> bool:
     return family is not None and not family.lower().startswith(("yolo", "rtdetr"))
 
 
-def _refuse_onnx_options(options: BuildOptions) -> None:
+def _refuse_onnx_options(options: BuildOptions, may_embed: bool) -> None:
     reason = "only for ONNX and PyTorch models. This model says for itself which head it has and how it takes images."
     options.refuse(Needs.PARSER, reason)
-    if options.head in HEAD_FORMATS:
+    if options.head in HEAD_FORMATS and not (may_embed and options.head == "embedding"):
         raise InputError(f"head={options.head}: {reason}")
 
 

@@ -53,6 +53,11 @@ class BaseResult(_TaskFields):
     """[n]: radians by which each box is turned about its centre, clockwise in the image."""
     probabilities: NDArray[np.float32] | None = None
     """[C], by label. `filter` leaves it whole."""
+    semantic_mask: NDArray[np.uint8 | np.uint16] | None = None
+    """[height, width]: each pixel's label."""
+    depth: NDArray[np.float32] | None = None
+    """[height, width], in the model's own unit."""
+    embedding: NDArray[np.float32] | None = None
     notes: tuple[str, ...] = ()
     """What was left out of the image, such as an animation's other frames."""
     frame: int | None = None

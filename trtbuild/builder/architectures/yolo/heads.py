@@ -1,6 +1,6 @@
 """The heads. Each turns feature maps into a task's outputs; to add one, list it in `HEADS`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from trtbuild.core.heads.yolo import Yolov5
 
 Outputs = dict[str, Value]
 _END_TO_END = "one2one_"
+_STRETCH: dict[str, Any] = {"fit": "stretch", "antialias": False}
+_LOG_DEPTHS = (-4, 5)
 _PROMPTED = ("WorldDetect", "YOLOEDetect", "YOLOESegment", "YOLOESegment26")
 
 
@@ -67,9 +69,35 @@ def classify(g: Assembly, levels: Sequence[Value], strides: Sequence[float], hea
     return {"probabilities": g.op("softmax", logits, axis=1)}
 
 
+def semantic(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: Module) -> Outputs:
+    """Score each class in each cell of the finest level."""
+    g.skip(head, "aux_head")  # serves only the training loss
+    return {"semantic_scores": apply(g, levels[0], head["classifier"])}
+
+
+def depth(g: Assembly, levels: Sequence[Value], strides: Sequence[float], head: Module) -> Outputs:
+    """Merge the levels from the coarsest down, into the logarithm of each cell's depth."""
+    *finer, x = _branch(g, levels, head["proj"])
+    for level in reversed(range(len(finer))):
+        x = g.op("resize", x, mode="linear", coordinates="align_corners", factors=(2, 2))
+        x = apply(g, g.residual(x, finer[level]), head["refine"][level])
+    x = g.binary("minimum", g.binary("maximum", apply(g, x, head["head"]), _LOG_DEPTHS[0]), _LOG_DEPTHS[1])
+    if "cal_a" in head.tensors:
+        x = g.add(g.mul(x, g.tensor(head, "cal_a", [1])), g.tensor(head, "cal_b", [1]))
+    return {"depth": g.op("exp", x)}
+
+
+def embedding(g: Assembly, x: Any, head: Module) -> Outputs:
+    """In place of the head: the mean of the layer before it, as Ultralytics' `embed` gives."""
+    g.skip(head)
+    return {"embedding": g.op("reduce_mean", g.reshape(x, 0, 0, -1), axis=2)}
+
+
 class TaskHead(NamedTuple):
     task: str
     wire: Callable[[Assembly, Sequence[Value], Sequence[float], Module], Outputs]
+    scaling: Mapping[str, Any] = {}
+    """Fields of `Preprocess`, where its tool does not just pad."""
 
 
 HEADS = {
@@ -78,13 +106,15 @@ HEADS = {
     **dict.fromkeys(("Pose", "Pose26"), TaskHead("pose", pose)),
     **dict.fromkeys(("OBB", "OBB26"), TaskHead("obb", oriented)),
     "Classify": TaskHead("classify", classify),
-    "RTDETRDecoder": TaskHead("detect", detr.decoder),
+    "RTDETRDecoder": TaskHead("detect", detr.decoder, _STRETCH),
+    "SemanticSegment": TaskHead("semantic", semantic, {"upsampling": "bilinear_twice"}),
+    "Depth": TaskHead("depth", depth, _STRETCH | {"upsampling": "corners_twice"}),
 }
 
 
 def own_defaults(head: Module) -> dict[str, Any]:
     """The options that the head's own tool predicts with, where they are not those of `BuildOptions`."""
-    if head.kind in ("Classify", "RTDETRDecoder"):
+    if head.kind in ("Classify", "RTDETRDecoder", "Depth"):
         return {}
     if "anchors" in head.tensors and "m" in head:
         return {"rect": True, **Yolov5.thresholds}

@@ -10,7 +10,7 @@ import numpy as np
 from trtbuild.builder.architectures.module import Module, Step
 from trtbuild.builder.architectures.yolo.assembly import Assembly
 from trtbuild.builder.architectures.yolo.blocks import BLOCKS
-from trtbuild.builder.architectures.yolo.heads import HEADS, choose_branches, own_defaults
+from trtbuild.builder.architectures.yolo.heads import HEADS, choose_branches, embedding, own_defaults
 from trtbuild.builder.architectures.yolo.joins import JOINS, Maps
 from trtbuild.builder.architectures.yolo.layers import apply
 from trtbuild.builder.architectures.yolo.prompts import hold_prompts
@@ -35,7 +35,7 @@ class Yolo:
     family: str | None
     """The family assumed for a bare state dict."""
     transform: Transform
-    """A classifier's own, or RT-DETR's. Its normalisation is in the graph."""
+    """A classifier's own, or what its head states. Its normalisation is in the graph."""
     is_grey: bool
     """It was trained on one channel, which the graph makes from three."""
     defaults: dict[str, Any]
@@ -71,13 +71,15 @@ def assemble(
             "Export it to ONNX, build that, and give infer your own tensors."
         )
     g, transform = Assembly(half=half, blocks=BLOCKS), follow(transforms if classifies else ())
-    if layers[-1].kind == "RTDETRDecoder":
-        transform.scaling = {"fit": "stretch", "antialias": False}
+    if own := HEADS.get(layers[-1].kind):
+        transform.scaling |= own.scaling
+    if classifies:
+        transform.scaling.setdefault("fit", "crop")
     name = family_name(root)
     try:
         g.problems += choose_branches(layers[-1], head)
         hold_prompts(g, root)
-        _wire(g, layers, _image(g, transform, channels))
+        _wire(g, layers, _image(g, transform, channels), embeds=head == "embedding")
         g.note_unused(root)
     except (GraphError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
         if isinstance(error, InputError) and not isinstance(error, GraphError):
@@ -94,7 +96,8 @@ def assemble(
     # A classifier joins no maps of different strides, so it takes any size, unless it cuts them into areas.
     any_size = classifies and not any(layer.kind == "A2C2f" for layer in layers)
     stride = 1 if any_size else largest_stride(g)
-    return Yolo(g, HEADS[layers[-1].kind].task, stride, family, transform, is_grey, own_defaults(layers[-1]))
+    task = "embedding" if head == "embedding" else HEADS[layers[-1].kind].task
+    return Yolo(g, task, stride, family, transform, is_grey, own_defaults(layers[-1]))
 
 
 def _channels(layers: list[Module]) -> int:
@@ -119,14 +122,16 @@ def _image(g: Assembly, transform: Transform, channels: int) -> Value:
     return image
 
 
-def _wire(g: Assembly, layers: list[Module], image: Value) -> None:
+def _wire(g: Assembly, layers: list[Module], image: Value, *, embeds: bool) -> None:
     outputs: list[Maps] = []
     for layer in layers:
         g.scope = layer.path
         sources = layer.attrs.get("f", -1)
         sources = sources if isinstance(sources, list | tuple) else [sources]
         inputs: list[Any] = [outputs[i] for i in sources] if outputs else [image]
-        if layer.kind in HEADS and layer is layers[-1]:
+        if layer.kind in HEADS and layer is layers[-1] and embeds:
+            g.outputs = embedding(g, outputs[-1], layer)
+        elif layer.kind in HEADS and layer is layers[-1]:
             strides = layer.attrs.get("stride")
             if not strides or min(strides) <= 0:
                 strides = [_NOMINAL_SIDE / x.shape[2] for x in inputs]

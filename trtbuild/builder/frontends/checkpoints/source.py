@@ -11,7 +11,6 @@ from trtbuild.builder.architectures.yolo.topologies import LINEAR_SPPF, has_line
 from trtbuild.builder.frontends.checkpoints.checkpoint import read_checkpoint
 from trtbuild.builder.frontends.resolve import ImageModel, resolve_images
 from trtbuild.builder.frontends.source import Source
-from trtbuild.builder.passes.detection import is_detector
 from trtbuild.core.bundle.notation import parse_names, parse_size
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError
@@ -42,7 +41,7 @@ def from_weights(weights: Path | Mapping[str, Any], options: BuildOptions) -> So
         transforms=checkpoint.transforms,
         file=weights.name if isinstance(weights, Path) else "model.pt",
     )
-    crops = yolo.transform.scaling.get("fit") == "crop" or yolo.task == "classify"
+    crops = yolo.transform.scaling.get("fit") == "crop"
     size, names = yolo.transform.size or (_CLASSIFIER_SIZE if crops else _DEFAULT_SIZE), None
     with suppress(InputError):  # metadata is a convenience: the options can replace it
         size = parse_size(checkpoint.size)
@@ -65,7 +64,7 @@ def _assumptions(yolo: Yolo, options: BuildOptions) -> Iterator[str]:
         "A bare state dict has no topology. Strides, shortcuts, activations and BatchNorm's epsilon are "
         f"those of {yolo.family}, {'as asked' if options.family else 'inferred from the keys'}."
     )
-    if not is_detector(yolo.graph):
+    if yolo.transform.scaling.get("fit") == "crop":
         yield (
             "It has no transforms either. Images are prepared as Ultralytics does by default: the centre of "
             "the image, with no mean or deviation. If training differed, use the full checkpoint."

@@ -20,6 +20,10 @@ from trtbuild.core.bundle.notation import parse_names, parse_size
 from trtbuild.core.errors import InputError
 
 _EXTRAS = {"detect": None, "segment": "mask_coefficients", "pose": "keypoints", "obb": "angles"}
+_MAPS: dict[str, dict[str, Any]] = {
+    "semantic": {"upsampling": "bilinear_twice"},
+    "depth": {"fit": "stretch", "antialias": False, "upsampling": "corners_twice"},
+}
 _LONGEST_ENTRY = 1 << 20
 _CONF = 0.25
 
@@ -35,6 +39,8 @@ def describe(model: ir.Model) -> Description | None:
         kind, fit = "classifier", "crop"
     elif "rtdetr" in made_as.lower().replace("-", ""):  # its task may be written as None
         kind, fit = "rtdetr", "stretch"
+    elif task in _MAPS:
+        kind = task
     elif task not in _EXTRAS:
         raise InputError(f"Its task is {task[:40]!r}, which trtbuild has no results for.")
     else:
@@ -43,13 +49,13 @@ def describe(model: ir.Model) -> Description | None:
     return Description.model_validate(
         {
             "kind": kind,
-            "preparation": {"fit": fit, "antialias": kind != "rtdetr"},
-            "names": parse_names(_entry(model, "names")),
+            "preparation": {"fit": fit, "antialias": kind != "rtdetr"} | _MAPS.get(kind, {}),
+            "names": None if kind == "depth" else parse_names(_entry(model, "names")),
             "size": size and parse_size(size),
             "stride": 1 if kind == "classifier" else _entry(model, "stride"),
             "extra": _EXTRAS.get(task),
             "points": _entry(model, "kpt_shape") or (),
-            "rect": kind == "yolo",
+            "rect": kind in ("yolo", "semantic"),
             "thresholds": {"conf": _CONF} if kind == "rtdetr" else {},
         }
     )

@@ -1,4 +1,4 @@
-"""transformers' classifiers and DETR-family detectors. The library gets a cleaned config and tensors, and no path."""
+"""transformers' models that take an image. The library gets a cleaned config and tensors, and no path."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import huggingface_hub.constants
 import torch
 import transformers
 from torch.nn import functional
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from trtbuild.builder.frontends.onnx.description import Description
 from trtbuild.builder.frontends.pytorch.files import Tensors
@@ -23,6 +23,19 @@ DETECTORS = {
     "conditional_detr": "rtdetr", "d_fine": "rtdetr", "dab-detr": "rtdetr", "deformable_detr": "rtdetr",
     "deimv2": "rtdetr", "lw_detr": "rtdetr", "rf_detr": "rtdetr", "rt_detr": "rtdetr", "rt_detr_v2": "rtdetr",
 }  # fmt: skip
+_BACKBONES: Mapping[str, Any] = {
+    **modeling_auto.MODEL_FOR_IMAGE_MAPPING_NAMES,
+    "clip": "CLIPModel",
+    "clip_vision_model": ("CLIPVisionModel", "CLIPVisionModelWithProjection"),
+    "siglip": "SiglipModel",
+}
+_KINDS: dict[str, tuple[Mapping[str, Any], str]] = {
+    "classifier": (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, "logits"),
+    "semantic": (modeling_auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES, "logits"),
+    "depth": (modeling_auto.MODEL_FOR_DEPTH_ESTIMATION_MAPPING_NAMES, "predicted_depth"),
+    "embedding": (_BACKBONES, "pooler_output"),
+}
+"""For each head format: its classes by model type, and the output to take."""
 _REFUSED = {
     "auto_map": "names code of its own, which is never run. If you trust it, load the model in Python and build that",
     "quantization_config": "is for quantised weights. Give the FP32, FP16 or BF16 model",
@@ -60,17 +73,30 @@ class _Outputs(torch.nn.Module):
             )
             if self.model.config.model_type in _MASKED:
                 inputs["pixel_mask"] = mask.long()
-        found = dict(self.model(**inputs, return_dict=True))
+        found = dict(getattr(self.model, "get_image_features", self.model)(**inputs, return_dict=True))
+        if self.outputs == ("pooler_output",):
+            return (_vector(self.model, found),)
         if self.canvas and "pred_boxes" in found and "pixel_mask" not in inputs:
             shares = torch.stack([mask[:, 0].mean(1), mask[:, :, 0].mean(1)] * 2, dim=1)
             found["pred_boxes"] = found["pred_boxes"] / shares[:, None]
         return tuple(found[name] for name in self.outputs)
 
 
-def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, tensors: Tensors) -> Loaded:
+def _vector(model: Any, found: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The projection or the pooled output. Without either, the class token or the mean of the last map."""
+    if (pooled := found.get("image_embeds", found.get("pooler_output"))) is not None:
+        return pooled.flatten(1)
+    if (last := found["last_hidden_state"]).ndim == 4:
+        return last.mean((2, 3))
+    return last[:, 0] if any("cls_token" in name for name, _ in model.named_parameters()) else last.mean(1)
+
+
+def from_config(
+    stored: Mapping[str, Any], processor: Mapping[str, Any] | None, tensors: Tensors, embeds: bool
+) -> Loaded:
     family = plain_name(stored.get("model_type"), "The model_type in config.json")
     settings = _cleaned(stored)
-    kind, architecture = DETECTORS.get(family, "classifier"), _architecture(family, stored)
+    kind, architecture = _architecture(family, stored, embeds)
     with _offline_and_quiet():
         config: Any = transformers.CONFIG_MAPPING[family].from_dict(settings)
         model, report = architecture.from_pretrained(
@@ -82,10 +108,12 @@ def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, 
             ignore_mismatched_sizes=True,  # so that they are listed below
             output_loading_info=True,
         )
-        name = type(model).__name__
+        name, missing = type(model).__name__, sorted(report["missing_keys"])
+        if kind == "embedding" and missing and all(key.startswith("pooler.") for key in missing):
+            model.pooler, missing = None, []  # it was never trained
         refuse_misfit(
             name,
-            [f"{key} is missing" for key in sorted(report["missing_keys"])]
+            [f"{key} is missing" for key in missing]
             + [f"{key} is {list(a)}, not {list(b)}" for key, a, b in sorted(report["mismatched_keys"])],
         )
         described, own = read_processor(family, processor)
@@ -93,27 +121,44 @@ def from_config(stored: Mapping[str, Any], processor: Mapping[str, Any] | None, 
         described["assumptions"] += (
             f"{name} has no use for {len(unused)} of the tensors, such as {unused[0][:120]}.",
         )
-    outputs = ("logits", "pred_boxes") if family in DETECTORS else ("logits",)
+    outputs = ("logits", "pred_boxes") if family in DETECTORS else (_KINDS[kind][1],)
+    names = tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels))
+    if kind == "depth":
+        described["preparation"]["upsampling"] = "bicubic"
     description = Description(
         kind=kind,
-        names=tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels)),
+        names=names if "logits" in outputs else None,
         sigmoid=config.problem_type == "multi_label_classification" or config.num_labels == 1,
         **described,
     )
     return Loaded(_Outputs(model, outputs, description.canvas), outputs, description, own)
 
 
-def _architecture(family: str, stored: Mapping[str, Any]) -> Any:
+def _architecture(family: str, stored: Mapping[str, Any], embeds: bool) -> tuple[str, Any]:
+    """Its head format and its class. `embeds` takes the backbone of a model that has a head."""
     saved_as = str(next(iter(stored.get("architectures") or ()), ""))
     if family in DETECTORS and family in transformers.CONFIG_MAPPING and "Segmentation" not in saved_as:
-        return transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING[transformers.CONFIG_MAPPING[family]]
-    known = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(family, ())
-    choices = [known] if isinstance(known, str) else list(known)
-    if choices and (not saved_as or "ForImageClassification" in saved_as):
-        return getattr(transformers, saved_as if saved_as in choices else choices[0])
+        return DETECTORS[family], transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING[
+            transformers.CONFIG_MAPPING[family]
+        ]
+    found = {}
+    for kind, (table, _) in _KINDS.items():
+        known = table.get(family, ())
+        choices = [known] if isinstance(known, str) else list(known)
+        if saved_as in choices or (
+            choices and (not saved_as or (kind == "classifier" and "ForImageClassification" in saved_as))
+        ):
+            found[kind] = saved_as if saved_as in choices else choices[0]
+    if embeds and "embedding" not in found and family in _BACKBONES:
+        found["embedding"] = (
+            _BACKBONES[family] if isinstance(_BACKBONES[family], str) else _BACKBONES[family][0]
+        )
+    if kind := "embedding" if embeds and "embedding" in found else next(iter(found), ""):
+        return kind, getattr(transformers, found[kind])
     raise InputError(
         f"This is {saved_as[:80] or 'a model'} of type {family}. From a folder, trtbuild builds the image "
-        f"classifiers of transformers {transformers.__version__}, and its {', '.join(DETECTORS)} detectors. "
+        f"classifiers, backbones, semantic and depth models of transformers {transformers.__version__}, and its "
+        f"{', '.join(DETECTORS)} detectors. {'For its backbone, set head=embedding. ' * (family in _BACKBONES)}"
         'Load any other in Python: trtbuild.build(module, shapes="pixel_values:1x3x224x224").'
     )
 

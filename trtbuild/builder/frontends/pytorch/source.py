@@ -25,6 +25,7 @@ from trtbuild.builder.passes.sizes import Size, size_range
 from trtbuild.core.bundle.notation import Side
 from trtbuild.core.bundle.options import BuildOptions, Needs
 from trtbuild.core.errors import InputError, VerificationError
+from trtbuild.core.heads import HEAD_FORMATS
 from trtbuild.core.install import require_extra
 
 _LIBRARIES = ("torchvision", "timm")
@@ -56,9 +57,9 @@ def from_folder(path: Path, options: BuildOptions) -> Source:
             require_extra("models", "A Hugging Face model", "transformers", "timm", "torchvision")
             from trtbuild.builder.frontends.pytorch import hugging_face
 
-            loaded = hugging_face.from_config(config, processor, tensors)
+            loaded = hugging_face.from_config(config, processor, tensors, options.head == "embedding")
         elif "architecture" in config:
-            loaded = _library("timm").from_config(config, tensors, options.size)
+            loaded = _library("timm").from_config(config, tensors, options.size, options.head == "embedding")
         else:
             raise InputError(
                 f"{CONFIG} has no model_type, as transformers writes, or architecture, as timm does."
@@ -77,7 +78,7 @@ def from_state_dict(weights: Path | Mapping[str, Any], options: BuildOptions) ->
             continue
         try:
             with blamed_on_input(f"{library} cannot make {name}"):
-                loaded = loader.from_name(name, tensors, options.size)
+                loaded = loader.from_name(name, tensors, options.size, options.head == "embedding")
         except InputError as error:
             misfits.append(str(error))
             continue
@@ -100,6 +101,10 @@ def _unknown(name: str, libraries: Any) -> str:
 
 def _from_loaded(loaded: Loaded, options: BuildOptions) -> Source:
     options.refuse(Needs.TENSORS, "this model takes images, so use size and max_batch.")
+    if options.head in HEAD_FORMATS and HEAD_FORMATS[options.head].task != (
+        task := loaded.description.format.task
+    ):
+        raise InputError(f"head={options.head}: this model's task is {task}. Leave it out.")
     description = _compared(loaded, options)
     shape = _image_shape(sized(description, options), description.size)
     model = export_module(loaded.module.eval(), {"images": shape}, loaded.outputs)

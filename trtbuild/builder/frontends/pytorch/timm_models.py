@@ -1,8 +1,8 @@
-"""timm's classifiers, from a folder's config or from an architecture's name."""
+"""timm's classifiers and backbones, from a folder's config or from an architecture's name."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import timm
 from timm.data import create_transform, resolve_data_config
@@ -30,7 +30,7 @@ def has_model(name: str) -> bool:
     return bool(timm.is_model(name))
 
 
-def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None) -> Loaded:
+def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None, embeds: bool) -> Loaded:
     name = plain_name(config.get("architecture"), "The architecture in config.json")
     arguments = plain_arguments(config.get("model_args"), "model_args in config.json")
     settings = config.get("pretrained_cfg") or config  # early configs are flat
@@ -38,7 +38,7 @@ def from_config(config: Mapping[str, Any], tensors: Tensors, size: Size | None) 
     if id2label := config.get("id2label"):  # saved by transformers' wrapper
         names = [id2label[str(index)] for index in range(len(id2label))]
     unwrapped = {key.removeprefix("timm_model."): x for key, x in tensors.items()}
-    loaded = from_name(name, unwrapped, size, arguments, settings, names)
+    loaded = from_name(name, unwrapped, size, embeds, arguments, settings, names)
     if config.get("problem_type") == "multi_label_classification":
         return loaded._replace(description=loaded.description.model_copy(update={"sigmoid": True}))
     return loaded
@@ -48,6 +48,7 @@ def from_name(
     name: str,
     tensors: Tensors,
     size: Size | None,
+    embeds: bool,
     arguments: Mapping[str, Any] = {},
     own: Mapping[str, Any] = {},
     names: Any = None,
@@ -60,40 +61,41 @@ def from_name(
     usual: Any = timm.get_pretrained_cfg(name)
     settings = {**(usual.to_dict() if usual else {}), **own}
     trained_size = tuple(settings.get("input_size", (3, 224, 224))[1:])
-    if (classes := _classes(settings.get("classifier"), tensors)) is None:
-        raise InputError(
-            f"The weights have no {settings.get('classifier')!r:.80} layer, so they are not those of timm's "
-            f"{name} as a classifier. To build a backbone, give the module in Python."
-        )
+    classes = _classes(settings.get("classifier"), tensors) or 0
     built = size or trained_size
     if settings.get("fixed_input_size") and not (usual and built == usual.input_size[1:]):
         arguments = {"img_size": built, **arguments}
     arguments = {**arguments, "num_classes": classes, "pretrained": False, "exportable": True}
     module = timm.create_model(name, **arguments)
     load_weights(module, tensors, f"timm's {name}")
+    if embeds and classes:
+        cast(Any, module).reset_classifier(classes := 0)
     assumptions = []
     if not own:
         assumptions.append(
             f"A state dict does not say how it takes images. They are prepared as for timm's {name}."
             f"{settings.get('tag', '')}. If training differed, set fit, mean and std."
         )
-    elif not names and (subset := infer_imagenet_subset({"num_classes": classes})):
+    elif classes and not names and (subset := infer_imagenet_subset({"num_classes": classes})):
         info = ImageNetInfo(subset)
         names = [info.index_to_description(index) for index in range(classes)]
         assumptions.append(
             f"The config has no class names. As timm does, {classes} are taken for ImageNet's."
         )
     description = Description(
-        kind="classifier",
+        kind="classifier" if classes else "embedding",
         preparation=_preparation(settings, built),
-        names=names,
+        names=names if classes else None,
         size=trained_size,
         assumptions=tuple(assumptions),
     )
     shaped = {"input_size": (3, *built), "crop_pct": settings.get("crop_pct") or _CROP_SHARE}
     steps = create_transform(**resolve_data_config(shaped, pretrained_cfg=settings))
     return Loaded(
-        module, ("logits",), description, Processor("timm's transform", (built[0], built[1]), steps)
+        module,
+        ("logits" if classes else "embedding",),
+        description,
+        Processor("timm's transform", (built[0], built[1]), steps),
     )
 
 

@@ -9,6 +9,7 @@ from trtbuild.builder.frontends.pytorch.comparison import Processor
 from trtbuild.builder.frontends.pytorch.files import Tensors
 from trtbuild.builder.frontends.pytorch.loading import Loaded, load_weights, unwrapped
 from trtbuild.builder.passes.sizes import Size
+from trtbuild.core.errors import InputError
 
 # Their published weights, and so whatever was fine-tuned from them, normalise the input again inside the model.
 _RENORMALISING = ("googlenet", "inception_v3")
@@ -22,7 +23,11 @@ def has_model(name: str) -> bool:
     return name in model_names()
 
 
-def from_name(name: str, tensors: Tensors, size: Size | None) -> Loaded:
+def from_name(name: str, tensors: Tensors, size: Size | None, embeds: bool) -> Loaded:
+    if embeds:
+        raise InputError(
+            "head=embedding: give torchvision's module in Python, with its last layer an Identity."
+        )
     arguments: dict[str, Any] = {}
     if name in _RENORMALISING:
         has_auxiliary = any("aux" in key.lower() for key in tensors)
