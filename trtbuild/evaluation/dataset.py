@@ -23,7 +23,7 @@ class ModelInfo:
 
     @property
     def detector(self) -> Detect | None:
-        """The task, unless it is scored as a classifier."""
+        """The task, if it is scored by mAP."""
         return task if isinstance(task := TASKS[self.task], Detect) else None
 
     @property
@@ -54,6 +54,8 @@ class Example:
     """Otherwise coordinates are shares of the image's width and height."""
     size: tuple[int, int] | None = None
     """The height and width that the labels were made for, where they say."""
+    mask: Path | None = None
+    """A PNG with a class for each pixel."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Dataset:
     """Label files that have no image, each in its image's place."""
     strict: bool = False
     """The labels of an image that cannot be scored count as missed."""
+    pixel_labels: NDArray[Any] | None = None
+    """The model's label for each value in the masks. It is negative for one to ignore."""
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:

@@ -9,10 +9,12 @@ from pathlib import Path
 from trtbuild.core.bundle.text import YAML_SUFFIXES
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.listing import has_image_suffix, image_files, is_hidden
+from trtbuild.core.tasks import TASKS
 from trtbuild.evaluation.classes import match_classes
 from trtbuild.evaluation.coco_json import read_coco
 from trtbuild.evaluation.dataset import Annotation, Dataset, Example, ModelInfo, some
 from trtbuild.evaluation.dataset_yaml import DatasetYaml
+from trtbuild.evaluation.semantic import read_masks
 from trtbuild.evaluation.splits import choose_split, dataset_root, subfolders, usual_split
 from trtbuild.evaluation.yolo import check_one_split, read_yolo
 
@@ -33,6 +35,8 @@ def read_dataset(
         raise InputError("--images is for COCO JSON. Other datasets say where their images are.")
     if split and kind in (".json", ".txt"):
         raise InputError(f"{path} is one split already. Leave out --split.")
+    if TASKS[model_info.task].metric == "semantic":
+        return _masks(path, model_info, split, strict)
     if not model_info.detector:
         dataset = _class_folders(path, model_info, split)
     elif kind == ".json":
@@ -89,7 +93,7 @@ def _folder(folder: Path, model_info: ModelInfo, split: str | None) -> Dataset:
     description = DatasetYaml.only(DatasetYaml.all_in(folder))
     if description and (description.has_splits or split in description.settings):
         return _described(description, model_info, split)
-    images = next((x for x in subfolders(folder) if x.name.lower() == "images"), folder)
+    images = _images_in(folder)
     chosen = choose_split(images, split)
     if (roboflow := chosen / "_annotations.coco.json").is_file():
         return read_coco(roboflow, model_info, chosen)
@@ -97,6 +101,23 @@ def _folder(folder: Path, model_info: ModelInfo, split: str | None) -> Dataset:
         check_one_split(chosen)
     chosen = _absolute(chosen)
     return read_yolo([chosen], model_info, description or _yaml_around(chosen, chosen.name), [])
+
+
+def _masks(path: Path, model_info: ModelInfo, split: str | None, strict: bool) -> Dataset:
+    notes: list[str] = []
+    if not path.is_dir() and path.suffix.lower() not in YAML_SUFFIXES:
+        raise InputError(
+            f"A semantic model is scored on PNG masks. Give their dataset's YAML or folder, not {path}."
+        )
+    description = DatasetYaml.only(DatasetYaml.all_in(path)) if path.is_dir() else DatasetYaml.read(path)
+    if description and (description.has_splits or split in description.settings or not path.is_dir()):
+        return read_masks(description.sources(split, notes), model_info, description, notes, strict)
+    chosen = _absolute(_images_in(choose_split(_images_in(path), split)))
+    return read_masks([chosen], model_info, description or _yaml_around(chosen, chosen.name), notes, strict)
+
+
+def _images_in(folder: Path) -> Path:
+    return next((x for x in subfolders(folder) if x.name.lower() == "images"), folder)
 
 
 def _yaml_around(folder: Path, name: str) -> DatasetYaml | None:

@@ -11,6 +11,7 @@ Metrics = Mapping[str, Mapping[str, Any]]
 """As `Report.metrics` gives them."""
 MAX_CLASS_DROP = 0.05
 _ROUNDING = 1e-9
+_MAIN_FIGURES = {"map50_95": "mAP50-95", "top1": "Top-1", "miou": "mIoU"}
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,16 @@ class Verdict:
     metric: str
     """The task's own, such as `mask`."""
     figure: str
-    """`map50_95`, or a classifier's `top1`."""
+    """`map50_95`, `top1` or `miou`."""
     score: float
     baseline: float | None = None
     classes: list[Change] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """None if it passed."""
+
+
+def main_figure(figures: Mapping[str, Any]) -> str:
+    return next(name for name in _MAIN_FIGURES if name in figures)
 
 
 def judge(
@@ -44,7 +49,8 @@ def judge(
     """Score both sides with `strict`, or a model that has lost a hard class will seem the better one."""
     *_, kind = metrics
     own = metrics[kind]
-    figure, called = ("top1", "Top-1") if "top1" in own else ("map50_95", "mAP50-95")
+    figure = main_figure(own)
+    called = _MAIN_FIGURES[figure]
     verdict = Verdict(kind, figure, own[figure])
     if minimum is not None and not verdict.score >= minimum:
         verdict.failures.append(f"{called} is {verdict.score:.4f}, under the minimum of {minimum:g}.")

@@ -44,10 +44,12 @@ def evaluate(
     bundle = Bundle.open(path)
     model_info, options = _model_info(bundle.manifest, path), bundle.manifest.options
     if plots and not model_info.detector:
-        raise InputError("--plot draws detections' precision, and this is a classifier. Leave it out.")
+        raise InputError(
+            f"--plot draws detections' precision, and this is for {model_info.task}. Leave it out."
+        )
     given = {name: value for name, value in (thresholds or {}).items() if value is not None}
     if given and not model_info.detector:
-        raise InputError(f"{', '.join(given)}: only for detectors, and this is a classifier.")
+        raise InputError(f"{', '.join(given)}: only for detectors, and this is for {model_info.task}.")
     if bundle.manifest.head_outputs:
         given.setdefault("conf", _lowest_conf(bundle.manifest))
     if Request.of(bundle.manifest, None, tile, overlap, **given).tiling:  # before the labels are read
@@ -85,7 +87,7 @@ def _lowest_conf(manifest: Manifest) -> float:
 
 def _model_info(manifest: Manifest, bundle: Path) -> ModelInfo:
     task = task_for(manifest)
-    if not (task.has_boxes or task.ranks_classes):
+    if not task.metric:
         takes = f"is for {manifest.task}" if manifest.letterbox else "takes tensors, not images"
         raise InputError(f"This engine {takes}, so it has no accuracy to measure.")
     if not task.gives_results(manifest):

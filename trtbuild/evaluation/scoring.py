@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from trtbuild.core.tasks.detect import Detect
 from trtbuild.core.tasks.results import Result
 from trtbuild.evaluation.dataset import Dataset, Example, ModelInfo, some
 from trtbuild.evaluation.objects import NOTHING, missed_objects, true_objects
+from trtbuild.evaluation.semantic import count_pixels
 
 Predict = Callable[[list[HostImage]], Sequence[Result]]
 
@@ -29,6 +31,8 @@ class Report:
     """By what was compared: `box`, and then `mask`, `keypoint` or `rotated_box`."""
     ranks: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
     """For a classifier, by true label: the place that it got in each of its images, from 1 to infinity."""
+    pixels: list[Any] = field(default_factory=list)
+    """For a semantic model: each image's `count_pixels`."""
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Why each image that could not be scored was not."""
@@ -39,6 +43,8 @@ class Report:
             overall = _accuracy([rank for ranks in self.ranks.values() for rank in ranks])
             classes = [self._named(label) | _accuracy(ranks) for label, ranks in sorted(self.ranks.items())]
             return {"accuracy": overall | {"classes": classes}}
+        if self.pixels:
+            return {"semantic": self._intersections(*np.sum(self.pixels, axis=0))}
         return {kind: self._precision(scores) for kind, scores in self.scores.items()}
 
     def _precision(self, scores: Scores) -> dict[str, Any]:
@@ -48,6 +54,17 @@ class Report:
         ]
         overall = {"objects": scores.objects, "map50_95": scores.map50_95, "map50": scores.map50}
         return overall | {"classes": classes}
+
+    def _intersections(self, true: Any, given: Any, right: Any) -> dict[str, Any]:
+        """Over the classes that are in a mask or in an answer."""
+        if not true.any():
+            raise InputError("Every pixel of the masks is one to ignore.")
+        union = true + given - right
+        classes = [
+            self._named(label) | {"pixels": int(true[label]), "miou": float(right[label] / union[label])}
+            for label in np.flatnonzero(union).tolist()
+        ]
+        return {"pixels": int(true.sum()), "miou": fmean(x["miou"] for x in classes), "classes": classes}
 
     def _named(self, label: int) -> dict[str, Any]:
         return {"label": label, "name": self.names[label]}
@@ -72,7 +89,13 @@ def score(
     truth, found, unscored = [], [], set(map(id, dataset.examples))
     noted: dict[str, list[str]] = defaultdict(list)
     for example, result in _results(predict, track(dataset.examples), batch, report):
-        if task is None:
+        if example.mask:
+            try:
+                report.pixels.append(count_pixels(example, result.semantic_mask, dataset))
+            except InputError as error:
+                report.skipped.append(str(error))
+                continue
+        elif task is None:
             label = example.annotations[0].label
             ranking = np.argsort(-np.asarray(result.probabilities), stable=True).tolist()
             report.ranks[label].append(ranking.index(label) + 1 if label < len(ranking) else math.inf)
@@ -94,7 +117,9 @@ def score(
     report.notes += [f"In {some(names, 3)}: {note}" for note, names in noted.items()]
     missed = [*dataset.orphans, *(x for x in dataset.examples if id(x) in unscored)] if dataset.strict else []
     for example in missed:
-        if task is None:
+        if example.mask:
+            report.pixels.append(count_pixels(example, None, dataset))
+        elif task is None:
             report.ranks[example.annotations[0].label].append(math.inf)
         else:
             truth.append(missed_objects(example, overlap))

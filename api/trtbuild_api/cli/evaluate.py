@@ -16,7 +16,7 @@ from trtbuild_api.cli import flags
 from trtbuild_api.cli.progress import with_progress
 from trtbuild_api.output import describe_device, one_line, say, tell
 
-_HEADINGS = {"map50_95": "mAP50-95", "map50": "mAP50", "top1": "top-1", "top5": "top-5"}
+_HEADINGS = {"map50_95": "mAP50-95", "map50": "mAP50", "top1": "top-1", "top5": "top-5", "miou": "mIoU"}
 _gate = functools.partial(typer.Option, rich_help_panel="Pass or fail")
 _NOT_PASSED = 3  # 1 is an error, and 2 a mistyped command
 
@@ -50,7 +50,7 @@ def evaluate(
     tile: flags.Tile = None,
     overlap: flags.Overlap = None,
     min_map: Annotated[
-        float | None, _gate(min=0, max=1, help="Fail under this mAP50-95, or a classifier's top-1.")
+        float | None, _gate(min=0, max=1, help="Fail under this mAP50-95, top-1 or mIoU.")
     ] = None,
     against: Annotated[
         Path | None, _gate(metavar="BUNDLE", help="Fail if it is worse than this one. Sets --strict.")
@@ -65,7 +65,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled images.
 
-    It gives mAP, or top-1 and top-5 for a classifier.
+    It gives mAP, top-1 and top-5 for a classifier, or mIoU from PNG masks.
     """
     from trtbuild.evaluation import run
 
@@ -176,4 +176,4 @@ def _print_rows(rows: list[list[str]]) -> None:
     width = max(cell_len(row[0]) for row in rows)
     say("")
     for first, *rest in rows:
-        say(set_cell_size(first, width) + "".join(f"{cell:>10}" for cell in rest))
+        say(set_cell_size(first, width) + "".join(f" {cell:>9}" for cell in rest))

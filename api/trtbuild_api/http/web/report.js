@@ -2,7 +2,7 @@
 
 import { $, counted, element, fillList } from "./dom.js";
 
-const METRICS = { map50_95: "mAP50-95", map50: "mAP50", top1: "top-1", top5: "top-5" };
+const METRICS = { map50_95: "mAP50-95", map50: "mAP50", top1: "top-1", top5: "top-5", miou: "mIoU" };
 
 const rounded = (figure) => String(Number(figure.toPrecision(2)));
 const figure = (headline, detail) => element("p", {}, element("strong", {}, headline), element("small", {}, detail));

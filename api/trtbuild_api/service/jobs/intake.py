@@ -103,7 +103,7 @@ class Intake:
         self, engines: Sequence[Engine], dataset: Upload, options: EvaluationOptions
     ) -> Evaluation:
         """Of one of `engines`, which are a name's."""
-        if not ((task := task_for(engines[0].manifest)).has_boxes or task.ranks_classes):
+        if not task_for(engines[0].manifest).metric:
             raise InputError(
                 "This engine gives neither detections nor classes, so it has no accuracy to measure."
             )

@@ -11,6 +11,7 @@ import trtbuild
 from trtbuild import InputError
 from trtbuild.core.bundle.files import read_manifest
 from trtbuild.core.tasks import task_for
+from trtbuild.evaluation.gate import main_figure
 from trtbuild.evaluation.run import evaluate
 from trtbuild_api.output import describe_device, one_line
 from trtbuild_api.service.jobs.dataset import find_data, reading_only, unpack, within
@@ -77,7 +78,7 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
     for remark in notes + skipped:
         logging.getLogger("trtbuild.evaluation").warning("%s", remark)
     *_, (kind, figures) = (metrics := report.metrics()).items()  # the task's own comes after `box`
-    figure = "top1" if "top1" in figures else "map50_95"
+    figure = main_figure(figures)
     return Score(
         metric=f"{kind}.{figure}",
         value=figures[figure],

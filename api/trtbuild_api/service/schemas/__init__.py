@@ -78,7 +78,7 @@ class EvaluationOptions(BaseModel):
 
 
 class Figures(Record):
-    """A detector has the first three, and a classifier the last three."""
+    """A detector has the first three, a classifier the next three, and a semantic model the last two."""
 
     objects: int | None = None
     map50_95: float | None = None
@@ -86,6 +86,8 @@ class Figures(Record):
     images: int | None = None
     top1: float | None = None
     top5: float | None = None
+    pixels: int | None = None
+    miou: float | None = None
 
 
 class ClassFigures(Figures):
@@ -101,7 +103,7 @@ class Score(Record):
     metric: str = Field(description="What `value` is, as in `box.map50_95` or `accuracy.top1`.")
     value: float = Field(description="The task's main figure. Higher is better.")
     metrics: dict[str, Metric] = Field(
-        description="By `box`, `mask`, `keypoint`, `rotated_box` or `accuracy`."
+        description="By `box`, `mask`, `keypoint`, `rotated_box`, `accuracy` or `semantic`."
     )
     images: int
     device: str = Field(description="`cuda:N` is the TensorRT engine, and `cpu` the reference executor.")
