@@ -40,6 +40,8 @@ class Preprocess(BaseModel):
     """An odd margin is halved by rounding down, as transformers does, and not to even, as torchvision does."""
     edges: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     """For `proportional`: the shorter side, the most for the longer, and what both are rounded down to."""
+    least_scaling: bool = False
+    """As DPT does: whichever side is scaled less becomes the first of `edges`, and both are rounded to the nearest."""
     min_size: tuple[int, int] = (1, 1)
     """The smallest input, where each image has one of its own."""
     upsampling: Literal["bilinear", "bicubic", "bilinear_twice", "corners_twice"] = "bilinear"

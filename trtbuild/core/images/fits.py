@@ -39,6 +39,9 @@ def proportional(height: int, width: int, preprocess: "Preprocess") -> Rectangle
         exact = longest * short / long if long / short * shortest > longest else shortest
         sides = round(exact), long if round(exact) == short else int(exact * long / short)
         own = [side - side % step for side in (sides if height <= width else sides[::-1])]
+        if preprocess.least_scaling:
+            scale = min(shortest / height, shortest / width, key=lambda x: abs(1 - x))
+            own = [round(scale * side / step) * step for side in (height, width)]
         if own[0] <= preprocess.size[0] and own[1] <= preprocess.size[1]:
             rows, columns = own
     return whole, Window(0, 0, max(columns, preprocess.min_size[1]), max(rows, preprocess.min_size[0]))

@@ -28,6 +28,7 @@ def sized(description: Description, options: BuildOptions, graph: ir.Graph | Non
     changes: dict[str, Any] = {"size": size} if is_open and not is_given else {}
     if fit == "proportional" and may_vary and size and (options.fit or not is_given):
         thinnest = 2 if description.canvas else _LEAST_SIDE  # a network needs some cells, unless it pads
+        thinnest += -thinnest % edges[2] if edges and not description.canvas else 0  # whole patches
         changes = {
             "min_size": options.min_size or tuple(min(thinnest, side) for side in size),
             "size": size,

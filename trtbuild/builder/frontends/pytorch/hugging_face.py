@@ -1,8 +1,9 @@
 """transformers' models that take an image. The library gets a cleaned config and tensors, and no path."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import huggingface_hub.constants
 import torch
@@ -73,13 +74,21 @@ class _Outputs(torch.nn.Module):
             )
             if self.model.config.model_type in _MASKED:
                 inputs["pixel_mask"] = mask.long()
-        found = dict(getattr(self.model, "get_image_features", self.model)(**inputs, return_dict=True))
+        with _open_sizes(self.model):
+            found = dict(getattr(self.model, "get_image_features", self.model)(**inputs, return_dict=True))
         if self.outputs == ("pooler_output",):
             return (_vector(self.model, found),)
         if self.canvas and "pred_boxes" in found and "pixel_mask" not in inputs:
             shares = torch.stack([mask[:, 0].mean(1), mask[:, :, 0].mean(1)] * 2, dim=1)
             found["pred_boxes"] = found["pred_boxes"] / shares[:, None]
         return tuple(found[name] for name in self.outputs)
+
+
+def _open_sizes(model: Any) -> AbstractContextManager[object]:
+    """Depth Anything calls `int` on its output's size, which would fix that in the export."""
+    if model.config.model_type != "depth_anything":
+        return nullcontext()
+    return mock.patch(f"{type(model).__module__}.int", torch.sym_int)
 
 
 def _vector(model: Any, found: Mapping[str, torch.Tensor]) -> torch.Tensor:

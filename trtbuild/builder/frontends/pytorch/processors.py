@@ -19,6 +19,7 @@ _CONVNEXT_STRETCHES_FROM = 384
 _THRESHOLDS = {"threshold": "conf", "top_k": "max_det"}
 _YOLOS_STEP = 16
 _LONGEST = 4  # times the shorter side, for a processor that sets no limit
+_LONGEST_OF_DPT = 2  # attention's memory grows with the fourth power of this
 
 
 def read_processor(family: str, stored: Mapping[str, Any] | None) -> tuple[dict[str, Any], Processor]:
@@ -86,6 +87,9 @@ def _geometry(processor: Any) -> tuple[dict[str, Any], Size]:
         return fields | {"fit": "crop" if short else "stretch", "zoom": zoom}, crop
     if share and short and short < _CONVNEXT_STRETCHES_FROM:
         return fields | {"fit": "crop", "zoom": [int(short / share) / short] * 2}, whole
+    if getattr(processor, "keep_aspect_ratio", False) and whole[0] == whole[1]:
+        edges = whole[0], _LONGEST_OF_DPT * whole[0], processor.ensure_multiple_of
+        return fields | {"fit": "proportional", "edges": edges, "least_scaling": True}, whole
     if share or size.get("height"):
         return fields | {"fit": "stretch"}, whole
     fields["fit"], long = "proportional", size.get("longest_edge")
