@@ -110,6 +110,8 @@ def expected_outputs(model, batch):
     head = model.model[-1]
     if model.task == "classify":
         return {"probabilities": model(batch)[0].numpy()}
+    if model.task in ("semantic", "depth"):
+        return {"depth" if model.task == "depth" else "semantic_scores": model(batch).numpy()}
     if hasattr(head, "decoder"):
         boxes, logits, *_ = model(batch)[1]
         boxes = boxes[0] * torch.tensor(batch.shape[:1:-1]).repeat(2)
@@ -136,7 +138,9 @@ def _corners(boxes):
 
 
 def read(weights, task="detect", **options):
-    usual = {"size": SIZE, "precision": "fp32"} | ({} if task == "classify" else {"nms": "none"})
+    usual = {"size": SIZE, "precision": "fp32"} | (
+        {} if task in ("classify", "semantic", "depth") else {"nms": "none"}
+    )
     return read_model(weights, BuildOptions.parse(usual | options))
 
 
@@ -166,7 +170,9 @@ def errors(found, expected):
 
 
 def spread(expected):
-    """Of the scores: over the anchors, or over a classifier's classes."""
+    """Of the scores: over the anchors, or over a classifier's classes. Or of a map."""
+    if maps := expected.keys() & {"depth", "semantic_scores"}:
+        return float(expected[maps.pop()].std(axis=(2, 3)).min())
     return float(expected.get("scores", expected.get("probabilities")).std(axis=1).min())
 
 

@@ -13,7 +13,9 @@ from tests.api.page import visitor
 from tests.api.page.visitor import PHOTO, assert_boxes_frame_the_shapes, press, screenshot, visit
 from tests.support import shapes
 from tests.support.outputs import PICTURE, model_for
+from tests.support.server import wait_for
 from trtbuild.core.images.decode import read_image
+from trtbuild.core.tasks import TASKS
 
 MARKUP = ["<img src=x onerror=document.title=1>", "<b>" + "w" * 90, "</li><script>document.title=2</script>"]
 
@@ -113,6 +115,33 @@ def test_a_video_plays_under_each_frames_own_boxes(browser, server, stock):
 
         page.locator("#photo").set_input_files(video | {"buffer": b"not a video"})
         expect(page.locator("#predict-error")).to_contain_text("This browser cannot play clip.webm")
+
+
+def test_the_page_shows_maps_and_vectors(browser, server, stock, bundle):
+    def show(task, output):
+        result = model_for(task, bundle, {TASKS[task].outputs[0]: np.float32([output])}).predict(PICTURE)[0]
+        answer = {"device": task, "results": [result.to_dict()]}
+        page.route("**/predict?*", lambda route: route.fulfill(json=answer), times=1)
+        page.set_input_files(
+            "#photo", {"name": f"{task}.png", "mimeType": "image/png", "buffer": shapes.encode(PICTURE)}
+        )
+        expect(page.locator("#predict-status")).to_contain_text(f"on {task}")
+
+    def ends():
+        pixel = "x => [...document.getElementById('shapes').getContext('2d').getImageData(x, 9, 1, 1).data]"
+        return [page.evaluate(pixel, x) for x in (5, 1195)]
+
+    ramp = np.tile(np.linspace(-1, 1, 12), (8, 1))
+    with visit(browser, server, engine=stock.engine()) as page:
+        show("semantic", [ramp, -ramp])
+        wait_for(lambda: ends()[0][3] == 128 and ends()[0] != ends()[1])
+        expect(page.locator("#classes li")).to_contain_text(["cat", "dog"])
+        show("depth", ramp)
+        wait_for(lambda: [np.argmax(x[:3]) for x in ends() if x[3] == 204] == [2, 0])
+        expect(page.locator("#detections li")).to_have_text(["depth, -1 (blue) to 1 (red)"])
+        show("embedding", [0.25, -2])
+        expect(page.locator("#detections li")).to_have_text(["embedding, 2 values: 0.25, -2"])
+        assert not np.any(ends())
 
 
 def test_the_page_shows_every_task(browser, server, stock, bundle):
