@@ -234,7 +234,8 @@ def only_taps(graph):
 
 
 @pytest.mark.parametrize("options", [{"precision": "fp32"}, {"input": "uint8_bgr", "patch_layers": 9}])
-def test_a_detector_finds_the_same_objects(model, options):
+def test_a_detector_finds_the_same_objects(options):
+    model = trtbuild.load(trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, rect=False, verify=False), "cpu")
     bundle = trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, patches="2x3", target="sm89", **options)
     assert bundle.manifest.verification.status == "passed"
     assert bundle.manifest.patches.grid == (2, 3)

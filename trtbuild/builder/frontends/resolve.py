@@ -131,7 +131,7 @@ def resolve_images(
         )
     resolved = own.resolved(
         **sizes._asdict(),
-        **(_selection(head, own, sizes.max_size) if head else {"nms": "none"}),
+        **(_selection(head, own, sizes.max_size, options.max_det) if head else {"nms": "none"}),
         rect=bool(own.rect) and not obstacle,
         opt_batch=options.batch[1],
         names=names,
@@ -190,7 +190,7 @@ def head_of(source: Graph) -> Head | None:
     return Head(boxes="distances", bins=boxes.shape[2] // 4, logits=True, extra_shape=shape, **decode.attrs)
 
 
-def _selection(head: Head, options: BuildOptions, largest: Size) -> dict[str, Any]:
+def _selection(head: Head, options: BuildOptions, largest: Size, asked_max_det: int) -> dict[str, Any]:
     """How this head's boxes are chosen."""
     chosen: dict[str, Any] = {}
     if head.end_to_end:
@@ -200,6 +200,7 @@ def _selection(head: Head, options: BuildOptions, largest: Size) -> dict[str, An
             why = "this head needs no NMS" if head.end_to_end else f"it cannot carry {head.extra}"
             raise InputError(f"nms=efficient does not apply: {why}. Leave it out: the outputs are the same.")
         chosen["nms"] = "native" if options.nms == "auto" else options.nms
-    usual = default_candidates(options.conf, options.max_det, math.prod(largest), options.max_batch)
+    # Room beyond max_det costs its square in NMS, so only a max_det that the user chose gets it.
+    usual = default_candidates(options.conf, asked_max_det, math.prod(largest), options.max_batch)
     candidates = options.max_det if head.end_to_end else usual
     return chosen | {"max_candidates": options.max_candidates or candidates}
