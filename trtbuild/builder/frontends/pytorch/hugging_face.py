@@ -140,7 +140,9 @@ def from_config(
         sigmoid=config.problem_type == "multi_label_classification" or config.num_labels == 1,
         **described,
     )
-    return Loaded(_Outputs(model, outputs, description.canvas), outputs, description, own)
+    return Loaded(
+        _Outputs(model, outputs, description.canvas), outputs, description, own, family == "deformable_detr"
+    )
 
 
 def _architecture(family: str, stored: Mapping[str, Any], embeds: bool) -> tuple[str, Any]:
