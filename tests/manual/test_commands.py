@@ -49,7 +49,7 @@ def test_help_shows_every_flag_and_description_whole(command):
 def test_help_shows_choices_and_defaults():
     shown = " ".join(help_of("build").split())
     assert "--precision fp32|fp16|int8|fp8" in shown
-    assert "--fit pad|crop|stretch" in shown
+    assert "--fit pad|top_left|proportional|crop|cover|stretch" in shown
     assert "--max-det N Most detections for one image. Default: 300." in shown
 
 

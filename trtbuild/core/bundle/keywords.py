@@ -33,7 +33,7 @@ class BuildKeywords(TypedDict, total=False):
     shapes: str | Mapping[str, Any] | None
     patches: _Pair
     patch_layers: int | None
-    fit: Literal["pad", "crop", "stretch"] | None
+    fit: Literal["pad", "top_left", "proportional", "crop", "cover", "stretch"] | None
     channels: Literal["rgb", "bgr"] | None
     divide_by: int | None
     mean: float | str | Sequence[float] | None
