@@ -21,6 +21,7 @@ from trtbuild_api.cli.reports import (
 )
 from trtbuild_api.output import say, tell
 
+_MOST_CHOICES_WIDTH = 60
 _SCHEMAS = BuildOptions.model_json_schema()["properties"]
 _PANELS = {
     "Detection": ("conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label", "nms"),
@@ -81,9 +82,10 @@ def _flag(name: str) -> inspect.Parameter:
     field = BuildOptions.model_fields[name]
     choices = "|".join(_SCHEMAS[name].get("anyOf", [_SCHEMAS[name]])[0].get("enum", ())) or None
     shown = False if field.default is None else str(field.default).lower()
-    option = typer.Option(
-        help=field.description, metavar=choices, show_default=shown, rich_help_panel=_panel(name)
-    )
+    text = field.description
+    if choices and len(choices) > _MOST_CHOICES_WIDTH:  # a flag's own line cannot wrap
+        text, choices = f"{text} One of {choices.replace('|', ', ')}.", "NAME"
+    option = typer.Option(help=text, metavar=choices, show_default=shown, rich_help_panel=_panel(name))
     kind = bool if field.annotation in (bool, bool | None) else str
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
