@@ -1,11 +1,14 @@
 """HTTP itself, as bytes on a socket, and the way of a large tensor from there to the GPU."""
 
 import asyncio
+import gc
 import http.client
 import json
 import socket
+import threading
+import weakref
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,6 +65,17 @@ def connect(port):
             return response.status, response.read()
 
         yield client, answer
+
+
+@asynccontextmanager
+async def listening(application):
+    """Its port, on the running loop."""
+    await application.start()
+    arguments = application.inference.settings, SimpleNamespace(loaded_app=application.app), ServerState()
+    loop = asyncio.get_running_loop()
+    async with await loop.create_server(lambda: Connection(*arguments), "127.0.0.1", 0) as own:
+        yield own.sockets[0].getsockname()[1]
+    await application.stop()
 
 
 def assert_relu(answer, x):
@@ -176,8 +190,9 @@ def test_a_buffer_is_reused_only_when_its_last_view_is_gone(monkeypatch):
 
 def test_a_tensor_is_copied_once_between_the_socket_and_a_gpu(simulated, tmp_path, monkeypatch):
     simulated.change(gpus=["L4", "L4"])
-    settings, copied, tensors = Settings(device="cuda"), Counter(), [tensor(seed) for seed in range(7)]
-    application, add, to_host = Application(settings, [build(tmp_path)]), Exchange.add, slot.to_host
+    copied, tensors = Counter(), [tensor(seed) for seed in range(7)]
+    application = Application(Settings(device="cuda"), [build(tmp_path)])
+    add, to_host = Exchange.add, slot.to_host
 
     def ask(port, x):
         with connect(port) as (client, answer):
@@ -185,22 +200,65 @@ def test_a_tensor_is_copied_once_between_the_socket_and_a_gpu(simulated, tmp_pat
             assert_relu(answer(), x)
 
     async def scenario():
-        await application.start()
-        monkeypatch.setattr(Exchange, "add", lambda own, x: copied.update(parsed=len(x)) or add(own, x))
-        monkeypatch.setattr(slot, "to_host", lambda x: copied.update(staged=x.nbytes) or to_host(x))
-        config, before = SimpleNamespace(loaded_app=application.app), simulated.counts()
-        loop = asyncio.get_running_loop()
-        async with await loop.create_server(
-            lambda: Connection(settings, config, ServerState()), "127.0.0.1", 0
-        ) as own:
-            port = own.sockets[0].getsockname()[1]
+        async with listening(application) as port:
+            monkeypatch.setattr(Exchange, "add", lambda own, x: copied.update(parsed=len(x)) or add(own, x))
+            monkeypatch.setattr(slot, "to_host", lambda x: copied.update(staged=x.nbytes) or to_host(x))
+            before = simulated.counts()
             await asyncio.gather(*(asyncio.to_thread(ask, port, x) for x in tensors))
-        await application.stop()
         return Counter(simulated.counts()) - Counter(before)
 
     moved = uvloop.run(scenario())
     assert copied["staged"] == 0 and 0 < copied["parsed"] <= len(tensors) << 17
     assert 7 <= moved["bytes host to device"] / (4 * WIDTH) <= 9  # a batch of three has a spare row
+
+
+def test_a_buffer_comes_back_after_an_answer_a_refusal_or_a_disconnect(simulated, tmp_path, monkeypatch):
+    application, lent = Application(Settings(device="cuda"), [build(tmp_path)]), []
+    take, is_running, may_end = input_pool.InputPool.take, threading.Event(), threading.Event()
+
+    def watched(pool, size):
+        lent.append(weakref.ref((buffer := take(pool, size)).base))
+        return buffer
+
+    def slow(*arguments, run=slot.ExecutionSlot.run):
+        is_running.set()
+        may_end.wait(20)
+        run(*arguments)
+
+    def use(port):
+        def is_back(count):
+            wait_for(lambda: len(lent) == count and lent[-1]() is None, 5)
+
+        whole = infer(tensor(0))
+        with connect(port) as (client, answer):
+            client.sendall(whole)
+            assert answer()[0] == 200
+            is_back(1)
+            client.sendall(whole.replace(b'"x"', b'"z"', 1))
+            assert answer()[0] == 422
+            is_back(2)
+            client.sendall(whole[:-5])
+        is_back(3)
+        monkeypatch.setattr(slot.ExecutionSlot, "run", slow)
+        with connect(port) as (client, _):
+            client.sendall(whole)
+            assert is_running.wait(20)
+        wait_for(lambda: not application.inference._capacity.requests)
+        is_held = lent[-1]() is not None  # the GPU may still be reading it
+        may_end.set()
+        assert is_held
+        is_back(4)
+
+    async def scenario():
+        async with listening(application) as port:
+            await asyncio.to_thread(use, port)
+
+    monkeypatch.setattr(input_pool.InputPool, "take", watched)
+    gc.disable()  # a server seldom collects
+    try:
+        uvloop.run(scenario())
+    finally:
+        gc.enable()
 
 
 def test_a_batch_may_mix_pinned_and_ordinary_tensors(simulated, tmp_path):
