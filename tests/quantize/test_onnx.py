@@ -11,6 +11,7 @@ from tests.quantize.conftest import SCENES
 from trtbuild import InputError
 from trtbuild.builder.frontends.onnx.qdq import Quantizer
 from trtbuild.builder.stages import prepare
+from trtbuild.core.tasks import TASKS
 from trtbuild.runtime.onnx.session import import_onnxruntime
 
 RANDOM = np.random.default_rng(0)
@@ -38,10 +39,10 @@ TENSORS = np.float32(RANDOM.normal(size=(24, 3, 32, 32)))
 
 
 def save(folder, end=CLASSES, opset=17, dtype=np.float32, **changed):
-    kind, shape = "float" if dtype == np.float32 else "float16", "n,5" if end == CLASSES else "n,16,256"
+    kind = "float" if dtype == np.float32 else "float16"
     weights = {name: x.astype(dtype) for name, x in (WEIGHTS | changed).items()}
     weights |= {"table": np.int64([0, 16, -1]), "sizes": np.float32([32] * 4 + [0.4] * 12).reshape(1, -1, 1)}
-    made = model(f"({kind}[n,3,32,32] x) => ({kind}[{shape}] y) {{ {BODY} {end} }}", opset, **weights)
+    made = model(f"({kind}[n,3,32,32] x) => ({kind}[] y) {{ {BODY} {end} }}", opset, **weights)
     onnx.save(made, folder / "net.onnx")
     return folder / "net.onnx"
 
@@ -149,6 +150,23 @@ def test_a_model_of_images_is_judged_by_its_task_and_checks_itself(simulated, tm
     simulated.change(gpus=["L40S"], wrong_by=0.5)
     with pytest.raises(trtbuild.DeviceError, match="engine failed its self-check"):
         trtbuild.load(bundle, "cuda")
+
+
+@pytest.mark.parametrize("head", ["semantic", "depth", "embedding"])
+def test_maps_and_embeddings_agree_in_their_own_terms(tmp_path, head):
+    end = {
+        "semantic": "y = Identity(c4)",
+        "depth": "y = ReduceMax<axes=[1]>(c4)",
+        "embedding": "y = ReduceMax<axes=[2,3], keepdims=0>(c4)",
+    }
+    manifest = build(
+        save(tmp_path, f"c4 = Conv(r3, w4)  {end[head]}"), head=head, calibration=SCENES, verify=True
+    ).manifest
+    assert (manifest.verification.status, manifest.quantization.metric) == (
+        "passed",
+        TASKS[head].agreement_metric,
+    )
+    assert manifest.quantization.agreement > 0.9 and manifest.self_check
 
 
 @pytest.mark.parametrize(

@@ -53,15 +53,16 @@ def patch_rows(patches: Patches | None) -> Iterator[tuple[str, str]]:
 def quantization_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if (report := manifest.quantization) is None:
         return
+    kind = "image" if manifest.letterbox else "sample"
     yield (
         "Quantised",
         f"{report.share:.1%} of the multiply-adds in {manifest.options.precision}, "
-        f"calibrated on {report.calibration_images} image(s)",
+        f"calibrated on {report.calibration_images} {kind}(s)",
     )
     measured = "inconclusive" if report.agreement is None else f"{report.agreement:.3f}"
     yield (
         "Agreement",
-        f"{measured} ({report.metric} against FP32, simulated on {report.held_out_images} held-out image(s); "
+        f"{measured} ({report.metric} against FP32, simulated on {report.held_out_images} held-out {kind}(s); "
         f"min_agreement {manifest.options.min_agreement})",
     )
     yield "Left in FP16", ", ".join(report.sensitive_layers) or "no layer for accuracy"

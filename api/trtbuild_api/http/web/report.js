@@ -18,16 +18,16 @@ function evaluationFigure({ score, filename }) {
   return figure(scoreText(score), `Scored on ${counted(score.images, "image")} of ${filename}, ${runner}.${skipped}`);
 }
 
-function quantizationFigure({ agreement, metric, share, held_out_images: images }) {
+function quantizationFigure({ agreement, metric, share, held_out_images: images }, kind) {
   const amount = `${(100 * share).toFixed(1)}% of the multiply-adds are 8-bit.`;
   if (agreement == null) return figure("Agreement with FP32 is unknown", `FP32 found nothing in the held-out images. ${amount}`);
-  return figure(`${agreement.toFixed(3)} agreement with FP32`, `Simulated on ${counted(images, "held-out image")} (${metric}). ${amount}`);
+  return figure(`${agreement.toFixed(3)} agreement with FP32`, `Simulated on ${counted(images, `held-out ${kind}`)} (${metric}). ${amount}`);
 }
 
 export function showReport({ manifest, evaluation, unloadable }) {
   const { task, options, inputs, verification, flavor, tensorrt_version, targets, quantization, self_check } = manifest;
   $("unloadable").textContent = unloadable ? `This server cannot load this engine. ${unloadable} Rebuild it with trtbuild upgrade.` : "";
-  const figures = [evaluation && evaluationFigure(evaluation), quantization && quantizationFigure(quantization)];
+  const figures = [evaluation && evaluationFigure(evaluation), quantization && quantizationFigure(quantization, task === "tensors" ? "sample" : "image")];
   $("accuracy").replaceChildren(...figures.filter(Boolean));
   const shapes = inputs.map(({ name, max_shape }) => `${name} up to ${max_shape.join("×")}`).join(", ");
   $("engine-facts").textContent = `${task}, ${options.precision}, ${shapes}. Built with ${flavor} ${tensorrt_version} for ${targets.join(", ")}.`;
