@@ -141,6 +141,7 @@ def test_a_model_of_images_is_judged_by_its_task_and_checks_itself(simulated, tm
     report, verification = bundle.manifest.quantization, bundle.manifest.verification
     assert (report.metric, verification.status, verification.engine_run) == (metric, "passed", True)
     assert report.agreement > 0.5
+    assert {"class scores", "probabilities as logits"} & {check.what for check in verification.checks}
     with trtbuild.load(bundle, "cuda") as engine, trtbuild.load(bundle, "cpu") as cpu:
         assert engine.predict(SCENES[:1])[0].scores[0] == pytest.approx(
             cpu.predict(SCENES[:1])[0].scores[0], abs=0.02

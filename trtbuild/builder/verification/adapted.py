@@ -74,7 +74,7 @@ class AdaptedVerifier:
     def _compared(
         self, run: Run, arithmetic: str, samples: Samples, batches: list[int], rect: bool, *, tipping: bool
     ) -> Comparison:
-        comparison = Comparison(self.manifest.options, arithmetic)
+        comparison = Comparison(self.manifest.options, arithmetic, self.jumps.probabilities)
         for index, inputs in enumerate(self._cases(samples, batches, rect)):
             if (key := (index, *batches)) not in self._expected:
                 self._expected[key] = self._selected(inputs, self.reference(inputs))

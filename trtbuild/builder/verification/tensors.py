@@ -163,8 +163,8 @@ class TensorVerifier:
         return None
 
     def _try(self, cases: Iterable[Case], run: Run, arithmetic: str) -> Findings:
-        trial, comparison = Findings(), Comparison(self.manifest.options, arithmetic)
-        noise = Comparison(self.manifest.options, arithmetic)
+        trial, options = Findings(), self.manifest.options
+        comparison, noise = (Comparison(options, arithmetic, self.jumps.probabilities) for _ in range(2))
         bounded: dict[str, bool] = {}
         for inputs, expected in filter(None, (self._answer(case, trial.doubts) for case in cases)):
             actual, slack = run(inputs), self.slack(inputs, expected, TOLERANCES[arithmetic].tie)

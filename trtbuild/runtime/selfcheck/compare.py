@@ -15,7 +15,7 @@ from trtbuild.runtime.selfcheck.tolerances import TOLERANCES
 
 Outputs = Mapping[str, NDArray[Any]]
 Run = Callable[[Outputs], Outputs]
-_SCORE_SPREAD = 0.1
+_SCORE_SPREAD, _LEAST_PROBABILITY = 0.1, 1e-5
 _NOT_FINITE = 1e30  # JSON has no infinity
 _RMS, _MEAN = "RMS error / spread", "mean error / spread"
 # After a few layers of flips, two right runs round independently, and differ by sqrt(2) times either's noise.
@@ -31,6 +31,8 @@ class Jumps(NamedTuple):
     unbounded: Set[str] = frozenset()
     """The others of `tensors` only follow quantisation, and `other_answers` shows how far that moves them."""
     other_answers: Callable[[Outputs], Sequence[Outputs]] = lambda _: ()
+    probabilities: Set[str] = frozenset()
+    """Compared as logits. In 8 bits their own error is that of a few near ties, which a few samples cannot bound."""
 
 
 def tipping_slack(expected: Outputs, others: Sequence[Outputs]) -> Outputs:
@@ -40,6 +42,12 @@ def tipping_slack(expected: Outputs, others: Sequence[Outputs]) -> Outputs:
         for name, y in expected.items()
         if others
     }
+
+
+def logits_of(probabilities: NDArray[Any]) -> NDArray[Any]:
+    """They show errors in low scores too."""
+    bounded = probabilities.clip(_LEAST_PROBABILITY, 1 - 100 * _LEAST_PROBABILITY)  # FP16 is coarse near 1
+    return np.asarray(np.log(bounded / (1 - bounded)))
 
 
 def row_of(outputs: Outputs, row: int) -> Outputs:
@@ -115,8 +123,8 @@ class Kept:
 class Comparison:
     """Accumulates over batches, keeping the worst tensor errors and every detection's fate."""
 
-    def __init__(self, options: BuildOptions, arithmetic: str) -> None:
-        self._options, self._tolerance = options, TOLERANCES[arithmetic]
+    def __init__(self, options: BuildOptions, arithmetic: str, as_logits: Set[str] = frozenset()) -> None:
+        self._options, self._tolerance, self._as_logits = options, TOLERANCES[arithmetic], as_logits
         self._tensor_checks: list[Check] = []
         self._matched_ious: list[float] = []
         self._extra_errors: dict[str, list[float]] = {}
@@ -128,6 +136,8 @@ class Comparison:
 
     def add_tensor(self, name: str, actual: NDArray[Any], expected: NDArray[Any], slack: Any = 0) -> None:
         """`slack` is how far each element may be off at no cost."""
+        if name in self._as_logits:
+            name, actual, expected = f"{name} as logits", logits_of(actual), logits_of(expected)
         limits, same_shape = self._tolerance, actual.shape == expected.shape
         if expected.dtype.kind != "f":
             differing = _share_differing(actual, expected, slack) if same_shape else 1

@@ -9,12 +9,12 @@ from trtbuild.core.bundle.manifest import Check, Manifest
 from trtbuild.core.tasks.thresholds import Thresholds
 from trtbuild.runtime.selection.cpu import select
 from trtbuild.runtime.selection.rows import as_outputs, kernel_head
-from trtbuild.runtime.selfcheck.compare import Outputs, Run
+from trtbuild.runtime.selfcheck.compare import Outputs, Run, logits_of
 from trtbuild_plugins.selection import MOST_CANDIDATES
 
 CLASS_SCORES, BEST_SCORES = "class scores", "best scores"
 """An ONNX head's probabilities as logits, which show errors in low scores too: all, and the highest in order."""
-_ANCHOR_PIXELS, _LEAST_PROBABILITY, _BEST = 0.01, 1e-5, 100
+_ANCHOR_PIXELS, _BEST = 0.01, 100
 
 
 def with_selection(run: Run, manifest: Manifest) -> Run:
@@ -40,8 +40,7 @@ def of_the_file(name: str) -> str:
 
 
 def _as_logits(probabilities: NDArray[Any]) -> Outputs:
-    bounded = probabilities.clip(_LEAST_PROBABILITY, 1 - 100 * _LEAST_PROBABILITY)  # FP16 is coarse near 1
-    logits = np.log(bounded / (1 - bounded))
+    logits = logits_of(probabilities)
     return {CLASS_SCORES: logits, BEST_SCORES: np.sort(logits.max(axis=2), axis=1)[:, -_BEST:]}
 
 

@@ -258,19 +258,20 @@ class OnnxSource(Source):
         tensors, unbounded = (after_a_choice(graph, dtypes, quantising=each) for each in (True, False))
         if self.options.precision not in ("int8", "fp8"):
             return Jumps(tensors, tensors)
-        if self.quantization:  # its limits follow its own rounding noise instead
-            tensors = unbounded
-        return Jumps(tensors, unbounded, TippedModel(self._simulated, dtypes).answers)
+        tipped = TippedModel(self._simulated, dtypes).answers
+        if not self.quantization:
+            return Jumps(tensors, unbounded, tipped)
+        # Its limits follow its own rounding noise, so quantising excuses nothing.
+        return Jumps(unbounded, unbounded, tipped, self._ending_in("Sigmoid", "Softmax") - unbounded)
+
+    def _ending_in(self, *ops: str) -> set[str]:
+        moves = ("Flatten", "Reshape", "Squeeze", "Transpose")
+        last = {str(y.name): maker(y, through=moves) for y in self.model.graph.outputs}
+        return {name for name, node in last.items() if node and node.op_type in ops}
 
     def _own_rounding(self, _: object, expected: Mapping[str, Any], __: float) -> dict[str, Any]:
         """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1."""
-        moves = ("Flatten", "Reshape", "Squeeze", "Transpose")
-        last = {str(y.name): maker(y, through=moves) for y in self.model.graph.outputs}
-        return {
-            name: np.full(expected[name].shape, 2.0**-23)
-            for name, node in last.items()
-            if node and node.op_type == "Sigmoid"
-        }
+        return {name: np.full(expected[name].shape, 2.0**-23) for name in self._ending_in("Sigmoid")}
 
     def stored(self) -> tuple[str, bytes]:
         return ONNX_SOURCE, self.content
