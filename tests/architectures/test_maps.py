@@ -49,3 +49,19 @@ def test_a_checkpoint_gives_ultralytics_embedding(ultralytics, tmp_path):
     np.testing.assert_allclose(found.embedding, expected, atol=1e-3)
     with pytest.raises(trtbuild.InputError, match="says for itself which head"):
         trtbuild.build(path, head="semantic")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_semantic_checkpoint_pads_to_the_stride_on_a_gpu(precision, ultralytics, tmp_path, full):
+    if not full:
+        pytest.skip("only with --full")
+    path, photos = saved("yolo26-sem", tmp_path), [shapes.scene(seed)[0] for seed in range(16)]
+    eight_bit = {"calibration": photos, "min_agreement": 0.8} if precision == "int8" else {}
+    manifest = (bundle := trtbuild.build(path, precision=precision, **eight_bit)).manifest
+    assert manifest.verification.status == "passed" and manifest.self_check
+    assert not eight_bit or manifest.quantization.metric == "pixel agreement"
+    with trtbuild.load(bundle, "cuda") as model:
+        found = list(map(agreement, model.predict(PICTURES), oracle_results(path, PICTURES)))
+    print(precision, found)
+    assert min(found) > (0.8 if eight_bit else 0.99)

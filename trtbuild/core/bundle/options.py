@@ -152,7 +152,7 @@ class BuildOptions(BaseModel):
     head: Annotated[str, AfterValidator(_known_head), Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
         "auto",
         description="YOLO26's branches: one2many (auto) is followed by NMS, and one2one needs none. "
-        "The others say which head an ONNX model or a module has.",
+        "The others say which head an ONNX model or a module has, and embedding takes a model's head off.",
         json_schema_extra=lambda schema: schema.update(enum=[*_heads()]),
     )
     agnostic: Annotated[bool, _DETECTOR] = Field(False, description="Suppress across classes.")
