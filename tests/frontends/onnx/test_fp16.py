@@ -187,3 +187,25 @@ def test_detrs_attention_scores_keep_their_digits_in_fp16_and_tf32(network_of):
     kept, halved = (network_of(made, **options) for options in ({"head": "detr", "nms": "none"}, {}))
     assert np.abs(ReadBack(kept, TF32_LAYERS).infer(x)["boxes"] - exact).max() < 1e-3
     assert np.abs(ReadBack(halved).infer(x)["boxes"] - exact).max() > 1e-2
+
+
+def test_torchs_guard_in_attention_builds_and_a_masked_row_is_still_zero(network_of, tmp_path):
+    made = model(
+        """(float[1,2,64,32] q, float[1,2,32,64] k, float[1,2,64,32] v, float[64,64] mask) => (float[1,2,64,32] y) {
+            scores = MatMul(q, k)
+            masked = Add(scores, mask)
+            weights = Softmax<axis=-1>(masked)
+            bad = IsNaN(weights)
+            guarded = Where(bad, zero, weights)
+            mixed = MatMul(guarded, v)
+            y = Relu(mixed)
+        }""",
+        zero=np.float32(0),
+    )
+    inputs = {"q": draw(1, 2, 64, 32), "k": draw(1, 2, 32, 64), "v": draw(1, 2, 64, 32), "mask": draw(64, 64)}
+    inputs["mask"][3] = -np.inf
+    q, k, v, mask = map(torch.from_numpy, inputs.values())
+    expected = functional.scaled_dot_product_attention(q, k.mT, v, mask, scale=1)
+    assert not expected[:, :, 3].any()
+    np.testing.assert_allclose(ReadBack(network_of(made)).infer(inputs)["y"], expected, atol=5e-3)
+    assert trtbuild.build(tmp_path / "net.onnx", verify=False).plan

@@ -17,6 +17,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtbuild.builder.compiler import Toolchain, resolve_toolchain
 from trtbuild.builder.compiler.network import Network
+from trtbuild.builder.frontends.onnx.attention import move_nan_guards
 from trtbuild.builder.frontends.onnx.grid_sample import gather_samples
 from trtbuild.builder.frontends.onnx.layer_norm import fuse_layer_norms
 from trtbuild.builder.frontends.onnx.nodes import (
@@ -199,7 +200,7 @@ class OnnxSource(Source):
             given = self.quantizer.quantized(self.quantization.scales, half)
         else:
             given = (half or model).clone()
-        changed, split = fuse_layer_norms(given, least.dtypes), 0
+        changed, split = fuse_layer_norms(given, least.dtypes) + move_nan_guards(given), 0
         if toolchain.may_run_tf32:
             early = (
                 early_convolutions(model.graph, self.inferred[1].shapes) if self.fp32_convolutions else set()
