@@ -173,6 +173,7 @@ def test_labels_and_other_layouts_give_the_same_mask():
 def test_one_channel_is_a_threshold():
     logits = predicted(onnx("float[n,1,16,24]", CONV.format("one") + "y = Identity(c)"), names="crack")
     assert logits.class_names == ("background", "crack") and len(logits) == 2
+    assert (logits.draw(PICTURE) == PICTURE)[60:][logits.semantic_mask[60:] == 0].all()
     for kind, tail in [("float", "y = Sigmoid(c)"), ("bool", "s = Sigmoid(c) y = Greater(s, half)")]:
         found = predicted(onnx(f"{kind}[n,1,16,24]", CONV.format("one") + tail))
         assert (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .maps import Map, MapField, MapTask, planes
-from .task import Outputs
+from .task import Array, Outputs
 
 if TYPE_CHECKING:
     from ..images.placement import Placement
@@ -39,6 +39,13 @@ class Semantic(MapTask):
         counts = cv2.calcHist([mask], [0], None, [bins], [0, bins]).ravel()
         labels = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].astype(np.int32)
         return {"semantic_mask": mask, "labels": labels, "scores": counts[labels] / np.float32(mask.size)}
+
+    def backdrop(self, result: Result, image: Array) -> Array:
+        tinted = super().backdrop(result, image)
+        plain = [
+            label for label, name in enumerate(result.class_names) if name.strip("_").lower() == "background"
+        ]
+        return np.where(np.isin(self.value(result), plain)[..., None], image, tinted)
 
     def summary(self, result: Result) -> str:
         shares = [f"{name} {share:.0%}" for name, share in zip(result.names, result.scores, strict=True)]

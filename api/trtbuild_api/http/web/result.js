@@ -3,6 +3,7 @@
 import { $, element } from "./dom.js";
 
 const CANVAS_SIDE = 1200;
+const READ = { willReadFrequently: true }; // a map is coloured in place
 const VISIBLE = 0.5;
 // COCO's skeleton as chains of keypoints: the face, the left side, the right side, and across the trunk.
 const LIMBS = [[[5, 3, 1, 0, 2, 4, 6], [1, 2]], [[9, 7, 5, 11, 13, 15]], [[10, 8, 6, 12, 14, 16]], [[5, 6], [11, 12]]];
@@ -39,7 +40,7 @@ export function showStage(medium, { width, height }) {
 export function showResult({ width, height, detections, classes = [], probabilities, ...others }) {
   clearShapes();
   const map = Object.values(others).find((value) => value?.png);
-  if (map) paintMap(map, width, height);
+  if (map) paintMap(map, width, height, classes.find(({ name }) => /^_*background_*$/i.test(name))?.label);
   else paint(detections, width, height);
   for (const [name, value] of Object.entries(others)) {
     const short = (numbers) => numbers.map((x) => Number(x.toPrecision(3)));
@@ -80,19 +81,19 @@ function blankCanvas(width, height, turn) {
 }
 
 // A browser keeps a 16-bit level's high byte, which is enough to colour it.
-async function paintMap({ png, range }, width, height) {
+async function paintMap({ png, range }, width, height, background) {
   const turn = ++asked;
   const image = Object.assign(new Image(), { src: `data:image/png;base64,${png}` });
   await image.decode();
   if (turn < painted) return;
   const [canvas] = blankCanvas(width, height, turn);
-  const pen = Object.assign(canvas.getContext("2d"), { imageSmoothingEnabled: false });
+  const pen = Object.assign(canvas.getContext("2d", READ), { imageSmoothingEnabled: false });
   pen.drawImage(image, 0, 0, canvas.width, canvas.height);
   const pixels = pen.getImageData(0, 0, canvas.width, canvas.height);
   const [bytes, colours] = [pixels.data, []];
   for (let i = 0; i < bytes.length; i += 4) {
     const level = bytes[i] === bytes[i + 2] && bytes[i] === bytes[i + 1] ? bytes[i] : bytes[i] + 256 * bytes[i + 1];
-    bytes.set((colours[level] ??= range ? rgba(`hsl(${240 - (240 * level) / 255} 90% 55%)`, 204) : rgba(colour(level), 128)), i);
+    bytes.set((colours[level] ??= range ? rgba(`hsl(${240 - (240 * level) / 255} 90% 55%)`, 204) : rgba(colour(level), level === background ? 0 : 128)), i);
   }
   pen.putImageData(pixels, 0, 0);
 }
@@ -105,7 +106,7 @@ function rgba(style, alpha) {
 
 function paint(detections, width, height) {
   const [canvas, scale] = blankCanvas(width, height, ++asked);
-  const pen = canvas.getContext("2d");
+  const pen = canvas.getContext("2d", READ);
   const scaled = ([x, y]) => [x * scale, y * scale];
   Object.assign(pen, { lineWidth: canvas.width / 170, lineJoin: "round", lineCap: "round" });
   for (const { mask, keypoints, corners, label } of detections.toReversed()) {
