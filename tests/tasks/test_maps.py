@@ -243,3 +243,16 @@ def test_miou_from_png_masks(dataset):
     mapping = "{9: ignore_label, 10: 0, 11: 1, 12: 2, 13: 3}"
     (folder / "data.yaml").write_text(f"val: images/val\nmasks_dir: masks\nlabel_mapping: {mapping}")
     assert scored() == (pytest.approx(expected), 0)
+
+
+@pytest.mark.gpu
+def test_over_256_classes_on_a_gpu(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(300, 3, 3, 3)).astype(np.float32)
+    weights[:260] = 0
+    made = model(f"(float[1,3,32,48] x) => (float[1,300,16,24] c) {{ {CONV.format('w')} }}", w=weights)
+    (tmp_path / "a.onnx").write_bytes(made.SerializeToString())
+    bundle, image = trtbuild.build(tmp_path / "a.onnx", head="semantic", verify=False), PICTURE[::4, ::4]
+    with trtbuild.load(bundle, "cuda") as gpu:
+        (found,), (expected,) = gpu.predict(image), trtbuild.load(bundle, "cpu").predict(image)
+    assert_alike(found.semantic_mask, expected.semantic_mask)
+    assert sorted(found.labels) == list(np.unique(found.semantic_mask)) and found.labels.min() >= 260

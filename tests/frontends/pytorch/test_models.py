@@ -219,7 +219,7 @@ def test_images_are_prepared_as_timm_does(settings):
     from trtbuild.builder.frontends.pytorch.timm_models import from_name
 
     weights = {key: x.numpy() for key, x in timm.create_model("test_resnet").state_dict().items()}
-    loaded = from_name("test_resnet", weights, None, own=settings)
+    loaded = from_name("test_resnet", weights, None, False, own=settings)
     assert loaded.processor.difference(loaded.description.preparation) is None
 
 

@@ -48,7 +48,7 @@ def from_name(
     name: str,
     tensors: Tensors,
     size: Size | None,
-    embeds: bool,
+    embeds: bool = False,
     arguments: Mapping[str, Any] = {},
     own: Mapping[str, Any] = {},
     names: Any = None,
