@@ -258,6 +258,7 @@ CANVAS = {
         ("table-transformer", "Detr", EDGES),
         ("conditional_detr", "ConditionalDetr", EDGES),
         ("dab-detr", "ConditionalDetr", EDGES),
+        ("deformable_detr", "DeformableDetr", EDGES),
         ("yolos", "Yolos", EDGES),
     ],
 )
@@ -319,14 +320,3 @@ def test_a_detector_gives_transformers_detections(tmp_path, family, full):
     assert not kinds & {("NORMALIZATION", "HALF"), ("SOFTMAX", "HALF"), ("GRID_SAMPLE", "FLOAT")}
     for name, y in network.infer({"images": images}).items():  # near ties may reorder the queries
         np.testing.assert_allclose(np.sort(y, axis=1), np.sort(outputs[name], axis=1), atol=0.03)
-
-
-def test_deformable_detr_is_exported_for_one_size_and_says_so(tmp_path, full):
-    if not full:
-        pytest.skip("only with --full")
-    import transformers
-
-    tiny_detector("deformable_detr", tmp_path)
-    transformers.DeformableDetrImageProcessor(**EDGES).save_pretrained(tmp_path)
-    source = prepare(tmp_path, None, None, {}).source
-    assert source.inputs[0].shape == (1, 3, 64, 64) and "stretched" in source.assumptions[-1]

@@ -84,11 +84,28 @@ class _Outputs(torch.nn.Module):
         return tuple(found[name] for name in self.outputs)
 
 
+class _TorchWithOpenSizes:
+    """torch, but for two functions that would fix the sizes of Deformable DETR's maps in the export."""
+
+    as_tensor = staticmethod(torch.tensor)
+
+    @staticmethod
+    def linspace(start: Any, _end: Any, steps: Any, **keywords: Any) -> Any:
+        """That model's steps are all 1."""
+        return torch.arange(steps, **keywords) + start
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+# For each model whose code would fix a size in the export: a name in its module, and what stands in for it.
+_OPEN_SIZES = {"depth_anything": ("int", torch.sym_int), "deformable_detr": ("torch", _TorchWithOpenSizes())}
+
+
 def _open_sizes(model: Any) -> AbstractContextManager[object]:
-    """Depth Anything calls `int` on its output's size, which would fix that in the export."""
-    if model.config.model_type != "depth_anything":
+    if (patch := _OPEN_SIZES.get(model.config.model_type)) is None:
         return nullcontext()
-    return mock.patch(f"{type(model).__module__}.int", torch.sym_int)
+    return mock.patch(f"{type(model).__module__}.{patch[0]}", patch[1])
 
 
 def _vector(model: Any, found: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -140,9 +157,7 @@ def from_config(
         sigmoid=config.problem_type == "multi_label_classification" or config.num_labels == 1,
         **described,
     )
-    return Loaded(
-        _Outputs(model, outputs, description.canvas), outputs, description, own, family == "deformable_detr"
-    )
+    return Loaded(_Outputs(model, outputs, description.canvas), outputs, description, own)
 
 
 def _architecture(family: str, stored: Mapping[str, Any], embeds: bool) -> tuple[str, Any]:

@@ -22,8 +22,6 @@ class Loaded(NamedTuple):
     outputs: tuple[str, ...]
     description: Description
     processor: Processor
-    has_one_size: bool = False
-    """Its export does not hold for a range of heights and widths."""
 
 
 @contextmanager

@@ -106,8 +106,6 @@ def _from_loaded(loaded: Loaded, options: BuildOptions) -> Source:
     ):
         raise InputError(f"head={options.head}: this model's task is {task}. Leave it out.")
     description = _compared(loaded, options)
-    if loaded.has_one_size and options.rect is None:
-        options = options.model_copy(update={"rect": False})
     shape = _image_shape(sized(description, options), description.size)
     model = export_module(loaded.module.eval(), {"images": shape}, loaded.outputs)
     model.metadata_props[METADATA_KEY] = description.model_dump_json()
