@@ -272,9 +272,10 @@ def test_a_module_that_was_trained_with_quantisation_keeps_its_scales():
 
 
 @pytest.mark.models
-def test_a_trained_resnet_passes_from_64_photos(full, coco, models_extra):
+def test_a_trained_resnet_passes_from_64_photos(full, coco):
     if not full:
         pytest.skip("only with --full")
+    pytest.importorskip("timm")
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download("timm/resnet50.a1_in1k", allow_patterns=["*.json", "*.safetensors"])

@@ -3,6 +3,7 @@
 ONNX Runtime simulates it. It has no gradients, so those are from the network that TensorRT's parser makes of it.
 """
 
+import gc
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -35,6 +36,7 @@ from trtbuild.runtime.selfcheck.compare import Outputs, Run
 from trtbuild_plugins.selection import Head
 
 _LEAST_PROBABILITY = 1e-7
+_LARGE = 1 << 24
 
 
 def calibrate_onnx(
@@ -89,6 +91,8 @@ class _Model:
         return 1 if self._quantizer.layers[layer].op_type == "Conv" else -1
 
     def simulated(self, scales: Scales | None, conf: float) -> Run:
+        if len(self._source.content) > _LARGE:
+            gc.collect()  # a graph has cycles, so each trial's copy of the weights would outlive it
         model = self._source.model if scales is None else self._quantizer.quantized(scales)
         run, options = OnnxExecutor(self._source.with_head(model)).infer, self._source.options
         wanted = Thresholds(conf, options.iou, MOST_FOUND, agnostic=options.agnostic)
