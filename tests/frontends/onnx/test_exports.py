@@ -238,7 +238,7 @@ def test_yolox_answers_as_its_demo_does(data, coco, full):
     assert bundle.manifest.options.conf == 0.3
     session = onnxruntime.InferenceSession(path)
     with trtbuild.load(bundle, "cpu") as loaded:
-        for photo in coco if full else coco[:6]:
+        for photo in coco if full else coco[:32]:
             expected = yolox_demo(session, photo, 0.1)
             np.testing.assert_allclose(rows(loaded.predict(photo, conf=0.1)[0]), expected, atol=0.01)
             total += len(expected)
