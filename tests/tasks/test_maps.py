@@ -198,11 +198,13 @@ def test_a_wrong_or_unclear_head_is_refused(graph, options, message):
         prepare(onnx(*GRAPHS[graph]), None, None, options)
 
 
-def test_the_client_gets_each_over_http(tmp_path):
+def test_the_client_gets_each_over_http_within_the_limits(tmp_path, bundle):
     file = shapes.encode(PICTURE)
     for task in FIELDS:
         built(task).save(tmp_path / f"{task}.trt")
-    with Server(tmp_path, *tmp_path.glob("*.trt")) as server, Client(str(server.http.base_url)) as client:
+    bundle.save(tmp_path / "shapes.trt")
+    limited = Server(tmp_path, *tmp_path.glob("*.trt"), max_decoded_pixels=2 * PICTURE[..., 0].size)
+    with limited as server, Client(str(server.http.base_url)) as client:
         for task, name in FIELDS.items():
             (found,), (expected,) = (
                 client.predict(task, file),
@@ -211,6 +213,18 @@ def test_the_client_gets_each_over_http(tmp_path):
             assert_alike(getattr(found, name), getattr(expected, name))
             assert found.names == expected.names
             assert_problem(server.predict(task, file, tile=64), 422, "tile is for")
+        assert (
+            len(client.predict("embedding", [file] * 3)) == 3
+            and len(client.predict("depth", [file] * 2)) == 2
+        )
+        assert_problem(server.predict("depth", *[file] * 3), 413, "maps would have")
+        assert_problem(
+            server.predict("semantic", shapes.encode(np.zeros((1, 70_000, 3), np.uint8))),
+            413,
+            "side of 70,000",
+        )
+        assert server.predict("shapes", *[file] * 24, secondary="embedding").is_success
+        assert_problem(server.predict("shapes", *[file] * 24, secondary="depth"), 413, "The crops have")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING
 
+from .maps import MapTask
 from .results import Result
 from .table import TASKS as TASKS
 from .task import NO_ROWS, Outputs, Task
@@ -30,6 +31,10 @@ def task_of_result(result: Result) -> Task:
 
 def gives_results(manifest: Manifest) -> bool:
     return task_for(manifest).gives_results(manifest)
+
+
+def gives_maps(manifest: Manifest) -> bool:
+    return isinstance(task_for(manifest), MapTask)
 
 
 def result_of(

@@ -44,7 +44,7 @@ async def predict(request: Request) -> Response:
         if query.render and len(images) > 1:
             raise InputError(f"render=true returns one image, and the request has {len(images)}.")
         with WhileConnected(request):
-            results = await service.predict(engine, images, wanted)
+            results = await service.predict(engine, images, wanted, context.admission)
 
     device = ", ".join(sorted({result.device for result in results}))
     if query.render:

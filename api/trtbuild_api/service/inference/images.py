@@ -17,11 +17,11 @@ class ImageFile(NamedTuple):
     label: str
     """What to call it in an error."""
 
-    def pixels(self) -> int:
-        """By its header. It is 0 for a file that decoding will refuse."""
+    def sides(self) -> tuple[int, int]:
+        """By its header. They are 0 for a file that decoding will refuse."""
         with suppress(Exception), Image.open(io.BytesIO(self.content), formats=_FORMATS) as image:
-            return image.width * image.height
-        return 0
+            return image.size
+        return 0, 0
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 from trtbuild import Result
 from trtbuild.core.errors import LimitError
 from trtbuild.core.images.image import Image
+from trtbuild.core.tasks import gives_maps
 from trtbuild.runtime import ultralytics
 from trtbuild.runtime.batching import Client, Job
 from trtbuild.runtime.device.gpu import Gpu
@@ -28,10 +29,20 @@ from trtbuild_api.service.settings import Limits
 ORDINARY_PIXELS = 2_200_000
 """Up to full HD, an image is decoded without first asking its size."""
 _TILES_FOR_EACH_IMAGE = 8
+_LONGEST_MAP = 65_535  # scaling holds a whole row for each class
 
 
-class _CropLimitError(LimitError):
+class _RequestLimitError(LimitError):
     """Unlike an image that is too large to be ordinary, it is no reason to try again."""
+
+
+@dataclasses.dataclass
+class Usage:
+    """What one request's images have needed so far. Any thread appends."""
+
+    pieces: list[int] = dataclasses.field(default_factory=list)
+    """Counts of tiles and crops."""
+    map_pixels: list[int] = dataclasses.field(default_factory=list)
 
 
 class Served:
@@ -58,20 +69,20 @@ class Served:
         return sum(len(session.queue) for session in self.sessions)
 
     async def predict(
-        self, image: ImageFile | Image, request: Request, client: Client, tiles: list[int] | None = None
+        self, image: ImageFile | Image, request: Request, client: Client, usage: Usage | None = None
     ) -> Result:
         """A large file waits for room among the decoded pixels, and holds up no ordinary one meanwhile.
 
-        Images that share the list `tiles` count against one limit on tiles and crops.
+        Images that share a `usage` count against the same limits on tiles, crops and maps.
         """
-        run = functools.partial(self._run, image, request, client, [] if tiles is None else tiles)
+        run = functools.partial(self._run, image, request, client, usage or Usage())
         if not isinstance(image, ImageFile):
             return await run(0, is_long=request.tiling is not None)
         if not request.tiling:
             await self._ordinary.take(1, client)
             try:
                 return await run(min(ORDINARY_PIXELS, self._limits.max_pixels), is_long=False)
-            except _CropLimitError:
+            except _RequestLimitError:
                 raise
             except LimitError:
                 pass
@@ -117,7 +128,7 @@ class Served:
         image: ImageFile | Image,
         request: Request,
         client: Client,
-        tiles: list[int],
+        usage: Usage,
         max_pixels: int,
         *,
         is_long: bool,
@@ -127,6 +138,7 @@ class Served:
             _Answer(self._inbox),
         )
         session = self.sessions[index]
+        last = request.secondary.sessions[0] if request.secondary else session
 
         def decoded() -> Image:
             if isinstance(found := image, ImageFile):
@@ -135,12 +147,16 @@ class Served:
                     found = session.runner.decode(*found, max_pixels)
                 observe.DECODE.observe(time.perf_counter() - started)
             if request.tiling:
-                tiles.append(request.tiling.count(found.height, found.width))
-                self._check_tiles(sum(tiles))
+                usage.pieces.append(request.tiling.count(found.height, found.width))
+                self._check_tiles(sum(usage.pieces))
+            if (side := max(found.height, found.width)) > _LONGEST_MAP and gives_maps(last.manifest):
+                raise _RequestLimitError(
+                    f"An image has a side of {side:,}, and a map's limit is {_LONGEST_MAP:,}."
+                )
             return found
 
         if request.secondary:
-            admit = functools.partial(self._admit_crops, tiles)
+            admit = functools.partial(self._admit_crops, usage, gives_maps(last.manifest))
             request = request._replace(secondary=dataclasses.replace(request.secondary, admit=admit))
         try:
             start = self._threads.start_long if is_long else self._threads.start_short
@@ -157,17 +173,20 @@ class Served:
                 f"{_TILES_FOR_EACH_IMAGE} times TRTBUILD_MAX_IMAGES. Raise tile, lower overlap, or send fewer images."
             )
 
-    def _admit_crops(self, tiles: list[int], count: int, pixels: int) -> None:
-        tiles.append(count)
+    def _admit_crops(self, usage: Usage, are_maps: bool, count: int, pixels: int) -> None:
+        usage.pieces.append(count)
         advice = "Raise conf, lower max_det, or choose secondary_classes."
-        if sum(tiles) > (most := _TILES_FOR_EACH_IMAGE * self._limits.max_images):
-            raise _CropLimitError(
-                f"The request needs at least {sum(tiles):,} crops and tiles, over the limit of {most:,}, which is "
+        if (total := sum(usage.pieces)) > (most := _TILES_FOR_EACH_IMAGE * self._limits.max_images):
+            raise _RequestLimitError(
+                f"The request needs at least {total:,} crops and tiles, over the limit of {most:,}, which is "
                 f"{_TILES_FOR_EACH_IMAGE} times TRTBUILD_MAX_IMAGES. {advice}"
             )
+        if are_maps:  # they are kept until the whole request is answered
+            usage.map_pixels.append(pixels)
+            pixels = sum(usage.map_pixels)
         if pixels > self._threads.most_pixels:
-            raise _CropLimitError(
-                f"An image's crops have {pixels:,} pixels, over this process's share of "
+            raise _RequestLimitError(
+                f"The crops have {pixels:,} pixels, over this process's share of "
                 f"TRTBUILD_MAX_DECODED_PIXELS, {self._threads.most_pixels:,}. {advice}"
             )
 

@@ -12,6 +12,7 @@ from trtbuild import Result
 from trtbuild.core.files import MIB
 from trtbuild.core.images.decode import read_image
 from trtbuild.core.images.draw import encode_jpeg
+from trtbuild.core.tasks import gives_maps
 from trtbuild.runtime.batching import Client
 from trtbuild.runtime.device.gpu import Gpu
 from trtbuild.runtime.request import Request
@@ -26,6 +27,7 @@ from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
 from trtbuild_api.service.inference.oip import Bytes, Tensors
 from trtbuild_api.service.inference.pool import EnginePool
 from trtbuild_api.service.inference.resolver import best_for
+from trtbuild_api.service.inference.served import Usage
 from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.inference.triton import IndexEntry, asks_for_added_outputs
 from trtbuild_api.service.inference.videos import FrameStream
@@ -90,19 +92,31 @@ class InferenceService:
         finally:
             self.engines.release(served)
 
-    async def predict(self, engine: Engine, images: Sequence[ImageFile], request: Request) -> list[Result]:
+    async def predict(
+        self, engine: Engine, images: Sequence[ImageFile], request: Request, admission: Admission
+    ) -> list[Result]:
         """A result for each image. The first failure drops the rest."""
-        served, client, tiles = await self.engines.acquire(engine.id), Client(), list[int]()
+        if gives_maps(engine.manifest):
+            await self._admit_maps(images, admission)
+        served, client, usage = await self.engines.acquire(engine.id), Client(), Usage()
         try:
             if len(images) == 1:
-                return [await served.predict(images[0], request, client, tiles)]
+                return [await served.predict(images[0], request, client, usage)]
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(served.predict(image, request, client, tiles)) for image in images]
+                tasks = [group.create_task(served.predict(image, request, client, usage)) for image in images]
             return [task.result() for task in tasks]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
             self.engines.release(served)
+
+    async def _admit_maps(self, images: Sequence[ImageFile], admission: Admission) -> None:
+        """A small file can have a huge map, and all of a request's are kept until it is answered."""
+        each = await self.threads.run(lambda: [math.prod(x.sides()) for x in images], is_long=False)
+        pixels = sum(x for x in each if x <= self.settings.max_pixels)  # decoding refuses the others
+        if len(images) > 1:
+            self.settings.check("max_decoded_pixels", pixels, "The request's maps would have {} pixels")
+        admission.hold(pixels * np.dtype(np.float32).itemsize)
 
     @asynccontextmanager
     async def with_secondary(

@@ -1,6 +1,7 @@
 """The threads that decode and encode. The store uses none of them, so its troubles cannot fill them."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +43,7 @@ class ThreadPools:
     @asynccontextmanager
     async def room_for_file(self, image: ImageFile, client: Client) -> AsyncIterator[None]:
         """Wait until the image fits among those that are being decoded."""
-        if (pixels := await self.run(image.pixels, is_long=False)) > self._max_pixels:
+        if (pixels := math.prod(await self.run(image.sides, is_long=False))) > self._max_pixels:
             pixels = 0  # it will be refused
         await self._pixels.take(pixels, client)
         try:
