@@ -4,7 +4,9 @@ import functools
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,7 @@ from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.upsampling import restored
 from trtbuild.core.tasks import TASKS
 from trtbuild.core.tasks.task import NO_ROWS
+from trtbuild.evaluation.semantic import count_pixels, read_masks
 from trtbuild.runtime.selfcheck.compare import Comparison, failures
 from trtbuild_client import Client
 
@@ -257,6 +260,33 @@ def test_miou_from_png_masks(dataset):
     mapping = "{9: ignore_label, 10: 0, 11: 1, 12: 2, 13: 3}"
     (folder / "data.yaml").write_text(f"val: images/val\nmasks_dir: masks\nlabel_mapping: {mapping}")
     assert scored() == (pytest.approx(expected), 0)
+
+
+def test_masks_as_people_save_them(tmp_path):
+    def labels(pixels):
+        path = str(tmp_path / "masks/a.png")
+        pixels.save(path) if isinstance(pixels, Image.Image) else cv2.imwrite(path, pixels)
+        found = read_masks(
+            [tmp_path / "images"], SimpleNamespace(names=("background", "crack")), None, [], False
+        )
+        return count_pixels(found.examples[0], truth, found).tolist()
+
+    truth = np.uint8([[0, 1, 1]])
+    (tmp_path / "images").mkdir(), (tmp_path / "masks").mkdir()
+    Image.fromarray(truth).save(tmp_path / "images/a.png")
+    (coloured := Image.fromarray(truth)).putpalette([0, 0, 0, 128, 0, 0])
+    white, deep = truth * 255, truth.astype(np.uint16)
+    modes = [Image.fromarray(white).convert(mode) for mode in ("1", "L", "LA", "RGB", "RGBA")]
+    for pixels in (coloured, deep, deep * 65535, np.dstack([white] * 4), *modes):
+        assert labels(pixels) == [[1, 2]] * 3
+    for pixels, cause in [
+        (coloured.convert("RGB"), "in colour"),
+        (np.dstack([0 * white] * 3 + [white]), "transparency"),
+        (np.dstack([deep] * 3), "16 bits"),
+        (truth.T, "is 1x3, and its upright image is 3x1"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            labels(pixels)
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from trtbuild.evaluation.dataset_yaml import DatasetYaml, listed_images
 _FOLDERS = ("masks", "annotations", "labels")
 _VOID, _LEVELS = 255, 1 << 16
 _IGNORED, _UNKNOWN = -1, -2
+_SAVE_LABELS = "Save each pixel's label as a grey level or a palette's index."
 
 
 def read_masks(
@@ -96,9 +97,9 @@ def _labels(
                 )
     except (AttributeError, ValueError, TypeError, IndexError):
         raise InputError("`label_mapping` must map a mask's values to labels, or to ignore_label.") from None
-    if len(theirs) == 2 and not mapping and seen - {0} == {_VOID}:
+    if len(theirs) == 2 and not mapping and seen - {0} in ({_VOID}, {_LEVELS - 1}):
         notes.append(f"The masks are black and white, so white is taken as {theirs[1]!r}.")
-        labels[_VOID] = own[1]
+        labels[max(seen)] = own[1]
     return labels, classes.names
 
 
@@ -113,11 +114,17 @@ def _read(example: Example) -> NDArray[np.uint16]:
     assert example.mask
     try:
         with Image.open(example.mask, formats=["PNG"]) as image:
-            levels = np.asarray(image.convert("RGB") if image.mode in ("RGBA", "LA") else image)
+            # Pillow keeps only their high bytes, which would make every label 0.
+            if image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in image.tile):
+                raise ValueError("it has several channels of 16 bits. Save one channel.")
+            levels = np.asarray(image.convert("RGBA") if image.mode == "LA" else image)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{example.mask} cannot be read as a PNG mask: {error}") from None
-    if levels.ndim == 3 and (levels != levels[..., :1]).any():
-        raise InputError(
-            f"{example.mask} is in colour. Save each pixel's label as a grey level or a palette's index."
-        )
-    return (levels[..., 0] if levels.ndim == 3 else levels).astype(np.uint16)
+    if levels.ndim == 2:
+        return levels.astype(np.uint16)
+    grey, alpha = levels[..., :1], levels[..., 3:]
+    if (levels[..., :3] != grey).any():
+        raise InputError(f"{example.mask} is in colour. {_SAVE_LABELS}")
+    if alpha.size and np.ptp(alpha) and not np.ptp(grey):
+        raise InputError(f"{example.mask} has its shapes only in its transparency. {_SAVE_LABELS}")
+    return grey[..., 0].astype(np.uint16)
