@@ -129,6 +129,12 @@ def test_json_keeps_many_labels_and_values_that_are_not_finite():
             Result.from_dict(record | change)
 
 
+def test_a_constant_depth_is_drawn_and_sent_as_one():
+    result = predicted(onnx("float[n,1,16,24]", CONV.format("one") + "z = Sub(c, c) y = Exp(z)"), "depth")
+    assert len(np.unique(result.draw(0 * PICTURE)[60:].reshape(-1, 3), axis=0)) == 1
+    assert np.unique(Result.from_dict(result.to_dict()).depth) == pytest.approx([1])
+
+
 @pytest.mark.parametrize("task", FIELDS)
 def test_what_needs_boxes_is_refused(task):
     loaded = trtbuild.load(built(task), "cpu")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .results import Result
 
 _TOP_LEVEL, _NOT_FINITE = 65534, 65535
+_ROUNDING = 1e-6
 
 
 class Map(pydantic.BaseModel, defer_build=True):
@@ -39,7 +40,9 @@ class MapField(Field):
         record: dict[str, Any] = {}
         if value.dtype.kind == "f":
             low, high = record["range"] = list(finite_range(value))
-            levels = (value - np.float32(low)) * np.float32(_TOP_LEVEL / (high - low or 1)) + np.float32(0.5)
+            scale = np.float32(_TOP_LEVEL / (high - low) if high > low else 0)
+            with np.errstate(invalid="ignore"):
+                levels = (value - np.float32(low)) * scale + np.float32(0.5)
             pixels = np.where(np.isfinite(levels), levels, _NOT_FINITE).astype(np.uint16)
         elif value.max() > 255:
             pixels = np.dstack([value % 256, value // 256, np.zeros_like(value)]).astype(np.uint8)
@@ -95,5 +98,7 @@ def planes(output: Array) -> Array:
 
 
 def finite_range(values: Array) -> tuple[float, float]:
+    """It is empty if they differ only by the rounding of scaling, which would be drawn as noise."""
     finite = values if (is_finite := np.isfinite(values)).all() else values[is_finite]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+    return low, high if high - low > _ROUNDING * abs(high) else low
