@@ -207,6 +207,11 @@ def test_a_wrong_or_unclear_head_is_refused(graph, options, message):
         prepare(onnx(*GRAPHS[graph]), None, None, options)
 
 
+def test_a_model_of_no_known_task_asks_for_its_head():
+    with pytest.raises(InputError, match=r"raw tensors.*head=classifier.*embedding"):
+        predicted(onnx(*GRAPHS["embedding"]), head="auto")
+
+
 def test_the_client_gets_each_over_http_within_the_limits(tmp_path, bundle):
     file = shapes.encode(PICTURE)
     for task in FIELDS:

@@ -7,6 +7,7 @@ from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.notation import parse_size
 from trtbuild.core.bundle.preprocess import Preprocess, check_multiple
 from trtbuild.core.errors import InputError
+from trtbuild.core.heads import HEAD_FORMATS
 from trtbuild.core.images.image import Image
 from trtbuild.core.images.placement import Placement
 from trtbuild.core.images.tiles import Tiling
@@ -46,7 +47,7 @@ class Request(NamedTuple):
             Tiling.of(tile, overlap, thresholds.get("max_det")),
         )
         if manifest.letterbox is None or not gives_results(manifest):
-            raise InputError("This engine returns raw tensors, not detections. Use infer, or /v2 over HTTP.")
+            raise raw_tensors_error(manifest, "infer, or /v2 over HTTP")
         if channels not in ("rgb", "bgr"):
             raise InputError(f"channels must be 'rgb' or 'bgr', not {channels!r:.40}.")
         if tiling and not task_for(manifest).has_boxes:
@@ -58,6 +59,12 @@ class Request(NamedTuple):
             bool(manifest.options.rect),
             channels == "bgr",
         )
+
+
+def raw_tensors_error(manifest: Manifest, instead: str) -> InputError:
+    is_unclear = manifest.is_onnx and not manifest.letterbox and manifest.options.head not in HEAD_FORMATS
+    advice = f" For results on images, build it with head={'|'.join(HEAD_FORMATS)}." * is_unclear
+    return InputError(f"This engine returns raw tensors, not detections. Use {instead}.{advice}")
 
 
 @functools.lru_cache(256)

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from trtbuild import InputError, Result
 from trtbuild.core.tasks import task_for
+from trtbuild.runtime.request import raw_tensors_error
 from trtbuild_api.http.context import BODY_LIMIT, context_of
 from trtbuild_api.http.disconnects import WhileConnected
 from trtbuild_api.http.routes.common import Encoded, returns
@@ -38,7 +39,7 @@ async def predict(request: Request) -> Response:
     engine = await service.resolve(ref, admission=context.admission)
     task = task_for(engine.manifest)
     if not task.gives_results(engine.manifest):
-        raise InputError(f"This engine returns raw tensors, not detections. Use /v2/models/{ref}/infer.")
+        raise raw_tensors_error(engine.manifest, f"/v2/models/{ref}/infer")
     async with query.request(service, engine) as (wanted, secondary_id):
         images = await read_images(context)
         if query.render and len(images) > 1:
