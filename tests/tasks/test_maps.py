@@ -183,11 +183,23 @@ def test_one_channel_is_a_threshold():
     logits = predicted(onnx("float[n,1,16,24]", CONV.format("one") + "y = Identity(c)"), names="crack")
     assert logits.class_names == ("background", "crack") and len(logits) == 2
     assert (logits.draw(PICTURE) == PICTURE)[60:][logits.semantic_mask[60:] == 0].all()
-    for kind, tail in [("float", "y = Sigmoid(c)"), ("bool", "s = Sigmoid(c) y = Greater(s, half)")]:
-        found = predicted(onnx(f"{kind}[n,1,16,24]", CONV.format("one") + tail))
-        assert (
-            np.mean(found.semantic_mask == logits.semantic_mask) > 0.98
-        )  # a sigmoid is scaled, not its logit
+    for kind, tail in [("float", "Identity(s)"), ("bool", "Greater(s, half)")]:
+        found = predicted(onnx(f"{kind}[n,1,16,24]", CONV.format("one") + f"s = Sigmoid(c) y = {tail}"))
+        # A sigmoid is scaled, not its logit.
+        assert np.mean(found.semantic_mask == logits.semantic_mask) > 0.98
+
+
+@pytest.mark.parametrize("kind, tail", [("float", "Round(s)"), ("bool", "GreaterOrEqual(s, half)")])
+def test_a_mask_of_zeros_and_ones_does_not_grow(kind, tail):
+    found = predicted(onnx(f"{kind}[n,1,16,24]", CONV.format("one") + f"s = Sigmoid(c) y = {tail}"))
+    logits = predicted(onnx("float[n,1,16,24]", CONV.format("one") + "y = Identity(c)"))
+    assert found.semantic_mask.mean() == pytest.approx(logits.semantic_mask.mean(), abs=0.03)
+
+
+def test_labels_are_never_taken_for_one_channel():
+    body = CONV.format("w") + "a = ArgMax<axis=1>(c) y = Transpose<perm=[0,2,3,1]>(a)"
+    with pytest.raises(InputError, match="gives labels"):
+        predicted(onnx("int64[n,16,24,1]", body))
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from trtbuild.core.errors import InputError
 from trtbuild.core.heads.format import IMAGENET, OutputFormat, Tensor, Write
 from trtbuild.core.tasks.maps import MapTask
 from trtbuild.core.tasks.task import Task
 
 _SLACK = 0.1  # a vision transformer drops the pixels beyond its last patch
+_FROM_0_TO_1 = (
+    "Sigmoid", "HardSigmoid", "Softmax", "Round", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Not"
+)  # fmt: skip
 
 
 class Direct(OutputFormat):
@@ -24,7 +28,12 @@ class Direct(OutputFormat):
         return next(usual, outputs[0] if self.is_map else super().chosen(outputs))
 
     def finish(self, write: Write, raw: Tensor, last_op: str, sigmoid: bool) -> tuple[Tensor, str]:
-        if self._task.has_classes and last_op in ("Sigmoid", "HardSigmoid", "Softmax"):
+        if self._task.has_classes and last_op in ("ArgMax", "TopK"):
+            raise InputError(
+                f"This model gives labels, and the scores behind its {last_op} cannot be taken in their place. "
+                "Export it with those scores as its first output."
+            )
+        if self._task.has_classes and last_op in _FROM_0_TO_1:
             return write("Sub", raw, 0.5), "0.5 less than each value"
         return write("Identity", raw), "a copy"
 
