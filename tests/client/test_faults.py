@@ -185,7 +185,7 @@ def test_a_later_servers_fields_and_statuses_are_kept(ask):
     later = QUEUED | {"status": "paused", "cost": 3}
     assert ask(lambda c: c.get_build("a"), reply(later)).model_extra == {"cost": 3}
     result = FRAME | {
-        "depth": 1,
+        "normals": 1,
         "detections": [{"box": [0] * 4, "score": 1, "label": 0, "name": "a", "z": 2}],
     }
     answer = {"engine_id": "e", "device": "cpu", "results": [result], "cost": 3}
