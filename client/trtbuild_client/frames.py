@@ -20,6 +20,7 @@ class AsyncStream:
 
     engine_id: str
     device: str
+    _secondary_id: str
 
     def __init__(self, session: Session, socket: Socket, track: bool, channels: str) -> None:
         self._session, self._socket, self._track, self._channels = session, socket, track, channels
@@ -49,7 +50,13 @@ class AsyncStream:
         message = await self._message()
         with understanding():
             self.outstanding -= "frame" in message
-            return Result.from_dict(checked(message), self.engine_id, self.device, tracked=self._track)
+            return Result.from_dict(
+                checked(message),
+                self.engine_id,
+                self.device,
+                tracked=self._track,
+                secondary_id=self._secondary_id,
+            )
 
     @classmethod
     async def _greeted(cls, session: Session, socket: Socket, track: bool, channels: str) -> Self:
@@ -57,6 +64,7 @@ class AsyncStream:
         message = await stream._message()
         with understanding():
             stream.engine_id, stream.device = checked(message)["engine_id"], message["device"]
+            stream._secondary_id = message.get("secondary_id", "")
         return stream
 
     async def _message(self) -> Any:

@@ -90,7 +90,8 @@ class Inference(Calls):
                     if message.get("done"):
                         return
                     about = response.headers["x-engine-id"], response.headers["x-device"]
-                    result = Result.from_dict(message, *about, tracked=track)
+                    second = response.headers.get("x-secondary-id", "")
+                    result = Result.from_dict(message, *about, tracked=track, secondary_id=second)
                 yield result
         raise session.cut("the results ended before the video did.")
 

@@ -7,7 +7,7 @@ import pytest
 
 import trtbuild
 from tests.runtime.test_calls import PICTURES, assert_equal, small
-from tests.support import shapes
+from tests.support import shapes, videos
 from tests.support.invented import invent
 from tests.support.outputs import PICTURE, model_for
 from tests.support.server import Server, assert_problem
@@ -111,11 +111,14 @@ def test_what_cannot_work_is_refused(model, second):
 def test_over_http(bundle, classifier, second, tmp_path):
     bundle.save(tmp_path / "shapes"), classifier.save(tmp_path / "kinds")
     file = shapes.encode(PICTURES[0])
+    videos.write(tmp_path / "a.mp4", videos.moving(1))
     with Server(tmp_path, max_images=1) as server, Client(str(server.http.base_url)) as client:
         client.build(tmp_path / "shapes", name="shapes", verify=False)
         client.build(tmp_path / "kinds", name="kinds", verify=False)
         (found,) = client.predict("shapes", file, secondary="kinds")
-        assert found.secondary[0].engine_id == server.http.get("/v1/engines/kinds").json()["id"]
+        (frame,) = client.video("shapes", tmp_path / "a.mp4", secondary="kinds")
+        kinds = server.http.get("/v1/engines/kinds").json()["id"]
+        assert found.secondary[0].engine_id == frame.secondary[0].engine_id == kinds
         assert_of_crops(trtbuild.Result.from_dict(found.to_dict()), PICTURES[0], second)
         assert_problem(server.predict("shapes", file, secondary="kinds", **MANY), 413, "300 crops")
         assert_problem(server.predict("shapes", file, secondary="nobody"), 404, "nobody")
@@ -123,7 +126,9 @@ def test_over_http(bundle, classifier, second, tmp_path):
             server.http.put(
                 "/v1/names/kinds", json={"build_id": server.http.get("/v1/names/shapes").json()["build_id"]}
             ).raise_for_status()
-            assert_of_crops(trtbuild.Result.from_dict(stream.predict(file).to_dict()), PICTURES[0], second)
+            found = stream.predict(file)
+        assert found.secondary[0].engine_id == kinds
+        assert_of_crops(trtbuild.Result.from_dict(found.to_dict()), PICTURES[0], second)
 
 
 @pytest.mark.models

@@ -63,7 +63,7 @@ class _VideoResponse(Response):
         engine = await service.resolve(request.path_params["ref"], admission=admission)
         try:
             async with (
-                query.request(service, engine) as (wanted, _),
+                query.request(service, engine) as (wanted, secondary_id),
                 service.stream(engine, wanted, admission, bool(query.track)) as stream,
                 _uploaded(request) as file,
                 aclosing(stream.predict_video(file)) as results,
@@ -72,7 +72,7 @@ class _VideoResponse(Response):
                     async for frame, result in results:
                         line = await stream.as_json(result, frame.number, frame.time)
                         if not count:
-                            await _begin(send, engine.id, result.device)
+                            await _begin(send, engine.id, result.device, secondary_id)
                         count += 1
                         await send({"type": "http.response.body", "body": line + b"\n", "more_body": True})
             last = {"done": True, "frames": count}
@@ -83,8 +83,9 @@ class _VideoResponse(Response):
         await send({"type": "http.response.body", "body": to_json(last) + b"\n"})
 
 
-async def _begin(send: Send, engine_id: str, device: str) -> None:
+async def _begin(send: Send, engine_id: str, device: str, secondary_id: str | None) -> None:
     headers = {"content-type": _JSON_LINES, "x-engine-id": engine_id, "x-device": device}
+    headers |= {"x-secondary-id": secondary_id} if secondary_id else {}
     headers |= {"x-accel-buffering": "no"}  # or nginx would hold the lines back
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": encoded})
@@ -118,11 +119,12 @@ async def frames(socket: WebSocket) -> None:
         query = VideoQuery.read(socket.scope["query_string"])
         engine = await service.resolve(socket.path_params["ref"])
         async with (
-            query.request(service, engine) as (wanted, _),
+            query.request(service, engine) as (wanted, secondary_id),
             service.stream(engine, wanted, admission, query.track is not False) as stream,
         ):
             with suppress(WebSocketDisconnect):
-                await socket.send_json({"engine_id": engine.id, "device": service.device})
+                second = {"secondary_id": secondary_id} if secondary_id else {}
+                await socket.send_json({"engine_id": engine.id, "device": service.device} | second)
                 await _answer_frames(socket, stream)
     except Exception as error:
         await sockets.end_with(socket, error, _TOO_BIG if isinstance(error, LimitError) else None)
