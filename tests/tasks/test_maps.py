@@ -107,7 +107,7 @@ def test_it_is_verified_in_its_own_terms(task):
 def test_it_is_drawn_printed_and_read_back(task, tmp_path):
     (result,) = trtbuild.load(built(task), "cpu").predict(PICTURE)
     value = getattr(result, FIELDS[task])
-    assert value.shape == ((4,) if task == "embedding" else PICTURE.shape[:2])
+    assert result and value.shape == ((4,) if task == "embedding" else PICTURE.shape[:2])
     again = Result.from_dict(json.loads(json.dumps(result.to_dict())))
     np.testing.assert_allclose(getattr(again, FIELDS[task]), value, atol=np.ptp(value) / 100_000)
     assert again.names == result.names and (result.draw(PICTURE) != PICTURE).any()

@@ -77,6 +77,11 @@ class BaseResult(_TaskFields):
     def __len__(self) -> int:
         return len(self.scores)
 
+    def __bool__(self) -> bool:
+        """Whether it holds anything. A depth or an embedding has no rows, and is still an answer."""
+        rowless = (x for x in TASKS.values() if x.fields and not (x.has_boxes or x.has_classes))
+        return len(self) > 0 or any(getattr(self, x.fields[0].name) is not None for x in rowless)
+
     @property
     def names(self) -> list[str]:
         """The class name for each of `labels`."""
