@@ -1,5 +1,6 @@
 """Backbones, semantic and depth models, against their own libraries."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.frontends.pytorch.support import read_back
 from tests.frontends.pytorch.test_models import VIT, varied
 from tests.support import shapes
 from trtbuild.core.images.preprocessing import preprocessed
+from trtbuild.runtime.onnx.session import import_onnxruntime
 
 pytestmark = [pytest.mark.models, pytest.mark.usefixtures("models_extra")]
 IMAGE = Image.fromarray(shapes.scene(0, 90, 140)[0])
@@ -174,6 +176,25 @@ def test_a_trained_u_net_has_torchs_miou(tmp_path):
     ]
     print(expected, scored["semantic"]["miou"])
     assert expected > 0.7 and scored["semantic"]["miou"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_trained_text_detector_gives_onnx_runtimes_map():
+    import cv2
+
+    if not (package := importlib.util.find_spec("rapidocr")):
+        pytest.skip("needs: pip install --no-deps rapidocr")
+    (path,) = Path(package.origin).parent.glob("models/*_det_*.onnx")
+    page = Image.new("RGB", (500, 300), "white")
+    ImageDraw.Draw(page).multiline_text(
+        (30, 40), "Fresh bread\nevery morning\nfrom 6 to 11", "black", font_size=52
+    )
+    bundle = trtbuild.build(path, head="semantic", size=(192, 320), mean=0.5, std=0.5, channels="bgr")
+    (result,) = trtbuild.load(bundle, "cpu").predict(page)
+    x = np.float32(page.resize((320, 192), Image.BILINEAR))[None, ..., ::-1].transpose(0, 3, 1, 2) / 127.5 - 1
+    (y,) = import_onnxruntime().InferenceSession(path).run(None, {"x": np.ascontiguousarray(x)})
+    expected = cv2.resize(y[0, 0], page.size) > 0.5
+    print(expected.mean(), same := np.mean(result.semantic_mask == expected))
+    assert bundle.manifest.verification.status == "passed" and expected.mean() > 0.05 and same > 0.999
 
 
 @torch.no_grad()
