@@ -43,7 +43,12 @@ GRAPHS = {
 
 
 def onnx(output, body, image="float[n,3,32,48]"):
-    made = model(f"({image} x) => ({output} y) {{ {body} }}", one=WEIGHTS["w"][:1], half=np.float32(0.5))
+    made = model(
+        f"({image} x) => ({output} y) {{ {body} }}",
+        one=WEIGHTS["w"][:1],
+        half=np.float32(0.5),
+        white=np.float32(255),
+    )
     (path := Path(FOLDER.name, "model.onnx")).write_bytes(made.SerializeToString())
     return path
 
@@ -183,7 +188,8 @@ def test_one_channel_is_a_threshold():
     logits = predicted(onnx("float[n,1,16,24]", CONV.format("one") + "y = Identity(c)"), names="crack")
     assert logits.class_names == ("background", "crack") and len(logits) == 2
     assert (logits.draw(PICTURE) == PICTURE)[60:][logits.semantic_mask[60:] == 0].all()
-    for kind, tail in [("float", "Identity(s)"), ("bool", "Greater(s, half)")]:
+    tails = ("Identity(s)", "Clip(s, , white)", "Mul(white, s)", "Greater(s, half)")
+    for kind, tail in zip(("float", "float", "float", "bool"), tails, strict=True):
         found = predicted(onnx(f"{kind}[n,1,16,24]", CONV.format("one") + f"s = Sigmoid(c) y = {tail}"))
         # A sigmoid is scaled, not its logit.
         assert np.mean(found.semantic_mask == logits.semantic_mask) > 0.98

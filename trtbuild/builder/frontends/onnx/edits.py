@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from trtbuild.builder.frontends.onnx.nodes import maker
+from trtbuild.builder.frontends.onnx.nodes import constants, maker
 from trtbuild.core.heads.format import OutputFormat
+from trtbuild.core.tasks import TASKS
 from trtbuild.runtime.onnx.writer import Writer
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 _PLANES = (1, 3, 4)
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_KEEP_RANGE = ("Resize", "Transpose", "Slice", "Gather", "Clip")
 _SUPPLIED = {"orig_target_sizes": "the width and height of its own input", "pixel_mask": "every pixel"}
 
 
@@ -65,7 +67,8 @@ def add_output(model: ir.Model, head: OutputFormat, sigmoid: bool, channels_last
     if head.output in own or not (name := head.chosen(list(own))):
         return None
     if head.is_map:
-        raw, last, name = _map_behind(write, own[name], channels_last)
+        y = _unscaled(graph, own[name]) if TASKS[head.task].has_classes else own[name]
+        raw, last, name = _map_behind(write, y, name, channels_last)
     else:
         raw, last = write.as_float(own[name]), last_op(own[name])
     made, how = head.finish(write, raw, last, sigmoid)
@@ -76,15 +79,25 @@ def add_output(model: ir.Model, head: OutputFormat, sigmoid: bool, channels_last
     return f"The engine has a further output, {head.output}: {how} of {name}."
 
 
-def _map_behind(write: Writer, y: ir.Value, channels_last: bool) -> tuple[ir.Value, str, str]:
+def _unscaled(graph: ir.Graph, y: ir.Value) -> ir.Value:
+    """A mask before it is multiplied to be viewed, as by 255, which would hide where its threshold is."""
+    if (node := maker(y, through=_RESHAPES)) and node.op_type == "Mul":
+        for x, factor in (node.inputs, node.inputs[::-1]):
+            fixed = constants(graph).get(str(factor and factor.name))
+            if x and fixed is not None and fixed.size == 1 and fixed.numpy().item() > 0:
+                return x if last_op(x, _KEEP_RANGE) in ("Sigmoid", "Greater", "ArgMax") else y
+    return y
+
+
+def _map_behind(write: Writer, y: ir.Value, name: str, channels_last: bool) -> tuple[ir.Value, str, str]:
     """A map with its channels first, its last op, and its name. Labels cannot be scaled, so their scores are taken."""
-    node, name = maker(y, through=_RESHAPES), str(y.name)
+    node = maker(y, through=_RESHAPES)
     if node and node.op_type in ("ArgMax", "Greater") and (scores := node.inputs[0]):
         y, name = scores, f"the scores behind {name}"
         if node.op_type == "Greater":
             y = write("Sub", *node.inputs)
     raw = write.as_float(y)
-    last = last_op(y, ("Resize", "Transpose", "Slice", "Gather"))
+    last = last_op(y, _KEEP_RANGE)
     return write("Transpose", raw, perm=[0, 3, 1, 2]) if channels_last else raw, last, name
 
 
