@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 import warnings
 from pathlib import Path
@@ -36,6 +37,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(200_000)  # with torch imported, each full collection takes a second
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background job starts with it ignored
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     os.environ.update(

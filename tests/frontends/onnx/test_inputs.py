@@ -10,7 +10,7 @@ from PIL import Image
 import trtbuild
 from tests.frontends.onnx.models import CNN, draw, model
 from tests.support import shapes
-from trtbuild import InputError, VerificationError
+from trtbuild import InputError
 
 # 27 taps of 20 stay under FP16's 65504 on inputs up to 2, and pass it on raw pixels.
 OVERFLOWING = model(
@@ -29,8 +29,8 @@ def test_fp16_that_overflows_only_on_raw_pixels_is_not_passed(build):
         assert report.status == "inconclusive"
         assert "not on inputs from 0 to 255 (y: " in report.notes[-1] and "not finite" in report.notes[-1]
     assert report_of(build, OVERFLOWING, calibration=draw(1, 3, 8, 8)).status == "passed"
-    with pytest.raises(VerificationError, match=r"calibration tensors\. Try precision=fp32"):
-        build(OVERFLOWING, verify=True, calibration=255 * draw(1, 3, 8, 8))
+    mended = build(OVERFLOWING, verify=True, calibration=255 * draw(1, 3, 8, 8)).manifest
+    assert mended.verification.status == "passed" and "stay in FP32: y" in " ".join(mended.notes)
 
 
 def test_yunet_builds_by_default_and_passes_on_its_own_inputs(data, coco):
