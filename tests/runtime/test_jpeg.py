@@ -40,7 +40,7 @@ def test_files_that_wait_are_one_batch(odd, alone, simulated, monkeypatch):
             threading.Thread(target=lambda n=n, x=file: found.update({n: decoder.decode(x, 10**6)}))
         )
         threads[-1].start()
-        wait_for(lambda n=n: len(batches) + len(decoder.hardware) > n)
+        wait_for(lambda n=n: (len(batches), len(decoder.hardware)) == (min(n + 1, 2), max(n - 1, 0)))
     go.set()
     for thread in threads:
         thread.join()

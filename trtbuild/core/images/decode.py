@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from trtbuild.core.errors import InputError, LimitError
 from trtbuild.core.files import read_bytes
@@ -79,10 +80,12 @@ def _decoded(content: bytes, label: str, max_pixels: int) -> HostImage:
         raise InputError(f"{label} is not an image in a supported format ({', '.join(_FORMATS)}).")
     try:
         try:
-            image = Image.open(io.BytesIO(content), formats=_FORMATS)  # reads only the header
-        except UnidentifiedImageError:
+            # Each reads only the header. A TIFF may be one that Pillow does not know, so it avoids `open` too.
+            file, is_tiff = io.BytesIO(content), content.startswith((b"II", b"MM"))
+            image = TiffImageFile(file) if is_tiff else Image.open(file, formats=_FORMATS)
+        except SyntaxError:
             if depth.HEIGHT not in (tags := depth.tiff_tags(content)):
-                raise
+                raise UnidentifiedImageError from None
             _check_size(tags[depth.WIDTH], tags[depth.HEIGHT], label, max_pixels)
             if not depth.is_deep(content) or (samples := depth.deep_samples(content)) is None:
                 raise depth.unreadable_tiff(tags, label) from None
