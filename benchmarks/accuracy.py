@@ -10,6 +10,7 @@ import trtbuild
 from benchmarks.common import data, weights
 from trtbuild.builder.ops import load_graph
 from trtbuild.builder.passes.pipeline import for_tensorrt
+from trtbuild.builder.passes.sizes import down_to_stride
 from trtbuild.builder.reference.executor import ReferenceExecutor
 from trtbuild.core.images.image import HostImage
 from trtbuild.evaluation.dataset import ModelInfo
@@ -69,7 +70,9 @@ def ours(precision: Any) -> tuple[trtbuild.Model, str]:
     bundle = trtbuild.build(weights(), precision=precision, conf=CONF, iou=IOU, verify=False)
     if gpus():
         return trtbuild.load(bundle, "cuda"), f"the engine on {gpus()[0].name}"
-    graph = for_tensorrt(load_graph(bundle.source), bundle.manifest.options)
+    assert bundle.manifest.letterbox
+    source = down_to_stride(load_graph(bundle.source), bundle.manifest.letterbox.stride)
+    graph = for_tensorrt(source, bundle.manifest.options)
     return (
         trtbuild.Model(
             CpuRunner(
