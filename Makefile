@@ -9,7 +9,7 @@ OLDEST_LEAN := $(if $(findstring Linux x86_64,$(shell uname -sm)),$(VENV)/oldest
 # The tests start hundreds of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-models test-cluster test-gpu test-image test-runtime gpu-report lint oracle bench schema
+.PHONY: demo install test test-models test-cluster test-gpu test-image test-runtime gpu-report lint oracle bench docs
 
 demo: $(VENV)/.test
 	@$(BIN)/python -m examples.demo $(if $(WEIGHTS),--weights "$$WEIGHTS") $(if $(IMAGE),--image "$$IMAGE")
@@ -53,8 +53,9 @@ oracle: $(VENV)/.oracle
 bench: $(VENV)/.test $(VENV)/.oracle $(VENV)/.sahi
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
-schema: $(VENV)/.test
-	$(BIN)/python -c 'import json, trtbuild.builder.frontends.graph_json.ops as g; print(json.dumps(g.json_schema(), indent=1))' >docs/graph.schema.json
+# The reference pages and the schema that come from the code.
+docs: $(VENV)/.test
+	$(BIN)/python -m docs.generate
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("trtbuild needs Python 3.11 or later: set PYTHON=" if sys.version_info < (3, 11) else 0)'

@@ -10,7 +10,7 @@ import torch
 from tests.support import families
 from trtbuild import InputError
 
-PAGE = Path(__file__).parents[1] / "docs/architectures.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/architectures.md"
 HEADING = "| Config | Result | Reference: pixels | Others | Network read back: pixels | Others | Spread |"
 _IN_PIXELS = ("bboxes", "keypoints")
 

@@ -1,4 +1,4 @@
-"""`--help` reads well in 80 columns, and the manual's commands, options and settings are the product's."""
+"""`--help` reads well in 80 columns, and the manual's commands and flags are the product's."""
 
 import re
 
@@ -6,13 +6,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tests.support.manual import DOCS
-from trtbuild import BuildOptions
+from tests.support.manual import PAGES
 from trtbuild_api import cli
-from trtbuild_api.service.settings import Settings
 
 COMMANDS = typer.main.get_command(cli.app).commands
-MANUAL = "\n".join(page.read_text() for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")])
+MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
 def flags(command):
@@ -58,11 +56,3 @@ def test_the_manual_uses_only_flags_that_exist():
     used = {(command, flag) for command, rest in uses for flag in re.findall(r"(?<![\w-])--[-\w]+", rest)}
     assert len(used) > 30
     assert {(command, flag) for command, flag in used if flag not in {*flags(command), "--help"}} == set()
-
-
-def test_the_manual_names_every_command_option_and_setting():
-    assert [name for name in COMMANDS if f"trtbuild {name}" not in MANUAL] == []
-    options = (DOCS / "building.md").read_text()
-    assert [name for name in BuildOptions.model_fields if f"`{name}`" not in options] == []
-    settings = (name.upper().removeprefix("MAX_") for name in Settings.model_fields)
-    assert [name for name in settings if name not in MANUAL] == []

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the messages that it quotes are the product's."""
+"""The manual's links lead somewhere, its generated pages are current, and its messages are the product's."""
 
 import ast
 import functools
@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.support.manual import DOCS
+from docs import generate
+from tests.support.manual import DOCS, PAGES
 
 ROOT = DOCS.parent
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 @functools.cache
@@ -48,6 +48,18 @@ def test_a_broken_link_is_found(tmp_path):
     page = tmp_path / "a.md"
     page.write_text("# `A` b's\n\n| [1](#a-bs) | [2](a.md#c) |\n| - | - |\n\n![3](gone.png) `[4](code)`\n")
     assert list(broken_links(page)) == ["a.md#c", "gone.png"]
+
+
+def test_the_generated_files_are_current():
+    stale = [path.name for path, text in generate.files().items() if path.read_text("utf-8") != text]
+    assert stale == [], "run `make docs`"
+
+
+def test_the_settings_page_has_every_variable_that_the_source_names():
+    folders = ("trtbuild", "api", "plugins", "client/trtbuild_client")
+    source = "".join(file.read_text() for folder in folders for file in (ROOT / folder).rglob("*.py"))
+    listed = re.findall(r"(?m)^- `(\w+)`", generate.settings())
+    assert set(re.findall(r"TRTBUILD_([A-Z_]+)", source)) - set(listed) == set()
 
 
 def strings(source):

@@ -25,7 +25,7 @@ _MOST_CHOICES_WIDTH = 60
 _SCHEMAS = BuildOptions.model_json_schema()["properties"]
 _PANELS = {
     "Detection": ("conf", "iou", "max_det", "max_candidates", "agnostic", "multi_label", "nms"),
-    "Preparing images": ("fit", "channels", "divide_by", "mean", "std"),
+    "Preparing images for ONNX and PyTorch": ("fit", "channels", "divide_by", "mean", "std"),
 }
 
 

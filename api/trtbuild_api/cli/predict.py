@@ -48,10 +48,10 @@ def predict(
     tile: flags.Tile = None,
     overlap: flags.Overlap = None,
     secondary: Annotated[
-        Path | None, typer.Option(metavar="BUNDLE", help="Run this on each detection's crop.")
+        Path | None, typer.Option(metavar="BUNDLE", help="A model to run on each detection's crop.")
     ] = None,
     secondary_classes: Annotated[
-        list[str] | None, typer.Option(help="Only on these names or labels.")
+        list[str] | None, typer.Option(help="Run it only on these names or labels.")
     ] = None,
 ) -> None:
     """Run a bundle on images, videos or cameras.

@@ -209,7 +209,7 @@ def test_the_published_schema_is_current_and_right():
     for graph, _ in INVALID[:4]:
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(graph, schema)
-    manual = (ROOT / "docs/graph-json.md").read_text()
+    manual = (ROOT / "docs/reference/graph-json.md").read_text()
     assert [op for op in OFFERED if f"`{op}`" not in manual] == []
 
 

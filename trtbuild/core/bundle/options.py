@@ -99,7 +99,7 @@ class BuildOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     precision: Literal["fp32", "fp16", "int8", "fp8"] = Field(
-        "fp16", description="Precision of the convolutions. int8 and fp8 need calibration images."
+        "fp16", description="fp32, fp16, or with calibration images, int8 or fp8."
     )
     min_agreement: float | None = Field(
         None,
@@ -119,12 +119,14 @@ class BuildOptions(BaseModel):
     )
     rect: Annotated[bool | None, Needs.IMAGES] = Field(
         None,
-        description="predict pads each image only to the stride, not to all of size. Default: as the model's own tool.",
+        description="predict pads only to the stride, if the model's own tool does. false pads to all of size.",
     )
     max_batch: Annotated[int, Replaces(["opt_batch"])] = Field(
-        1, ge=1, le=4096, description="Largest batch. The engine takes any from 1 up to it."
+        1, ge=1, le=4096, description="The engine takes batches from 1 up to this."
     )
-    opt_batch: int | None = Field(None, ge=1, description="The opt profile's batch. Default: max_batch.")
+    opt_batch: int | None = Field(
+        None, ge=1, description="The batch that TensorRT optimises for. Default: max_batch."
+    )
     conf: Annotated[float, _DETECTOR] = Field(
         0.25, ge=0, lt=1, description="Keep detections that score above this."
     )
@@ -146,13 +148,12 @@ class BuildOptions(BaseModel):
     )
     family: Annotated[str | None, Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
         None,
-        description="Architecture of a bare state dict: a YOLO family (default: inferred), or a classifier such "
-        "as timm/resnet50 or torchvision/resnet50.",
+        description="A state dict's architecture, such as timm/resnet50. A YOLO's is inferred.",
     )
     head: Annotated[str, AfterValidator(_known_head), Needs.CHECKPOINT, Rebuild.CANNOT_CHANGE] = Field(
         "auto",
-        description="YOLO26's branches: one2many (auto) is followed by NMS, and one2one needs none. "
-        "The others say which head an ONNX model or a module has, and embedding takes a model's head off.",
+        description="What an ONNX model's or a module's outputs mean, or which branches of YOLO26 or YOLOv10 "
+        "to build.",
         json_schema_extra=lambda schema: schema.update(enum=[*_heads()]),
     )
     agnostic: Annotated[bool, _DETECTOR] = Field(False, description="Suppress across classes.")
@@ -167,7 +168,7 @@ class BuildOptions(BaseModel):
     plugins: Literal["auto", "off"] = Field("auto", description="off makes a plan that needs no plugin.")
     input: Annotated[Literal["float32", "uint8", "uint8_bgr"], Needs.IMAGES] = Field(
         "float32",
-        description="The engine's input: float32 is RGB NCHW in [0, 1], and the uint8 forms are NHWC.",
+        description="float32 is RGB NCHW in [0, 1]. uint8 and uint8_bgr are NHWC.",
     )
     inputs: Annotated[Names | None, Needs.TENSORFLOW, Rebuild.CANNOT_CHANGE] = Field(
         None, description="TensorFlow: the input nodes, split by commas. Default: found."
@@ -182,31 +183,31 @@ class BuildOptions(BaseModel):
         None, description="Save memory by running the first layers in patches, as 2x2."
     )
     patch_layers: Annotated[int | None, Needs.GRAPH] = Field(
-        None, ge=1, description="How many layers run in patches. Default: by their memory use."
+        None, ge=1, description="How many layers run in patches. Default: by memory use."
     )
     fit: Annotated[Fit | None, _PREPARATION] = Field(
         None,
-        description="ONNX and PyTorch: how an image is fitted to the input. Default: by the head.",
+        description="How an image is scaled to the input. Default: the head's.",
     )
     channels: Annotated[Literal["rgb", "bgr"] | None, _PREPARATION] = Field(
         None,
-        description="ONNX and PyTorch: the input's order, rgb or bgr. Default: by the head.",
+        description="The order that the model takes, rgb or bgr. Default: the head's.",
     )
     divide_by: Annotated[int | None, _PREPARATION] = Field(
         None,
         ge=1,
-        description="ONNX and PyTorch: 255 for pixels from 0 to 1, or 1 for 0 to 255. Default: by the head.",
+        description="Pixels are first divided by this. Default: the head's.",
     )
     mean: Annotated[Colours | None, _PREPARATION] = Field(
         None,
-        description="ONNX and PyTorch: subtracted after divide_by, as red,green,blue. Default: by the head.",
+        description="Subtracted after divide_by, as red,green,blue. Default: the head's.",
     )
     std: Annotated[Spreads | None, _PREPARATION] = Field(
         None,
-        description="ONNX and PyTorch: what the result is divided by, as red,green,blue. Default: by the head.",
+        description="The divisor after mean, as red,green,blue. Default: the head's.",
     )
     flavor: Annotated[Literal["auto", "tensorrt", "rtx"], Rebuild.FORGETS] = Field(
-        "auto", description="Which TensorRT builds the plan."
+        "auto", description="Build with tensorrt, or rtx for TensorRT-RTX."
     )
     target: Annotated[str, Rebuild.FORGETS] = Field(
         "auto", description="GPUs to build for: auto, current, portable, or a generation such as sm89."
