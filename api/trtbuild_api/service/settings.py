@@ -31,26 +31,44 @@ class Limits(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="TRTBUILD_", env_ignore_empty=True)
 
-    max_upload_mb: PositiveInt = 2048
-    max_expanded_mb: PositiveInt = 4096
-    max_image_mb: PositiveInt = 256
-    max_pixels: int = Field(80_000_000, ge=1, le=170_000_000)  # Pillow refuses more
-    max_images: PositiveInt = 64
-    max_video_mb: PositiveInt = 1024
-    max_video_frames: PositiveInt = 108_000
-    max_frame_mb: int = Field(16, ge=1, le=16)  # uvicorn refuses more
-    max_streams: PositiveInt = 32
-    max_tensor_mb: PositiveInt = 1024
-    max_graph_nodes: PositiveInt = 20_000
-    max_batch_pixels: PositiveInt = 128_000_000
-    max_queued_builds: PositiveInt = 100
-    max_build_seconds: PositiveFloat = 3600
-    max_build_memory_mb: PositiveInt = 16384
-    max_queued_requests: PositiveInt = 512
-    max_queued_mb: PositiveInt = 2048
-    max_decoded_pixels: PositiveInt = 256_000_000
-    max_quiet_seconds: PositiveFloat = 60
-    max_metric_names: PositiveInt = 100
+    max_upload_mb: PositiveInt = Field(2048, description="A build request.")
+    max_expanded_mb: PositiveInt = Field(4096, description="What an uploaded zip expands to.")
+    max_image_mb: PositiveInt = Field(256, description="A predict request.")
+    max_pixels: int = Field(
+        80_000_000, ge=1, le=170_000_000, description="Each image or frame."
+    )  # Pillow refuses more
+    max_images: PositiveInt = Field(64, description="Images in one request.")
+    max_video_mb: PositiveInt = Field(1024, description="An uploaded video.")
+    max_video_frames: PositiveInt = Field(
+        108_000, description="A video's frames. Its answer then ends with an error."
+    )
+    max_frame_mb: int = Field(
+        16, ge=1, le=16, description="A WebSocket message. A larger one closes the connection."
+    )  # uvicorn refuses more
+    max_streams: PositiveInt = Field(32, description="Videos and WebSockets in progress.")
+    max_tensor_mb: PositiveInt = Field(
+        1024, description="A /v2 request, of which 64 may be JSON, and each tensor of a model."
+    )
+    max_graph_nodes: PositiveInt = Field(20_000, description="Nodes in a model.")
+    max_batch_pixels: PositiveInt = Field(
+        128_000_000, description="A detector's max_batch times its max_size."
+    )
+    max_queued_builds: PositiveInt = Field(100, description="Builds waiting or being uploaded.")
+    max_build_seconds: PositiveFloat = Field(3600, description="Each build's time.")
+    max_build_memory_mb: PositiveInt = Field(16384, description="Each build's resident memory.")
+    max_queued_requests: PositiveInt = Field(512, description="Inference requests in progress.")
+    max_queued_mb: PositiveInt = Field(
+        2048, description="Memory for all requests in progress. A lone request always fits."
+    )
+    max_decoded_pixels: PositiveInt = Field(
+        256_000_000, description="Large images being decoded at once, and one request's maps or crops."
+    )
+    max_quiet_seconds: PositiveFloat = Field(
+        60, description="How long a client may stall, sending or reading."
+    )
+    max_metric_names: PositiveInt = Field(
+        100, description="Names with metrics of their own, in each process."
+    )
 
     def describe(self, name: str) -> str:
         return f"the server's limit of {getattr(self, name):,.10g} (TRTBUILD_{name.upper()})"
@@ -62,30 +80,59 @@ class Limits(BaseSettings):
 
 
 class Settings(Limits):
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
-    data_dir: Path = Field(default_factory=_default_data_dir)
-    device: str = "auto"
-    processes: int = Field(1, ge=1, le=64)
-    parallel_builds: PositiveInt = 1
-    run_uploaded_plans: bool = True
-    memory_budget_mb: PositiveInt | None = None
-    gpu_jpeg: bool = True
-    drain_seconds: PositiveInt = 30
-    access_log: bool = True
-    api_keys: str = Field("", repr=False)
-    allow_unauthenticated: bool = False
-    allowed_hosts: str = ""
-    database_url: str = Field("", repr=False)
-    storage_url: str = Field("", repr=False)
-    broker_url: str = Field("", repr=False)
-    cache_mb: PositiveInt = 10240
-    lease_seconds: float = Field(30, ge=1, le=86400)
-    visibility_seconds: PositiveInt = 3600
-    worker_wait_seconds: float = Field(600, gt=0, le=1e8)
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
+    data_dir: Path = Field(
+        default_factory=_default_data_dir,
+        description="The store. In a cluster, only scratch space and the cache.",
+    )
+    device: str = Field(
+        "auto", description="auto and cuda use every GPU, cuda:1 uses one, and cpu none. cuda requires a GPU."
+    )
+    processes: int = Field(1, ge=1, le=64, description="Processes that run inference. Several need Linux.")
+    parallel_builds: PositiveInt = Field(1, description="Builds that run at once.")
+    run_uploaded_plans: bool = Field(
+        True, description="Run an uploaded bundle's own plan. false rebuilds it."
+    )
+    memory_budget_mb: PositiveInt | None = Field(
+        None, description="For loaded engines, on each device. Default: half a GPU's, or 4096 on the CPU."
+    )
+    gpu_jpeg: bool = Field(True, description="Decode JPEG with nvJPEG.")
+    drain_seconds: PositiveInt = Field(30, description="How long requests may run after SIGTERM.")
+    access_log: bool = Field(True, description="Log each request.")
+    api_keys: str = Field(
+        "", repr=False, description="Keys, split by commas. KEY:infer or KEY:build has one scope."
+    )
+    allow_unauthenticated: bool = Field(False, description="Listen beyond loopback without keys.")
+    allowed_hosts: str = Field("", description="Host names to accept when there are no keys.")
+    database_url: str = Field("", repr=False, description="PostgreSQL. Default: SQLite.")
+    storage_url: str = Field(
+        "",
+        repr=False,
+        description="s3://bucket/prefix, with optional endpoint and region. Default: the data folder.",
+    )
+    broker_url: str = Field(
+        "",
+        repr=False,
+        description="valkey:// or redis://; valkeys:// or rediss:// for TLS. Without it, each replica builds.",
+    )
+    cache_mb: PositiveInt = Field(10240, description="Bundles that a replica keeps on its disk.")
+    lease_seconds: float = Field(
+        30, ge=1, le=86400, description="A worker or build that is silent this long is taken as dead."
+    )
+    visibility_seconds: PositiveInt = Field(3600, description="The broker's visibility timeout.")
+    worker_wait_seconds: float = Field(
+        600, gt=0, le=1e8, description="A queued build fails after this long with no worker for it."
+    )
     # The library reads these variables itself. Here, a wrong value stops the start.
-    build_workspace_mb: PositiveInt | None = None
-    self_check: Literal["on", "warn", "off"] = "on"
+    build_workspace_mb: PositiveInt | None = Field(
+        None,
+        description="TensorRT's workspace in any build. Default: a third of the GPU's, or unbounded with rtx.",
+    )
+    self_check: Literal["on", "warn", "off"] = Field(
+        "on",
+        description="on refuses an engine that fails its self-check, warn serves it, and off skips the check.",
+    )
 
     @property
     def is_shared(self) -> bool:
