@@ -77,11 +77,13 @@ class Catalog(Calls):
         build: Build | str,
         *,
         protected: bool | None = None,
+        expected_build_id: str | None = None,
         force: bool = False,
         dry_run: bool = False,
     ) -> MovedName:
-        """Point a name, new or old, at a build."""
-        target = given({"build_id": build.id if isinstance(build, Build) else build, "protected": protected})
+        """Point a name, new or old, at a build. With `expected_build_id`, only if it is at that one now."""
+        build_id = build.id if isinstance(build, Build) else build
+        target = given({"build_id": build_id, "protected": protected, "expected_build_id": expected_build_id})
         path, query = f"/v1/names/{segment(name)}", {"force": force, "dry_run": dry_run}
         return await self._session.record(
             MovedName, "PUT", path, query=query, json=target, repeatable=dry_run
@@ -94,10 +96,15 @@ class Catalog(Calls):
             MovedName, "PUT", path, json={"protected": protected}, repeatable=True
         )
 
-    async def rollback(self, name: str, *, force: bool = False, dry_run: bool = False) -> MovedName:
+    async def rollback(
+        self, name: str, *, expected_build_id: str | None = None, force: bool = False, dry_run: bool = False
+    ) -> MovedName:
         """Undo a name's last move. Each call goes one further back."""
         path, query = f"/v1/names/{segment(name)}/rollback", {"force": force, "dry_run": dry_run}
-        return await self._session.record(MovedName, "POST", path, query=query, repeatable=dry_run)
+        expectation = given({"expected_build_id": expected_build_id}) or None
+        return await self._session.record(
+            MovedName, "POST", path, query=query, json=expectation, repeatable=dry_run
+        )
 
     async def delete_name(self, name: str, *, force: bool = False) -> None:
         await self._session.fetch("DELETE", f"/v1/names/{segment(name)}", query={"force": force})

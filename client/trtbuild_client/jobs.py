@@ -31,6 +31,7 @@ class Jobs(Calls):
         tags: str | Iterable[str] = (),
         weights: File | None = None,
         calibration: File | Iterable[File] = (),
+        expected_build_id: str | None = None,
         force: bool = False,
         wait: bool = True,
         progress: Report | bool = True,
@@ -41,6 +42,7 @@ class Jobs(Calls):
         files = [("model", model), *(("calibration", file) for file in one_or_many(calibration))]
         files += [] if weights is None else [("weights", weights)]
         fields = options | {"name": name, "tags": tags, "force": force or None}
+        fields["expected_build_id"] = expected_build_id
         return await self._submit(Build, "/v1/builds", files, fields, wait, progress, timeout)
 
     async def rebuild(
@@ -51,6 +53,7 @@ class Jobs(Calls):
         name: str | None = None,
         tags: str | Iterable[str] = (),
         calibration: File | Iterable[File] = (),
+        expected_build_id: str | None = None,
         force: bool = False,
         wait: bool = True,
         progress: Report | bool = True,
@@ -60,6 +63,7 @@ class Jobs(Calls):
         """Build again from an engine's stored weights, with its options and then these."""
         files = [("calibration", file) for file in one_or_many(calibration)]
         fields = options | {"name": name, "tags": tags, "force": force or None}
+        fields["expected_build_id"] = expected_build_id
         path = f"/v1/engines/{segment(ref)}/rebuild"
         return await self._submit(Build, path, files, fields, wait, progress, timeout)
 

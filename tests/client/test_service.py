@@ -1,6 +1,7 @@
 """The client against a real server."""
 
 import asyncio
+import functools
 import importlib.metadata
 import io
 import json
@@ -184,6 +185,14 @@ def test_names_and_lists_page(client, monkeypatch):
     assert [build.id for build in client.builds(tags=["a", "b=1"])] == [client.first.id]
     assert [engine.id for engine in client.engines(name="paged")] == again.engine_ids
     assert {"first", "paged"} <= {name.name for name in client.names()}
+    for stale in (
+        functools.partial(client.move, "paged", again),
+        functools.partial(client.rollback, "paged"),
+        functools.partial(client.build, shapes.WEIGHTS, name="paged", **OPTIONS),
+    ):
+        with pytest.raises(tc.ConflictError, match=f"is at {client.first.id}"):
+            stale(expected_build_id=again.id)
+    assert client.rollback("paged", expected_build_id=client.first.id).build_id == again.id
     assert client.protect("paged").protected and client.get_name("paged").protected
     with pytest.raises(tc.ConflictError, match="protected"):
         client.delete_name("paged")

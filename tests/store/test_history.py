@@ -1,5 +1,6 @@
 """History, protection, evaluations' records and pruning, in both stores."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -7,13 +8,13 @@ import sqlalchemy as sa
 from alembic import command
 
 import trtbuild
-from tests.store.test_store import built, settings, store, stored  # noqa: F401
+from tests.store.test_store import add, built, finish, settings, store, stored  # noqa: F401
 from tests.support.graphs import document, node
 from trtbuild_api.service.problems import ConflictError
 from trtbuild_api.service.schemas import PruneRule
 from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store, database
-from trtbuild_api.service.store.builds import NewPart
+from trtbuild_api.service.store.builds import About, NewPart
 from trtbuild_api.service.store.files import engine_key
 from trtbuild_api.service.store.move import copy_store
 from trtbuild_api.service.store.pruning import prune
@@ -51,6 +52,43 @@ def test_a_protected_name_refuses_other_tensors_unless_forced(store, models):
     with pytest.raises(ConflictError, match=r"POST /v1/names/live/rollback\?force=true"):
         store.names.roll_back("live")
     assert store.names.roll_back("live", force=True).build_id == old.id
+
+
+def test_of_those_who_expect_one_build_only_one_moves_the_name(store, models):
+    def move(build):
+        try:
+            return store.names.point("live", build.id, expected=first.id, force=True).build_id
+        except ConflictError as error:
+            assert f"was expected at {first.id}" in str(error)
+
+    first, *others = (built(store, models[0]) for _ in range(7))
+    with pytest.raises(ConflictError, match="does not exist"):
+        store.names.point("live", first.id, expected=first.id)
+    store.names.point("live", first.id, expected="none")
+    with pytest.raises(ConflictError, match="expected to be new"):
+        store.names.point("live", others[0].id, expected="none", dry_run=True)
+    with ThreadPoolExecutor(6) as people:
+        (winner,) = filter(None, people.map(move, others))
+    for change in (store.names.roll_back, store.names.delete):
+        with pytest.raises(ConflictError, match=f"is at {winner}"):
+            change("live", expected=first.id)
+    assert [x.build_id for x in store.names.get("live").history] == [winner, first.id]
+    assert store.names.roll_back("live", expected=winner).build_id == first.id
+
+
+def test_a_build_expects_its_name_when_it_is_submitted_and_when_it_ends(store, models):
+    def submit(build_id):
+        part = NewPart("b", "sm89", {"target": "sm89"})
+        return store.builds.add(build_id, [part], "live", "a.pt", {}, About(replaces=first.id))
+
+    first = built(store, models[0], name="live")
+    late, other = submit("bld_late"), add(store, name="live")
+    with pytest.raises(ConflictError, match=f"is at {other.id}"):
+        submit("bld_never")
+    finish(store, store.parts.claim("w"), models[0])
+    late = store.builds.get(late.id)
+    assert (late.status, late.move.refused, len(late.engine_ids)) == ("failed", True, 1)
+    assert store.names.get("live").build_id == other.id
 
 
 def test_pruning_spares_names_their_history_and_busy_engines(store, models):

@@ -31,6 +31,10 @@ FILE_FIELDS = {
 _NAME = {
     "name": {"type": "string", "description": "Points at this build once it succeeds."},
     "force": {"type": "boolean", "description": "Move the name even though it is protected."},
+    "expected_build_id": {
+        "type": "string",
+        "description": "Move the name only from this build. `none` expects a new name.",
+    },
     "tags": {"type": "string", "description": "Your own labels for the build, split by commas."},
 }
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
@@ -167,6 +171,9 @@ def _build_request(items: Iterable[tuple[str, Any]], file_fields: Sequence[str])
     if len(uploads.get("weights", ())) > 1:
         raise InputError("Send at most one file in `weights`.")
     name = check_name(str(fields.pop("name"))) if "name" in fields else None
+    expected = str(fields.pop("expected_build_id")) if "expected_build_id" in fields else None
+    if expected and not name:
+        raise InputError("expected_build_id says where a name must be. Give the `name` too.")
     distinct: list[str | None] = list(dict.fromkeys(str(target).strip() for target in targets))
     if len(distinct) > _MOST_TARGETS:
         raise InputError(f"A build can have up to {_MOST_TARGETS} targets, not {len(distinct)}.")
@@ -174,4 +181,4 @@ def _build_request(items: Iterable[tuple[str, Any]], file_fields: Sequence[str])
     variants = [
         BuildOptions.parse(fields | {"target": target}, partial=True) for target in distinct or [None]
     ]
-    return BuildRequest(uploads, variants, name, About(tags, force))
+    return BuildRequest(uploads, variants, name, About(tags, force, replaces=expected))

@@ -7,12 +7,13 @@ from fastapi import APIRouter, Query
 from trtbuild_api.http.routes.common import Cursor, Limit
 from trtbuild_api.http.routes.jobs import Running
 from trtbuild_api.service.building import BuildService
-from trtbuild_api.service.schemas import MovedName, Name, NameHistory, NameTarget, Page
+from trtbuild_api.service.schemas import Expectation, MovedName, Name, NameHistory, NameTarget, Page
 from trtbuild_api.service.upgrades import mark_names
 
 router = APIRouter(prefix="/v1/names", tags=["names"])
 Force = Annotated[bool, Query(description="Do it even though the name is protected.")]
 DryRun = Annotated[bool, Query(description="Change nothing, and answer with `changes` and `refused`.")]
+Expected = Annotated[str | None, Query(description="Answer 409 unless the name is at this build.")]
 Marked = TypeVar("Marked", bound=Name)
 
 
@@ -39,17 +40,37 @@ def point_name(
     name: str, target: NameTarget, service: Running, force: Force = False, dry_run: DryRun = False
 ) -> MovedName:
     """Promote a build, or protect the name. A protected name refuses a move with `changes`, with 409."""
-    moved = service.store.names.point(name, target.build_id, target.protected, force=force, dry_run=dry_run)
+    moved = service.store.names.point(
+        name,
+        target.build_id,
+        target.protected,
+        expected=target.expected_build_id,
+        force=force,
+        dry_run=dry_run,
+    )
     return _marked(service, moved)
 
 
 @router.post("/{name}/rollback")
-def roll_back_name(name: str, service: Running, force: Force = False, dry_run: DryRun = False) -> MovedName:
+def roll_back_name(
+    name: str,
+    service: Running,
+    expectation: Expectation | None = None,
+    force: Force = False,
+    dry_run: DryRun = False,
+) -> MovedName:
     """Undo the last move. Repeated, it walks further back, and answers 409 at the start."""
-    return _marked(service, service.store.names.roll_back(name, force=force, dry_run=dry_run))
+    expected = expectation.expected_build_id if expectation else None
+    return _marked(
+        service, service.store.names.roll_back(name, expected=expected, force=force, dry_run=dry_run)
+    )
 
 
 @router.delete("/{name}", status_code=204)
-def delete_name(name: str, service: Running, force: Force = False) -> None:
+def delete_name(
+    name: str, service: Running, force: Force = False, expected_build_id: Expected = None
+) -> None:
     """Its history goes with it. The engine stays."""
-    service.store.reserve.draw_on(lambda: service.store.names.delete(name, force=force))
+    service.store.reserve.draw_on(
+        lambda: service.store.names.delete(name, expected=expected_build_id, force=force)
+    )

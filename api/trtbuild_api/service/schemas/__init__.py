@@ -153,9 +153,15 @@ class Worker(Record):
     seen_at: datetime
 
 
-class NameTarget(BaseModel):
+class Expectation(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    expected_build_id: str | None = Field(
+        None, description="Answer 409 unless the name is at this build. `none` expects a new name."
+    )
+
+
+class NameTarget(Expectation):
     build_id: str | None = Field(None, description="Left out, the name stays where it is.")
     protected: bool | None = Field(
         None,

@@ -22,7 +22,7 @@ from trtbuild_api.service.problems import (
 from trtbuild_api.service.schemas import UNFINISHED, Build, Evaluation, Page, Status
 from trtbuild_api.service.store.database import Database, batches, newest_first, now
 from trtbuild_api.service.store.files import Files, engine_key, uploads_key
-from trtbuild_api.service.store.history import announcement, make_move, plan_move, refusal
+from trtbuild_api.service.store.history import announcement, check_expected, make_move, plan_move, refusal
 from trtbuild_api.service.store.tables import (
     BuildRow,
     EngineRow,
@@ -110,6 +110,8 @@ class Builds(Jobs[Build]):
     ) -> Build:
         """Queue a build, or finish it at once if its engines are already stored."""
         with changing(self._database, self._files) as session:
+            if name:
+                check_expected(session, name, about.replaces)
             rows = [PartRow(**part._asdict()) for part in parts]
             known = about._asdict() | {"tags": [TagRow(tag=tag) for tag in about.tags]}
             row = BuildRow(id=build_id, name=name, filename=filename, options=options, parts=rows, **known)
@@ -135,8 +137,9 @@ class Builds(Jobs[Build]):
         return self._page(query, cursor, limit, status=status, source_sha256=source_sha256)
 
     def replacing(self, name: str, build_id: str) -> Build | None:
-        """The unfinished build that is to take that one's place under the name."""
+        """The unfinished rebuild that is to take that one's place under the name."""
         query = sa.select(BuildRow).filter_by(name=name, replaces=build_id)
+        query = query.where(BuildRow.rebuilt_from.is_not(None))
         with self._database.reading() as session:
             row = session.scalar(query.where(BuildRow.status.in_(UNFINISHED)).limit(1))
             return self._describe(row) if row else None
@@ -201,11 +204,14 @@ def settle(session: Session, build: BuildRow) -> None:
 def _move_name(session: Session, build: BuildRow, name: str) -> str | None:
     """Returns why it did not. The build then fails, so that no script takes it for live, but keeps its engines."""
     move = plan_move(session, name, build, build.force)
-    if build.replaces and build.replaces != move.previous_build_id:
-        return f"The engine was built, but the name {name} left {build.replaces} meanwhile, and is not moved."
+    try:
+        check_expected(session, name, build.replaces)
+    except ConflictError as error:
+        build.move = move.model_dump() | {"refused": True}
+        return f"The engine was built. {error}"
     build.move = move.model_dump()
     if not move.refused:
-        make_move(session, name, build, move, "rebuild" if build.replaces else "build")
+        make_move(session, name, build, move, "rebuild" if build.replaces and build.rebuilt_from else "build")
     said = (refusal if move.refused else announcement)(name, build.id, move)
     if move.changes:
         session.add(JournalRow(build_id=build.id, kind="log", text=f"{said}\n"))

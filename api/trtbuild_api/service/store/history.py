@@ -5,6 +5,7 @@ import logging
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from trtbuild_api.service.problems import ConflictError, printable
 from trtbuild_api.service.schemas import Cause, Move
 from trtbuild_api.service.store.changes import changes_between
 from trtbuild_api.service.store.database import now, revise
@@ -12,7 +13,17 @@ from trtbuild_api.service.store.tables import BuildRow, MoveRow, NameRow
 
 UNDOABLE = sa.and_(MoveRow.cause != "rollback", ~MoveRow.undone)
 """The moves that rollbacks walk back through, newest first."""
+_NO_BUILD = "none"
 _log = logging.getLogger("trtbuild_api.names")
+
+
+def check_expected(session: Session, name: str, build_id: str | None) -> None:
+    """In the write that moves the name, so that of two who expect one build, one is refused."""
+    present = row.build_id if (row := session.get(NameRow, name)) else _NO_BUILD
+    if build_id is not None and build_id != present:
+        state = f"is at {present}" if row else "does not exist"
+        expected = "to be new" if build_id == _NO_BUILD else f"at {printable(build_id[:80])}"
+        raise ConflictError(f"The name {name} {state}, and was expected {expected}. It is left as it is.")
 
 
 def plan_move(session: Session, name: str, build: BuildRow, force: bool) -> Move:

@@ -8,7 +8,7 @@ from trtbuild_api.service.problems import ConflictError, NotFoundError, printabl
 from trtbuild_api.service.schemas import Cause, MovedName, Name, NameHistory, Page, PastMove
 from trtbuild_api.service.store.builds import build_row
 from trtbuild_api.service.store.database import Database, newest_first, revise
-from trtbuild_api.service.store.history import UNDOABLE, make_move, plan_move, refusal
+from trtbuild_api.service.store.history import UNDOABLE, check_expected, make_move, plan_move, refusal
 from trtbuild_api.service.store.tables import BuildRow, MoveRow, NameRow
 from trtbuild_api.service.targets import serves
 
@@ -25,12 +25,14 @@ class Names:
         build_id: str | None,
         protected: bool | None = None,
         *,
+        expected: str | None = None,
         force: bool = False,
         dry_run: bool = False,
     ) -> MovedName:
         """What is `None` stays as it is. The protection that the name had decides about this move."""
         check_name(name)
         with self._database.writing() as session:
+            check_expected(session, name, expected)
             build = _name_row(session, name).build if build_id is None else build_row(session, build_id)
             moved = _move(session, name, build, "put", force, dry_run)
             if protected is not None:
@@ -39,10 +41,13 @@ class Names:
                     _name_row(session, name).protected = protected
             return moved
 
-    def roll_back(self, name: str, *, force: bool = False, dry_run: bool = False) -> MovedName:
+    def roll_back(
+        self, name: str, *, expected: str | None = None, force: bool = False, dry_run: bool = False
+    ) -> MovedName:
         """Undo the latest move that is not undone yet."""
         with self._database.writing() as session:
             row = _name_row(session, name)
+            check_expected(session, name, expected)
             moves = sa.select(MoveRow).where(MoveRow.name == name, UNDOABLE).order_by(MoveRow.serial.desc())
             if (last := session.scalar(moves.limit(1))) is None or last.previous_build_id is None:
                 raise ConflictError(
@@ -71,9 +76,11 @@ class Names:
             items = [_name(row.name, row.build, row.protected) for row in session.scalars(query)]
         return Page(items=items[:limit], next=items[limit - 1].name if len(items) > limit else None)
 
-    def delete(self, name: str, *, force: bool = False) -> None:
+    def delete(self, name: str, *, expected: str | None = None, force: bool = False) -> None:
         with self._database.writing() as session:
-            if (row := _name_row(session, name)).protected and not force:
+            row = _name_row(session, name)
+            check_expected(session, name, expected)
+            if row.protected and not force:
                 raise ConflictError(f"The name {name} is protected. To delete it, add ?force=true.")
             session.delete(row)
             revise(session)

@@ -69,7 +69,7 @@ class BuildRow(Base):
     rebuilt_from: Mapped[str | None]
     force: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
     replaces: Mapped[str | None]
-    """If set, the name moves only if it still points at this build."""
+    """If set, the name moves only if it is still where this says."""
     move: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
     evaluated_id: Mapped[str | None] = mapped_column(index=True)
     score: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
