@@ -23,14 +23,14 @@ test: $(VENV)/.test $(OLDEST_LEAN)
 test-models: $(VENV)/.test $(VENV)/.models
 	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 -m models $(PYTEST_ARGS)
 
-# Starts PostgreSQL, Valkey and MinIO from PATH, or from the folder TRTBUILD_TEST_SERVICES.
+# Starts PostgreSQL, Valkey, MinIO, SeaweedFS and Caddy from PATH, or from the folder TRTBUILD_TEST_SERVICES.
 test-cluster: $(VENV)/.test $(VENV)/.cluster
-	$(BIN)/python -m pytest --cluster tests/cluster tests/store $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --cluster tests/cluster tests/deploy tests/store $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest --gpu $(PYTEST_ARGS)
 
-# Builds the container image and serves from it, with Docker or else buildah. It fetches several GB.
+# Builds the image and starts compose.yaml, on Docker or Podman. It fetches several GB.
 test-image: $(VENV)/.test
 	$(BIN)/python -m pytest --image tests/image $(PYTEST_ARGS)
 

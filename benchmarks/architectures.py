@@ -1,4 +1,9 @@
-"""`python -m benchmarks.architectures` builds each of Ultralytics' configs, and rewrites their table in docs/."""
+"""`python -m benchmarks.architectures` builds each of Ultralytics' configs, and compares it with Ultralytics.
+
+Each gets its smallest scale, three classes and random weights. The figures are the largest differences: in pixels for
+boxes and keypoints, and otherwise as a share of the largest value. Spread is the scores' standard deviation, which
+shows that the weights give varied outputs.
+"""
 
 import os
 import sys
@@ -10,7 +15,6 @@ import torch
 from tests.support import families
 from trtbuild import InputError
 
-PAGE = Path(__file__).parents[1] / "docs/reference/architectures.md"
 HEADING = "| Config | Result | Reference: pixels | Others | Network read back: pixels | Others | Spread |"
 _IN_PIXELS = ("bboxes", "keypoints")
 
@@ -37,14 +41,13 @@ def row(name: str, path: Path) -> list[str]:
 def main() -> None:
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
     lines = []
+    print(HEADING, "| --- " * 7 + "|", sep="\n")
     with tempfile.TemporaryDirectory() as folder:
         for name in families.configs():
             lines.append(f"| `{name}` | {' | '.join(row(name, Path(folder) / 'model.pt'))} |")
             print(lines[-1], flush=True)
     matched, refused = (sum(f"| {word}" in line for line in lines) for word in ("Matches", "Refused"))
-    total = f"Of {len(lines)} configs, {matched} build and match, and {refused} are refused."
-    before = PAGE.read_text().partition(HEADING)[0]
-    PAGE.write_text(before + "\n".join([HEADING, "| --- " * 7 + "|", *lines, "", total, ""]))
+    print(f"Of {len(lines)} configs, {matched} build and match, and {refused} are refused.")
     sys.exit(matched + refused < len(lines))
 
 

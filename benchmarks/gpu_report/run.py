@@ -1,4 +1,9 @@
-"""Run the steps, and keep the report's file up to date, so that it is whole whenever the run ends."""
+"""Run the steps, and keep the report's file up to date, so that it is whole whenever the run ends.
+
+A step has `passed` or `failed` by its exit status, and is `skipped` if it had nothing that could run. It has `crashed`
+or `timed out` if a signal or its own limit ended it, and the next still runs. It is `cut short` or `not run` if the
+budget ran out, and stays `running` if this process was killed.
+"""
 
 import json
 import os

@@ -1,4 +1,12 @@
-"""What the report runs. To add to it, add a row."""
+"""What the report runs. To add to it, add a row.
+
+A new test marked `gpu` needs none, because `other_tests` runs whatever no row names. Once a report shows that a step
+has passed, set its `has_run` and update docs/gpu.md.
+
+To rehearse with no GPU, which gives no figures and leaves out the tests marked `hardware`:
+
+    SIMULATED_GPU=$(mktemp -d) PYTHONPATH=$PWD/tests/simulated/site make gpu-report REPORT_ARGS="doctor onnx"
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
