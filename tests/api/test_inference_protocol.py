@@ -8,6 +8,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from google.protobuf import json_format, text_format
 from PIL import Image
@@ -47,6 +48,11 @@ def server(tmp_path_factory):
 def client(server):
     with triton.InferenceServerClient(server.url.removeprefix("http://")) as connected:
         yield connected
+
+
+def test_no_grpc_port_is_opened_unasked(server):
+    sockets = psutil.Process(server.process.pid).net_connections()
+    assert [x.laddr.port for x in sockets if x.status == "LISTEN"] == [server.http.base_url.port]
 
 
 def test_health_and_metadata(client):

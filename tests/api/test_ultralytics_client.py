@@ -65,7 +65,7 @@ def server(checkpoints, folder):
         shutil.unpack_archive(release / ARCHIVE, folder / release.name, filter="data")
         (stored,) = (folder / release.name).glob("**/detector*/manifest.json")
         (folder / f"v{release.name}.trt").symlink_to(stored.parent)
-    with Server(folder, *folder.glob("*.trt")) as running:
+    with Server(folder, *folder.glob("*.trt"), grpc_port=0) as running:
         yield running
 
 
@@ -101,6 +101,15 @@ def test_every_task_at_any_thresholds(ultralytics, server, checkpoints, name):
     for asked in ({"conf": 0.18}, {"conf": 0.12, "iou": 0.3, "max_det": 400}):
         expected = local.predict(IMAGES, imgsz=SIZE, rect=False, nms=_nms(name), **asked, **QUIET)
         assert_same(found := remote.predict(IMAGES, **asked, **QUIET), expected)
+    assert found[0].names == (dict(enumerate(NAMES)) if name == "pose" else local.names)
+
+
+@pytest.mark.parametrize("name", ["pose", "segment"])
+def test_over_grpc(ultralytics, server, checkpoints, name):
+    remote = ultralytics.YOLO(f"grpc://{server.grpc_address}/{name}", task=name)
+    local = ultralytics.YOLO(checkpoints[name])
+    expected = local.predict(IMAGES, imgsz=SIZE, rect=False, conf=0.18, **QUIET)
+    assert_same(found := remote.predict(IMAGES, conf=0.18, **QUIET), expected)
     assert found[0].names == (dict(enumerate(NAMES)) if name == "pose" else local.names)
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tritonclient.grpc
 
 import trtbuild
 from tests.deploy.tools import ROOT
@@ -65,11 +66,13 @@ def cpu_rows(bundle, image):
 def serve(runtime, bundle, image, monkeypatch, python_path=""):
     """The server's answer, and the modules that it imported."""
     monkeypatch.setattr("tests.support.server.COMMAND", runtime.command)
-    server = Server(bundle.parent, bundle)
+    server = Server(bundle.parent, bundle, grpc_port=0)
     server.environment |= {"PYTHONPATH": python_path, "PYTHONPROFILEIMPORTTIME": "1"}
     with server:
         answer = server.predict(bundle.stem, image.read_bytes()).raise_for_status().json()
         assert all(server.http.get(path).is_success for path in ("/", "/docs", "/metrics", "/v2"))
+        with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
+            assert client.get_model_config(bundle.stem).config.name == bundle.stem
     return answer, set(re.findall(r"^import time:.*\| +(\S+)$", server.log.read_text(), re.MULTILINE))
 
 

@@ -99,6 +99,11 @@ class Server:
             self.process.terminate()
             self.process.wait(180)
 
+    @property
+    def grpc_address(self):
+        """For a server with `grpc_port=0`."""
+        return re.search(r"grpc://(127\.0\.0\.1:\d+)", self.log.read_text())[1]
+
     def _announced_url(self):
         assert self.process.poll() is None, self.log.read_text()
         found = re.search(r"http://127\.0\.0\.1:\d+", self.log.read_text())

@@ -19,6 +19,7 @@ def serve(
     ] = None,
     host: Annotated[str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="0 picks a free port.", show_default="8000")] = None,
+    grpc_port: Annotated[int | None, typer.Option(help="Also serve KServe's gRPC, on this port.")] = None,
     data_dir: Annotated[
         Path | None,
         typer.Option(help="The store. Named bundles need none.", show_default="~/.local/share/trtbuild"),
@@ -39,16 +40,27 @@ def serve(
     from trtbuild_api.service.observe import configure_logging
     from trtbuild_api.service.settings import Settings
 
-    settings = Settings.read(host=host, port=port, data_dir=data_dir, device=device, processes=processes)
+    settings = Settings.read(
+        host=host, port=port, grpc_port=grpc_port, data_dir=data_dir, device=device, processes=processes
+    )
     listener = bind(settings, settings.port)
     listener.listen()
     settings.port = listener.getsockname()[1]
+    grpc_listener = None
+    if settings.grpc_port is not None:
+        grpc_listener = bind(settings, settings.grpc_port)
+        grpc_listener.listen()
+        settings.grpc_port = grpc_listener.getsockname()[1]
     configure_logging()
     application = Application(settings, bundles or ())
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
     url, device = f"http://{address}:{settings.port}", describe_device(application.inference.device)
+    if grpc_listener:
+        url += f" and grpc://{address}:{settings.grpc_port}"
     server = Server(
-        application, lambda: logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device)
+        application,
+        lambda: logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device),
+        grpc_listener,
     )
     server.run([listener])
     raise typer.Exit(server.exit_status)

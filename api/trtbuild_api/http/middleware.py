@@ -1,7 +1,5 @@
 """What every request passes through: its id, the check of its key, its errors, the metrics and the log."""
 
-import random
-import re
 import time
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,7 +12,6 @@ from trtbuild_api.http.errors import as_response, http_problem_for
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.service import InferenceService
 
-_USABLE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
 _METHODS = ("GET", "POST", "PUT", "DELETE", "HEAD")
 
 
@@ -28,9 +25,7 @@ class RequestMiddleware:
         started, service, is_socket = time.perf_counter(), self._service, scope["type"] == "websocket"
         method, path = scope.get("method", "GET"), scope["path"]
         headers = sockets.headers_with_key(scope) if is_socket else dict(scope["headers"])
-        given = headers.get(b"x-request-id")
-        own_id = given if given and _USABLE_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
-        observe.request_id.set(own_id.decode())
+        own_id = observe.name_request(headers.get(b"x-request-id"))
         context = scope["context"] = RequestContext(service, headers, own_id, receive, send)
         try:
             # Browsers let any site open a WebSocket to any other.

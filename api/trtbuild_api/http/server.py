@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from trtbuild import DeviceError, InputError, TrtbuildError
+from trtbuild_api.grpc.connection import serve_grpc
 from trtbuild_api.http.connection import Connection
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.settings import Settings
@@ -43,8 +44,13 @@ class Server(uvicorn.Server):
 
     exit_status = 0
 
-    def __init__(self, process: Process, on_ready: Callable[[], None] = lambda: None) -> None:
-        self._process, self._on_ready = process, on_ready
+    def __init__(
+        self,
+        process: Process,
+        on_ready: Callable[[], None] = lambda: None,
+        grpc_listener: socket.socket | None = None,
+    ) -> None:
+        self._process, self._on_ready, self._grpc_listener = process, on_ready, grpc_listener
         self._settings, self._gpus = process.inference.settings, process.inference.gpus
         connection: Any = functools.partial(Connection, self._settings)
         config = uvicorn.Config(
@@ -68,6 +74,10 @@ class Server(uvicorn.Server):
             await self._process.stop()
             raise
         await super().startup(sockets)
+        if self._grpc_listener:
+            self.servers.append(
+                await serve_grpc(self._grpc_listener, self._process.inference, self.server_state)
+            )
         self._on_ready()
         if self._gpus:
             threading.Thread(target=self._stop_on_fatal_error, name="gpu-health", daemon=True).start()

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import random
+import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -25,6 +27,7 @@ from trtbuild_api.service.histogram import Histogram
 _unwritten: list[str] = []
 _quoted = json.encoder.encode_basestring_ascii
 _PIPE_BYTES = 4096
+_USABLE_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 REGISTRY = CollectorRegistry()
@@ -97,6 +100,13 @@ def _entry(level: str, logger: str, message: str) -> dict[str, Any]:
         "message": message,
         "request_id": request_id.get(),
     }
+
+
+def name_request(given: bytes | None) -> bytes:
+    """Set the id that this request has in the log: the client's, if it is usable."""
+    own_id = given if given and _USABLE_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
+    request_id.set(own_id.decode())
+    return own_id
 
 
 def log_request(method: str, path: str, status: int, seconds: float) -> None:

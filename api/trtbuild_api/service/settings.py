@@ -82,6 +82,9 @@ class Limits(BaseSettings):
 class Settings(Limits):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
+    grpc_port: int | None = Field(
+        None, ge=0, le=65535, description="Also serve gRPC on this port. 0 picks a free one."
+    )
     data_dir: Path = Field(
         default_factory=_default_data_dir,
         description="The store. In a cluster, only scratch space and the cache.",

@@ -73,9 +73,10 @@ def main() -> None:
     settings, folder, number = pickle.load(sys.stdin.buffer)
     observe.configure_logging(is_first=False)
     listener = bind(settings, settings.port, joining=True)
+    grpc_listener = None if settings.grpc_port is None else bind(settings, settings.grpc_port, joining=True)
     peers = Peers(folder)
     inference = InferenceService(settings, select_gpus(settings.device), _FirstsCatalog(peers))
-    server = Server(Follower(inference, peers, number, listener))
+    server = Server(Follower(inference, peers, number, listener), grpc_listener=grpc_listener)
 
     def stop_when_told() -> None:
         os.read(sys.stdin.fileno(), 1)

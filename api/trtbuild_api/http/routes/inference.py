@@ -17,21 +17,28 @@ from trtbuild_api.http.routes.common import FILE, REF, Encoded
 from trtbuild_api.http.routes.probes import Store
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.oip import (
+    ALIGNMENT,
     HEADER_LENGTH,
     NO_BYTES,
     Bytes,
-    TensorMetadata,
     describe_model,
     encode_response,
     json_length,
     parse_request,
+    runtime_of,
 )
-from trtbuild_api.service.inference.triton import IndexEntry, IndexRequest, ModelConfig, offered_outputs
+from trtbuild_api.service.inference.triton import (
+    IndexEntry,
+    IndexRequest,
+    ModelConfig,
+    ModelMetadata,
+    ServerMetadata,
+)
 from trtbuild_api.service.schemas import Engine, Health
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
 _SMALL_BYTES = 8192  # coding this much takes less than handing it to a thread
-_LARGE_BYTES, _ALIGNMENT = 12 * _SMALL_BYTES, 64
+_LARGE_BYTES = 12 * _SMALL_BYTES
 _HEADER_LENGTH = HEADER_LENGTH.encode()
 _BYTES_PER_NUMBER = 48  # up to 24 characters, in pieces and then joined
 _CONTENT = {"application/json": {"schema": {"type": "object"}}, "application/octet-stream": {"schema": FILE}}
@@ -44,20 +51,6 @@ _INFER: dict[str, Any] = {
         "requestBody": {"required": True, "content": _CONTENT},
     },
 }
-
-
-class ServerMetadata(BaseModel):
-    name: str = "trtbuild"
-    version: str = __version__
-    extensions: list[str] = ["binary_tensor_data", "model_configuration"]
-
-
-class ModelMetadata(BaseModel):
-    name: str
-    versions: list[str]
-    platform: str = "tensorrt_plan"
-    inputs: list[TensorMetadata]
-    outputs: list[TensorMetadata]
 
 
 class ModelReady(BaseModel):
@@ -100,7 +93,7 @@ async def infer(request: Request) -> Response:
         outputs, device = await service.infer(engine, tensors, parsed.output_names)
 
     started, wanted = time.perf_counter(), parsed.wanted(outputs)
-    about = describe_model(path["ref"], engine.id, device, _runtime(engine, device))
+    about = describe_model(path["ref"], engine.id, device, runtime_of(engine, device))
     size = binary_size = 0
     for name, is_binary in wanted.items():
         if is_binary:
@@ -125,7 +118,7 @@ async def _read_binary(context: RequestContext, engine: Engine, header: bytes) -
     """The body's JSON, and its binary tensors. Large ones go from the socket to where the engine reads them."""
     size = int(context.headers.get(b"content-length", 0))
     if size > _LARGE_BYTES and (length := json_length(size, header)) <= _SMALL_BYTES:
-        start = -length % _ALIGNMENT
+        start = -length % ALIGNMENT
         whole = (await context.service.input_buffer(engine, start + size))[start:]
         await context.body_into(whole.data)
         return whole[:length].tobytes(), whole[length:]
@@ -142,12 +135,7 @@ async def server_metadata() -> ServerMetadata:
 @router.get("/models/{ref}")
 @router.get("/models/{ref}/versions/{version}", include_in_schema=False)
 async def model_metadata(ref: str, request: Request) -> ModelMetadata:
-    engine = await _engine(request)
-    inputs, outputs = (
-        list(map(TensorMetadata.of, side))
-        for side in (engine.manifest.inputs, offered_outputs(engine.manifest))
-    )
-    return ModelMetadata(name=ref, versions=[engine.id], inputs=inputs, outputs=outputs)
+    return ModelMetadata.of(ref, await _engine(request))
 
 
 @router.get("/models/{ref}/ready")
@@ -200,7 +188,3 @@ async def ready(service: Inference, store: Store = True) -> Ready:
 async def _engine(request: Request) -> Engine:
     path = request.path_params
     return await context_of(request).service.resolve(path["ref"], path.get("version", "1"))
-
-
-def _runtime(engine: Engine, device: str) -> str:
-    return "tensorrt" if device != "cpu" else "onnxruntime" if engine.manifest.is_onnx else "reference"

@@ -3,6 +3,7 @@
 import functools
 import math
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -16,13 +17,16 @@ from trtbuild.core.bundle.tensors import DATATYPES
 from trtbuild.core.errors import LimitError
 from trtbuild.core.files import MIB
 from trtbuild_api.service.inference import arrays
+from trtbuild_api.service.schemas import Engine
 
 HEADER_LENGTH = "inference-header-content-length"
 MOST_JSON_BYTES = 64 * MIB
-_MOST_OUTLINE_BYTES, _MOST_REMEMBERED_BYTES = 256 * 1024, 2048
+MOST_OUTLINE_BYTES, _MOST_REMEMBERED_BYTES = 256 * 1024, 2048
+ALIGNMENT = 64
 _FIRST_MARK = secrets.randbits(48)  # so that no number in a request is taken for an array that was cut out
 _BY_DTYPE = {np.dtype(name): datatype for name, datatype in DATATYPES.items()}
 _DTYPES = {name: np.dtype(name) for name in DATATYPES}
+ITEM_BYTES = {datatype: dtype.itemsize for dtype, datatype in _BY_DTYPE.items()}
 Tensors = dict[str, NDArray[Any]]
 Bytes = NDArray[np.uint8]
 NO_BYTES = np.empty(0, np.uint8)
@@ -110,15 +114,40 @@ def _validate(outline: bytes) -> InferRequest:
 _validate_once = functools.lru_cache(512)(_validate)
 
 
+def validated(outline: bytes) -> InferRequest:
+    """`outline` is a request's JSON, without its numbers."""
+    return (_validate_once if len(outline) <= _MOST_REMEMBERED_BYTES else _validate)(outline)
+
+
 def parse_request(text: bytes, binary: Bytes, manifest: Manifest) -> tuple[InferRequest, Tensors]:
     """The binary tensors are views of `binary`."""
-    if not (parts := arrays.cut_out(text, _FIRST_MARK, _MOST_OUTLINE_BYTES)):
+    if not (parts := arrays.cut_out(text, _FIRST_MARK, MOST_OUTLINE_BYTES)):
         raise InputError(
-            f"Not an inference request: over {_MOST_OUTLINE_BYTES // 1024} KiB of its JSON is not tensor data. "
+            f"Not an inference request: over {MOST_OUTLINE_BYTES // 1024} KiB of its JSON is not tensor data. "
             'Each of "inputs" is an object with "name", "shape", "datatype", and its numbers in "data".'
         )
     outline, spans = parts
-    request = (_validate_once if len(outline) <= _MOST_REMEMBERED_BYTES else _validate)(outline)
+    request = validated(outline)
+
+    def values(entry: RequestInput, dtype: np.dtype[Any]) -> NDArray[Any]:
+        nonlocal binary
+        if (size := entry.parameters.binary_data_size if entry.parameters else None) is None:
+            return _from_json(entry, dtype, text, spans)
+        if size % dtype.itemsize or size > len(binary):
+            raise InputError(f"{entry.name}: binary_data_size {size} does not fit its datatype or the body.")
+        flat, binary = binary[:size].view(dtype), binary[size:]
+        return flat
+
+    tensors = read_inputs(request, manifest, values)
+    if len(binary):
+        raise InputError(f"The body has {len(binary)} bytes that no input's binary_data_size claims.")
+    return request, tensors
+
+
+def read_inputs(
+    request: InferRequest, manifest: Manifest, values: Callable[[RequestInput, np.dtype[Any]], NDArray[Any]]
+) -> Tensors:
+    """`values` gives each input's numbers in turn, flat, from wherever the transport has them."""
     dtypes = {info.name: _DTYPES[info.dtype] for info in manifest.inputs}
     tensors: Tensors = {}
     for entry in request.inputs:
@@ -126,25 +155,18 @@ def parse_request(text: bytes, binary: Bytes, manifest: Manifest) -> tuple[Infer
             raise InputError(
                 f"{entry.name[:80]!r} is not an input, or is given twice. The inputs are {', '.join(dtypes)}."
             )
-        dtype, size = dtypes[entry.name], entry.parameters.binary_data_size if entry.parameters else None
+        dtype = dtypes[entry.name]
         if entry.datatype != _BY_DTYPE[dtype]:
             raise InputError(
                 f"{entry.name} is {entry.datatype[:20]}, and the engine takes {_BY_DTYPE[dtype]}."
             )
-        if size is None:
-            flat = _from_json(entry, dtype, text, spans)
-        elif size % dtype.itemsize or size > len(binary):
-            raise InputError(f"{entry.name}: binary_data_size {size} does not fit its datatype or the body.")
-        else:
-            flat, binary = binary[:size].view(dtype), binary[size:]
+        flat = values(entry, dtype)
         if flat.size != math.prod(entry.shape) or not flat.size:
             raise InputError(
                 f"{entry.name} has {flat.size} values, which do not fill the shape {entry.shape}."
             )
         tensors[entry.name] = flat.reshape(entry.shape)
-    if len(binary):
-        raise InputError(f"The body has {len(binary)} bytes that no input's binary_data_size claims.")
-    return request, tensors
+    return tensors
 
 
 def _from_json(
@@ -158,6 +180,14 @@ def _from_json(
         raise InputError(
             f"{entry.name}: data must be a flat or evenly nested list of {entry.datatype} values."
         ) from None
+
+
+def datatype_of(array: NDArray[Any]) -> str:
+    return _BY_DTYPE[array.dtype]
+
+
+def runtime_of(engine: Engine, device: str) -> str:
+    return "tensorrt" if device != "cpu" else "onnxruntime" if engine.manifest.is_onnx else "reference"
 
 
 @functools.lru_cache(1024)

@@ -1,4 +1,4 @@
-"""Triton's additions to the Open Inference Protocol: a model's config, and the repository's index."""
+"""What a server tells of its models: the Open Inference Protocol's metadata, and Triton's config and index."""
 
 import json
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from trtbuild import InputError
+from trtbuild import InputError, __version__
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.tensors import DATATYPES
 from trtbuild.runtime import ultralytics
+from trtbuild_api.service.inference.oip import TensorMetadata
+from trtbuild_api.service.schemas import Engine
 
 
 def offered_outputs(manifest: Manifest) -> list[TensorInfo]:
@@ -25,6 +27,26 @@ def asks_for_added_outputs(manifest: Manifest, names: Sequence[str]) -> bool:
     if unknown := [name for name in names if name not in offered]:
         raise InputError(f"{unknown[0][:80]!r} is not an output. The outputs are {', '.join(offered)}.")
     return True
+
+
+class ServerMetadata(BaseModel):
+    name: str = "trtbuild"
+    version: str = __version__
+    extensions: list[str] = ["binary_tensor_data", "model_configuration"]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str = "tensorrt_plan"
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+    @classmethod
+    def of(cls, name: str, engine: Engine) -> Self:
+        sides = engine.manifest.inputs, offered_outputs(engine.manifest)
+        inputs, outputs = (list(map(TensorMetadata.of, side)) for side in sides)
+        return cls(name=name, versions=[engine.id], inputs=inputs, outputs=outputs)
 
 
 class TensorConfig(BaseModel):
