@@ -62,6 +62,8 @@ def test_a_missing_gpu_is_an_error_unless_there_is_no_driver(bundle, monkeypatch
         trtbuild.load(bundle, "cuda")
     with pytest.raises(trtbuild.InputError, match="Unknown device 'gpu'"):
         trtbuild.load(bundle, "gpu")
+    with pytest.raises(trtbuild.InputError, match="Unknown device 0: use auto, cpu, cuda or cuda:N"):
+        trtbuild.load(bundle, 0)
     monkeypatch.setattr(gpu, "has_driver", lambda: True)
     monkeypatch.setattr(gpu, "gpus", tuple)
     with pytest.raises(trtbuild.DeviceError, match="no GPU 0"):

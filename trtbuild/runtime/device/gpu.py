@@ -144,7 +144,7 @@ def _describe(index: int) -> Gpu:
 
 
 def check_device_name(device: str) -> str:
-    kind, colon, index = device.partition(":")
+    kind, colon, index = str(device).partition(":")  # Ultralytics' users pass a number
     if device not in ("auto", "cpu") and (kind != "cuda" or (colon and not index.isdecimal())):
         raise InputError(f"Unknown device {device!r}: use auto, cpu, cuda or cuda:N.")
     return device
