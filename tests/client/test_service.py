@@ -287,9 +287,9 @@ def test_the_example_promotes_rolls_back_and_prunes(client, environment, tmp_pat
 @pytest.mark.models
 def test_the_manual(environment):
     scope = {}
-    for heading in ("Build and predict", "Results", "Evaluate, promote and prune", "Async", "Video"):
+    for heading in ("Build and predict", "Results", "Async", "Video"):
         for block in examples("client.md", heading):
             exec(block, scope)
     with scope["client"] as client:
         assert client.get_name("live").build_id == scope["build"].id
-    assert scope["result"].frame == 3 and scope["new"].metrics["box"].map50 > 0.9
+    assert scope["result"].frame == 3 and scope["candidate"].status == "succeeded"

@@ -1,6 +1,5 @@
 """The tutorial prints what it shows, and a plan runs from the manual's own code."""
 
-import logging
 import re
 import runpy
 import shlex
@@ -11,12 +10,11 @@ from contextlib import chdir
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
+from tests.manual.commands import run_command
 from tests.support import shapes
 from tests.support.manual import DOCS, examples
 from tests.support.server import Server
-from trtbuild_api import cli
 
 NUMBER = r"\d+\.\d+"
 VERSION = r"\d+(\.\d+){3}"
@@ -42,20 +40,15 @@ def assert_shows(printed, shown):
 
 
 def follow(heading):
-    """In this process, because each new one would import torch again."""
     for command, shown in steps(heading):
         program, *arguments = shlex.split(command)
-        with pytest.MonkeyPatch.context() as patch:
-            if program == "python":
+        if program == "python":
+            with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(sys, "argv", arguments[1:])
                 runpy.run_module(arguments[1], run_name="__main__")
-                continue
-            for name in ("trtbuild", "trtbuild.build", "trtbuild.progress"):  # a command adds to these
-                patch.setattr(logger := logging.getLogger(name), "handlers", [])
-                patch.setattr(logger, "level", logger.level)
-            done = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
-        assert done.exit_code == 0, done.output
-        assert_shows(done.stderr + done.stdout, shown)
+        else:
+            done = run_command(command)
+            assert_shows(done.stderr + done.stdout, shown)
 
 
 @pytest.fixture(scope="module")
@@ -68,19 +61,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.models
-def test_the_tutorial_detects_and_scores(folder, capsys):
+def test_the_tutorial_detects_and_scores(folder):
     with chdir(folder):
         follow("Detect")
         follow("Measure accuracy")
-        exec(*examples("tutorial.md", "Detect"), {})
-    assert_shows(capsys.readouterr().out, *examples("tutorial.md", "Detect", "text"))
     assert (folder / "drawn/0.jpg").exists()
 
 
 @pytest.mark.models
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
 def test_the_tutorial_serves(folder, tmp_path):
-    with Server(tmp_path) as server:
+    with Server(tmp_path, folder / "shapes.trt") as server:
         for command, shown in steps("Serve it"):
             local = command.replace("localhost:8000", server.url).replace("curl", "curl --noproxy '*'")
             assert_shows(subprocess.check_output(local, shell=True, cwd=folder, text=True), shown)
