@@ -71,7 +71,7 @@ def connect(port):
 async def listening(application):
     """Its port, on the running loop."""
     await application.start()
-    arguments = application.inference.settings, SimpleNamespace(loaded_app=application.app), ServerState()
+    arguments = application.inference, SimpleNamespace(loaded_app=application.app), ServerState()
     loop = asyncio.get_running_loop()
     async with await loop.create_server(lambda: Connection(*arguments), "127.0.0.1", 0) as own:
         yield own.sockets[0].getsockname()[1]

@@ -84,6 +84,20 @@ def test_what_a_request_will_take_counts_against_the_memory_budget(server):
     assert_problem(send(), 422, "do not fill")  # alone, it is read
 
 
+@pytest.mark.parametrize("kind", ["multipart/form-data; boundary=b", "application/x-www-form-urlencoded"])
+def test_the_fields_of_a_form_count_against_the_memory_budget(server, kind):
+    field = (
+        b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n%b\r\n' if "multipart" in kind else b"a=%b&"
+    )
+    with connect(server) as first, connect(server) as second:
+        for client in (first, second):
+            client.sendall(post("/v1/images/decode", bytes(1 << 20), "image/jpeg")[:-10])
+        wait_for(lambda: metric(server, 'queue_depth{queue="requests"}') == 2)
+        form = {"content": field % (b"a" * 900_000) * 2, "headers": {"Content-Type": kind}}
+        assert_problem(server.http.post("/v1/builds", **form), 429, "MAX_QUEUED_MB")
+    wait_for(lambda: metric(server, 'queue_depth{queue="requests"}') == 0)
+
+
 def test_a_full_build_queue_gets_429(server):
     head = post("/v1/builds", bytes(1000), "multipart/form-data; boundary=b")[:-1002]
     with connect(server) as uploading, uploading.makefile("rb") as answer:

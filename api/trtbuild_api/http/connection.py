@@ -13,15 +13,20 @@ from urllib.parse import unquote
 
 import httptools
 import uvicorn
+from starlette.types import Scope
 from uvicorn.server import ServerState
 
 from trtbuild_api.http.errors import as_response
 from trtbuild_api.http.exchange import Exchange, Headers, response_head
-from trtbuild_api.service.problems import Problem
-from trtbuild_api.service.settings import Settings
+from trtbuild_api.http.socket_exchange import SocketExchange
+from trtbuild_api.service.inference.service import InferenceService
+from trtbuild_api.service.problems import OverloadError, Problem, problem_for
 
 _KEEP_ALIVE_SECONDS = 5
-_MOST_HEAD_BYTES = 1 << 20
+_STOPPING_SECONDS = 2
+"""How long a server that is stopping waits for a client that does not read."""
+_MOST_HEAD_BYTES, _MOST_HEADERS = 1 << 20, 1000
+_UNCOUNTED_HEAD_BYTES = 1 << 16
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 # Each read is parsed before the next, so connections share these. A request's first is short, as its body may be
 # wanted elsewhere.
@@ -34,17 +39,19 @@ class Connection(asyncio.BufferedProtocol):
     """It answers requests in the order of their arrival, one at a time."""
 
     def __init__(
-        self, settings: Settings, config: uvicorn.Config, server_state: ServerState, **_: Any
+        self, service: InferenceService, config: uvicorn.Config, server_state: ServerState, **_: Any
     ) -> None:
-        self._settings, self._config, self.server = settings, config, server_state
+        self._settings, self._config, self.server = service.settings, config, server_state
+        self._heads = service.admit()
         self._loop, self._parser = asyncio.get_running_loop(), httptools.HttpRequestParser(self)
         self._exchanges: deque[Exchange] = deque()
-        self.quiet_seconds = settings.max_quiet_seconds
+        self.quiet_seconds = self._settings.max_quiet_seconds
         self.drained: asyncio.Event | None = None
         """What to wait for while the client is behind with reading."""
         self._arriving: Exchange | None = None
+        self._socket: SocketExchange | None = None
         self._requests = self._head_bytes = 0
-        self._is_in_head = self._is_broken = self._is_ending = self._is_lost = False
+        self._is_in_head = self._is_broken = self._is_ending = self._is_stopping = self._is_lost = False
         self._next = self._loop.create_future()
         self._stalled: tuple[object, float] = (None, 0)
 
@@ -55,6 +62,7 @@ class Connection(asyncio.BufferedProtocol):
     def finish(self, exchange: Exchange) -> None:
         """Its answer has been written."""
         self._exchanges.popleft().is_over = True
+        self._heads.release_memory()
         exchange.wake()
         if not exchange.keep_alive:
             if exchange.has_body:
@@ -66,8 +74,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def shutdown(self) -> None:
         """uvicorn calls it when the server stops."""
+        self._is_stopping = True
         if self._exchanges:
-            self._exchanges[0].keep_alive = False
+            self._exchanges[0].shutdown()
         else:
             self.transport.close()
 
@@ -90,7 +99,8 @@ class Connection(asyncio.BufferedProtocol):
             exchange.is_over = True
             exchange.wake()
         self._exchanges.clear()  # these are cycles, which only the garbage collector would free
-        self._arriving, self._is_lost = None, True
+        self._arriving, self._socket, self._is_lost = None, None, True
+        self._heads.release_memory()
         del self._parser
         self._wake()
 
@@ -132,24 +142,11 @@ class Connection(asyncio.BufferedProtocol):
         parser, self._is_in_head, self._head_bytes = self._parser, False, 0
         if parser.should_upgrade():
             return
-        url, version = httptools.parse_url(self._url), parser.get_http_version()
-        scope = {
-            **self._scope,
-            "http_version": version,
-            "method": parser.get_method().decode(),
-            "path": unquote(path) if "%" in (path := url.path.decode("ascii")) else path,
-            "raw_path": url.path,
-            "query_string": url.query or b"",
-            "headers": self._headers,
-        }
-        keep_alive = version != "1.0" and parser.should_keep_alive()
+        scope = self._request_scope()
+        scope["method"] = parser.get_method().decode()
+        keep_alive = scope["http_version"] != "1.0" and parser.should_keep_alive()
         self._arriving = Exchange(self, scope, keep_alive, self._is_waiting)
-        self._exchanges.append(self._arriving)
-        self._requests += 1
-        if len(self._exchanges) == 1:
-            self._wake()
-        else:
-            self.transport.pause_reading()
+        self._queue(self._arriving)
 
     def on_body(self, piece: bytes) -> None:
         self._head_bytes = 0
@@ -161,42 +158,60 @@ class Connection(asyncio.BufferedProtocol):
             self._arriving, exchange.has_body = None, True
             exchange.wake()
 
+    def _request_scope(self) -> Scope:
+        url = httptools.parse_url(self._url)
+        return {
+            **self._scope,
+            "http_version": self._parser.get_http_version(),
+            "path": unquote(path) if "%" in (path := url.path.decode("ascii")) else path,
+            "raw_path": url.path,
+            "query_string": url.query or b"",
+            "headers": self._headers,
+        }
+
+    def _queue(self, exchange: Exchange) -> None:
+        self._exchanges.append(exchange)
+        self._requests += 1
+        if len(self._exchanges) == 1:
+            self._wake()
+        else:
+            self.transport.pause_reading()
+
     def _parse(self, data: bytes | memoryview) -> None:
+        if self._socket:
+            return self._socket.add(bytes(data))
         self._head_bytes += len(data)  # until a head ends or some body arrives, so that trailers count too
         try:
             self._parser.feed_data(data)
+            if self._head_bytes > _UNCOUNTED_HEAD_BYTES:
+                self._heads.hold(len(data))
         except httptools.HttpParserUpgrade as upgrade:
             self._upgrade(bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserError:
             self._refuse(400, "The request is not valid HTTP.")
+        except OverloadError as error:
+            self._refuse(429, problem_for(error).detail)
         else:
             if self._head_bytes > _MOST_HEAD_BYTES:
                 self._refuse(431, "The request's headers are over 1 MiB.")
+            elif self._is_in_head and len(self._headers) > _MOST_HEADERS:
+                self._refuse(431, f"The request has over {_MOST_HEADERS:,} headers.")
 
     def _upgrade(self, rest: bytes) -> None:
-        """A WebSocket goes to uvicorn's protocol. Any other offer is ignored, so its request is parsed again."""
-        offer = dict(self._headers).get(b"upgrade", b"").lower()
-        is_socket = offer == b"websocket"
-        if not offer or (is_socket and self._exchanges):
+        """An offer of anything but a WebSocket is ignored, so its request is parsed again."""
+        offer, method = dict(self._headers).get(b"upgrade", b"").lower(), self._parser.get_method()
+        if not offer or (offer == b"websocket" and (self._exchanges or method != b"GET")):
             return self._refuse(400, "This connection cannot change its protocol.")
-        lines = (b"%b: %b\r\n" % header for header in self._headers if is_socket or header[0] != b"upgrade")
-        request = b"%b %b HTTP/1.1\r\n%b\r\n%b" % (
-            self._parser.get_method(),
-            self._url,
-            b"".join(lines),
-            rest,
-        )
-        if not is_socket:
+        if offer != b"websocket":
+            lines = b"".join(b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade")
             self._parser = httptools.HttpRequestParser(self)
-            return self._parse(request)
-        kind: Any = self._config.ws_protocol_class
-        protocol = kind(config=self._config, server_state=self.server, app_state={})
-        self.connection_lost(None)
-        self.transport.pause_reading()  # uvloop chooses how to read when it resumes
-        self.transport.set_protocol(protocol)
-        self.transport.resume_reading()
-        protocol.connection_made(self.transport)
-        protocol.data_received(request)
+            return self._parse(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._url, lines, rest))
+        try:
+            self._socket = SocketExchange(self, self._request_scope())
+        except (ValueError, httptools.HttpParserError) as error:
+            return self._refuse(400, f"The WebSocket's handshake is not valid: {str(error)[:200]}.")
+        self._socket.add(rest)
+        self._queue(self._socket)
 
     async def _answer_each(self) -> None:
         app, exchanges = self._config.loaded_app, self._exchanges
@@ -227,9 +242,10 @@ class Connection(asyncio.BufferedProtocol):
         unsent, now = self.transport.get_write_buffer_size(), time.monotonic()
         state = None if self._exchanges and not unsent else (self._requests, unsent)
         is_idle = self._requests and not (unsent or self._is_in_head or self._arriving)
+        patience = _KEEP_ALIVE_SECONDS if is_idle else self.quiet_seconds
         if state is None or state != self._stalled[0]:
             self._stalled = state, now
-        elif now - self._stalled[1] > (_KEEP_ALIVE_SECONDS if is_idle else self.quiet_seconds):
+        elif now - self._stalled[1] > (_STOPPING_SECONDS if self._is_stopping else patience):
             if self._is_in_head and not unsent:
                 limit = self._settings.describe("max_quiet_seconds")
                 self._close(408, f"The request's headers took more seconds than {limit}.")

@@ -53,6 +53,10 @@ class Exchange:
         self._unread_bytes += size
         self.wake()
 
+    def shutdown(self) -> None:
+        """The server is stopping."""
+        self.keep_alive = False
+
     def wake(self) -> None:
         if self._event:
             self._event.set()
@@ -99,18 +103,22 @@ class Exchange:
             if "parts" not in message:
                 return connection.transport.write(head)
             connection.transport.writelines([head, *message["parts"]])
-            return connection.finish(self)
-        body, is_last = message.get("body", b""), not message.get("more_body")
+        else:
+            self._write(message.get("body", b""), is_last=not message.get("more_body"))
+        if not message.get("more_body"):
+            connection.finish(self)
+            if connection.drained:  # the answer's memory is counted for as long as the app runs
+                await connection.drained.wait()
+
+    def _write(self, body: bytes, *, is_last: bool) -> None:
         self._unsent_bytes -= len(body)
-        if self.scope["method"] == "HEAD":
+        if self.scope.get("method") == "HEAD":
             body = b""
         elif self._is_chunked:
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n" * is_last
         elif is_last and self._unsent_bytes:
             self.keep_alive = False  # only the connection's end can tell the client where this one ends
-        connection.transport.write(body)
-        if is_last:
-            connection.finish(self)
+        self._connection.transport.write(body)
 
     def _begin(self, status: int, headers: Headers) -> bytes:
         own = dict(headers)

@@ -52,10 +52,11 @@ class Server(uvicorn.Server):
     ) -> None:
         self._process, self._on_ready, self._grpc_listener = process, on_ready, grpc_listener
         self._settings, self._gpus = process.inference.settings, process.inference.gpus
-        connection: Any = functools.partial(Connection, self._settings)
+        connection: Any = functools.partial(Connection, process.inference)
         config = uvicorn.Config(
             process.app,
             http=connection,
+            ws="none",
             lifespan="off",
             proxy_headers=False,
             timeout_graceful_shutdown=self._settings.drain_seconds,
@@ -83,6 +84,7 @@ class Server(uvicorn.Server):
             threading.Thread(target=self._stop_on_fatal_error, name="gpu-health", daemon=True).start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._process.inference.drain()
         self._process.drain()
         await super().shutdown(sockets)
         if not self.force_exit:

@@ -1,17 +1,15 @@
 """How a WebSocket offers its key, and how it is told of an error."""
 
-import asyncio
 import base64
 from contextlib import suppress
 
 from starlette.types import Scope
-from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
+from starlette.websockets import WebSocket, WebSocketState
 
 from trtbuild_api.http.context import context_of
 from trtbuild_api.http.errors import error_message
 
 _PROTOCOL, _KEY_PREFIX = "trtbuild", "bearer."
-_GOODBYE_SECONDS = 5
 
 
 def headers_with_key(scope: Scope) -> dict[bytes, bytes]:
@@ -33,9 +31,7 @@ async def end_with(socket: WebSocket, error: Exception, code: int | None = None)
     """It is accepted first, because a browser hides the reason of a refused handshake."""
     message = error_message(error)
     context_of(socket).status = message["status"]
-    with suppress(WebSocketDisconnect, TimeoutError):
-        async with asyncio.timeout(_GOODBYE_SECONDS):
-            if socket.application_state == WebSocketState.CONNECTING:
-                await accept(socket)
-            await socket.send_json(message)
-            await socket.close(code or 4000 + message["status"])
+    if socket.application_state == WebSocketState.CONNECTING:
+        await accept(socket)
+    await socket.send_json(message)
+    await socket.close(code or 4000 + message["status"])

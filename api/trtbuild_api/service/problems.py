@@ -51,6 +51,11 @@ class UnavailableError(TrtbuildError):
     """Something that the service rests on is down, and the same request may pass later."""
 
 
+class StoppingError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("The server is stopping, so no frame after the last answer was run.")
+
+
 class DamagedError(UnavailableError):
     """The database is lost or corrupt, and stays so until somebody mends it."""
 

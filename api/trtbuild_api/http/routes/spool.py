@@ -1,13 +1,17 @@
 """A form whose files go to the data folder as they arrive. Starlette keeps the first MiB of each in memory."""
 
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import IO, BinaryIO, cast
 
 from fastapi import HTTPException, Request
 from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.formparsers import FormParser, MultiPartException, MultiPartParser
+
+from trtbuild_api.http.context import context_of
+
+_UNCOUNTED_BYTES = 1 << 18  # so that a server which is full of inference still takes builds
 
 
 class _Stretch:
@@ -42,17 +46,31 @@ class _Parser(MultiPartParser):
             self._current_part.file = UploadFile(stretch, size=0, filename=upload.filename)
 
 
+async def _counted(request: Request, spool: IO[bytes]) -> AsyncGenerator[bytes, None]:
+    """The body. What the parser has not put in `spool` is in memory, and a form may have a thousand fields."""
+    received = held = 0
+    async for chunk in request.stream():
+        yield chunk
+        received += len(chunk)
+        if (kept := received - spool.tell() - _UNCOUNTED_BYTES) > held:
+            context_of(request).admission.hold(kept - held)
+            held = kept
+
+
 @asynccontextmanager
 async def spooled_form(request: Request) -> AsyncIterator[FormData]:
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        yield await request.form()
-        return
+    kind = request.headers.get("content-type", "").lower()
     with tempfile.TemporaryFile(dir=request.app.state.service.store.files.folder) as spool:
-        async with aclosing(request.stream()) as stream:
-            parser = _Parser(request.headers, stream)
-            parser.spool = spool
+        async with aclosing(_counted(request, spool)) as stream:
             try:
-                form = await parser.parse()
+                if kind.startswith("multipart/form-data"):
+                    parser = _Parser(request.headers, stream)
+                    parser.spool = spool
+                    form = await parser.parse()
+                elif kind.startswith("application/x-www-form-urlencoded"):
+                    form = await FormParser(request.headers, stream).parse()
+                else:
+                    form = FormData()
             except MultiPartException as error:
                 raise HTTPException(400, error.message) from None
         yield form

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import io
 import itertools
 import tempfile
 import time
@@ -26,7 +27,7 @@ from trtbuild_api.http.routes.common import FILE, returns
 from trtbuild_api.http.routes.queries import ImageQuery
 from trtbuild_api.service.inference.images import ImageFile
 from trtbuild_api.service.inference.videos import FrameStream
-from trtbuild_api.service.problems import StalledError
+from trtbuild_api.service.problems import OverloadError, StalledError, StoppingError
 
 router = APIRouter(prefix="/v1", tags=["predict"])
 _JSON_LINES = "application/x-ndjson"
@@ -131,29 +132,50 @@ async def frames(socket: WebSocket) -> None:
 
 
 async def _answer_frames(socket: WebSocket, stream: FrameStream) -> None:
-    limits, began, answer = stream.limits, None, None
+    began = None
     for number in itertools.count():
+        frame = await _receive_frame(socket, stream, f"Frame {number}")
+        began = began or time.monotonic()
+        seconds = round(time.monotonic() - began, 4)
+        try:
+            if isinstance(frame, Exception):
+                raise frame
+            answer = await stream.as_json(await stream.predict(frame), number, seconds)
+        except (InputError, OverloadError) as error:
+            answer = to_json(error_message(error) | {"frame": number})
+        del frame
+        stream.admission.release_memory()
+        stream.admission.hold(len(answer), or_refuse=False)
+        await socket.send_text(answer.decode())
+        del answer
+        stream.admission.release_memory()
+
+
+async def _receive_frame(socket: WebSocket, stream: FrameStream, label: str) -> ImageFile | Exception:
+    """The next message, or why it cannot be used. What is raised ends the stream."""
+    limits, size, has_more = stream.limits, 0, True
+    content: io.BytesIO | Exception = io.BytesIO()
+    while has_more:
         try:
             async with asyncio.timeout(limits.max_quiet_seconds):
-                if answer:
-                    await socket.send_text(answer.decode())
                 message = await socket.receive()
         except TimeoutError:
             limit = limits.describe("max_quiet_seconds")
-            raise StalledError(
-                f"No frame came, or no answer was read, for more seconds than {limit}."
-            ) from None
+            raise StalledError(f"No frame came for more seconds than {limit}.") from None
         if message["type"] == "websocket.disconnect":
-            return
-        began = began or time.monotonic()
-        seconds, content = round(time.monotonic() - began, 4), message.get("bytes")
-        limits.check("max_frame_mb", -(-len(content or b"") // MIB), "The message has {} MiB")
-        try:
-            if content is None:
-                raise InputError(
-                    f"Frame {number} is text. Send an image file's bytes: no URL or path is read."
-                )
-            result = await stream.predict(ImageFile(content, f"Frame {number}"))
-            answer = await stream.as_json(result, number, seconds)
-        except InputError as error:
-            answer = to_json(error_message(error) | {"frame": number})
+            raise WebSocketDisconnect
+        if "stopping" in message:
+            raise StoppingError
+        piece, has_more = message.get("bytes") or message.get("text") or b"", message.get("more_body", False)
+        size += len(piece)
+        limits.check("max_frame_mb", -(-size // MIB), "The message has at least {} MiB")
+        if message.get("text") is not None:
+            content = InputError(f"{label} is text. Send an image file's bytes: no URL or path is read.")
+        elif isinstance(content, io.BytesIO):
+            try:
+                stream.admission.hold(len(piece))
+                content.write(piece)
+            except OverloadError as error:  # the rest is read and dropped
+                content = error.with_traceback(None)
+                stream.admission.release_memory()
+    return ImageFile(content.getvalue(), label) if isinstance(content, io.BytesIO) else content

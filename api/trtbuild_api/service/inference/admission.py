@@ -50,6 +50,11 @@ class Admission:
                 f"Requests in progress hold more MiB than {capacity.settings.describe('max_queued_mb')}."
             )
 
+    def release_memory(self) -> None:
+        """For one that lasts, between its messages."""
+        self._capacity.bytes -= self._bytes
+        self._bytes = 0
+
     def release(self) -> None:
         capacity = self._capacity
         capacity.requests -= self._requests

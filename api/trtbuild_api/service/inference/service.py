@@ -30,10 +30,13 @@ from trtbuild_api.service.inference.resolver import best_for
 from trtbuild_api.service.inference.served import Usage
 from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.inference.triton import IndexEntry, asks_for_added_outputs
-from trtbuild_api.service.inference.videos import FrameStream
-from trtbuild_api.service.problems import NotFoundError
+from trtbuild_api.service.inference.videos import MAP_BYTES_PER_PIXEL, FrameStream
+from trtbuild_api.service.problems import NotFoundError, StoppingError
 from trtbuild_api.service.schemas import Engine
 from trtbuild_api.service.settings import Settings
+
+_GOODBYE_SECONDS = 2
+"""Streams end this long before the drain does, so that their clients can be told why."""
 
 
 class InferenceService:
@@ -50,6 +53,8 @@ class InferenceService:
         self.threads = ThreadPools(settings)
         self.engines = EnginePool(catalog, settings, gpus, self.threads)
         self._capacity = Capacity(settings)
+        self._streams: set[asyncio.Timeout] = set()
+        self._streams_end_at: float | None = None
         self._timers = observe.NameTimers(settings.max_metric_names)
         observe.QUEUE_DEPTH.labels("requests").set_function(lambda: self._capacity.requests)
 
@@ -60,6 +65,15 @@ class InferenceService:
         admission.release()
         if admission.engine_name:
             self._timers.observe(admission.engine_name, status, seconds)
+
+    def drain(self) -> None:
+        """The server is stopping. Streams that are still running as its `drain_seconds` run out are ended."""
+        seconds = self.settings.drain_seconds
+        self._streams_end_at = asyncio.get_running_loop().time() + max(
+            seconds - _GOODBYE_SECONDS, seconds / 2
+        )
+        for deadline in self._streams:
+            deadline.reschedule(self._streams_end_at)
 
     async def resolve(self, ref: str, version: str = "1", admission: Admission | None = None) -> Engine:
         """The engine of an id or a name. With `admission`, the request counts in that name's metrics."""
@@ -116,7 +130,7 @@ class InferenceService:
         pixels = sum(x for x in each if x <= self.settings.max_pixels)  # decoding refuses the others
         if len(images) > 1:
             self.settings.check("max_decoded_pixels", pixels, "The request's maps would have {} pixels")
-        admission.hold(pixels * np.dtype(np.float32).itemsize)
+        admission.hold(pixels * MAP_BYTES_PER_PIXEL)
 
     @asynccontextmanager
     async def with_secondary(
@@ -137,15 +151,30 @@ class InferenceService:
         self, engine: Engine, request: Request, admission: Admission, track: bool
     ) -> AsyncIterator[FrameStream]:
         """For a video or live frames. It keeps this engine, even if its name moves."""
+        async with self.streaming(admission):
+            tracker = Tracker(engine.manifest) if track else None
+            served = await self.engines.acquire(engine.id)
+            try:
+                yield FrameStream(
+                    served, self.threads, self.settings, admission, engine.manifest, request, tracker
+                )
+            finally:
+                self.engines.release(served)
+
+    @asynccontextmanager
+    async def streaming(self, admission: Admission) -> AsyncIterator[None]:
+        """Counts the block among the streams. It raises `StoppingError` if the server cannot wait for its end."""
         admission.open_stream()
-        tracker = Tracker(engine.manifest) if track else None
-        served = await self.engines.acquire(engine.id)
+        self._streams.add(deadline := asyncio.timeout_at(self._streams_end_at))
         try:
-            yield FrameStream(
-                served, self.threads, self.settings, admission, engine.manifest, request, tracker
-            )
+            async with deadline:
+                yield
+        except TimeoutError:
+            if deadline.expired():
+                raise StoppingError from None
+            raise
         finally:
-            self.engines.release(served)
+            self._streams.remove(deadline)
 
     async def render(self, image: ImageFile, result: Result | None = None) -> bytes:
         """The image as an upright JPEG, with `result` drawn on it."""

@@ -45,6 +45,11 @@ class ThreadPools:
         """Wait until the image fits among those that are being decoded."""
         if (pixels := math.prod(await self.run(image.sides, is_long=False))) > self._max_pixels:
             pixels = 0  # it will be refused
+        async with self.room_for(pixels, client):
+            yield
+
+    @asynccontextmanager
+    async def room_for(self, pixels: int, client: Client) -> AsyncIterator[None]:
         await self._pixels.take(pixels, client)
         try:
             yield

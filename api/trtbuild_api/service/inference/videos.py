@@ -2,9 +2,11 @@
 
 import asyncio
 import dataclasses
+import math
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import IO
 
 from pydantic_core import to_json
@@ -13,7 +15,7 @@ from trtbuild import InputError, Result
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import LimitError
 from trtbuild.core.images.image import HostImage, Image
-from trtbuild.core.tasks import task_for
+from trtbuild.core.tasks import gives_maps, task_for
 from trtbuild.runtime.batching import Client
 from trtbuild.runtime.request import Request
 from trtbuild.runtime.tracking import Tracker
@@ -25,6 +27,7 @@ from trtbuild_api.service.inference.served import ORDINARY_PIXELS, Served
 from trtbuild_api.service.inference.threads import ThreadPools
 from trtbuild_api.service.settings import Limits
 
+MAP_BYTES_PER_PIXEL = 4
 _MOST_PIXELS_AHEAD = 8 * ORDINARY_PIXELS
 _DECODERS_FRAMES = 12  # about what a decoder keeps, in RGB frames
 
@@ -42,7 +45,10 @@ class FrameStream:
     tracker: Tracker | None
     client: Client = dataclasses.field(default_factory=Client)
 
-    async def predict(self, image: ImageFile | Image) -> Result:
+    async def predict(self, image: ImageFile) -> Result:
+        if gives_maps(self.manifest):  # a small file can have a huge map
+            pixels = math.prod(await self.threads.run(image.sides, is_long=False))
+            self.admission.hold(MAP_BYTES_PER_PIXEL * pixels if pixels <= self.limits.max_pixels else 0)
         return await self.served.predict(image, self.request, self.client)
 
     async def as_json(self, result: Result, number: int, seconds: float | None) -> bytes:
@@ -65,19 +71,24 @@ class FrameStream:
         fault, held = None, 0
         try:
             while True:
+                # Until a frame has shown its size, the decoder may be taking the most that is allowed.
+                room = nullcontext() if held else self.threads.room_for(self.limits.max_pixels, self.client)
                 try:
-                    if not (frame := await self._next_frame(frames, decoder)):
-                        break
+                    async with room:
+                        if not (frame := await self._next_frame(frames, decoder)):
+                            break
                 except InputError as error:
                     fault = error
                     break
                 image = frame.image if isinstance(frame.image, Image) else HostImage(frame.image)
                 size = 3 * image.height * image.width
                 ahead = max(min(2 * self.manifest.options.max_batch, 3 * _MOST_PIXELS_AHEAD // size), 1)
-                if (needed := size * (ahead + _DECODERS_FRAMES)) > held:
+                maps = MAP_BYTES_PER_PIXEL * image.height * image.width * ahead * gives_maps(self.manifest)
+                if (needed := size * (ahead + _DECODERS_FRAMES) + maps) > held:
                     self.admission.hold(needed - held)
                     held = needed
-                running.append((frame, asyncio.ensure_future(self.predict(image))))
+                predicting = self.served.predict(image, self.request, self.client)
+                running.append((frame, asyncio.ensure_future(predicting)))
                 while running and (len(running) >= ahead or running[0][1].done()):
                     yield running[0][0], await running.popleft()[1]
             while running:

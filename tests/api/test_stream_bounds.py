@@ -1,0 +1,214 @@
+"""Clients that send too much or stop reading, and streams that are open when the server stops."""
+
+import json
+import select
+import socket
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+import psutil
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
+from websockets.sync.client import connect
+
+import trtbuild_client
+from tests.support import shapes, videos
+from tests.support.load import post
+from tests.support.server import Server, paused, wait_for
+
+MIB, LIMIT_MB = 1 << 20, 16
+PNG = shapes.encode(next(iter(videos.moving(1))))
+STREAM, VIDEO, LONG_ANSWERS = "/v1/engines/live/stream", "/v1/engines/live/video", "?conf=0&iou=1"
+HANDSHAKE = (
+    b"GET %b HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+)
+
+
+@pytest.fixture(scope="module")
+def live(bundle, tmp_path_factory):
+    return bundle.save(tmp_path_factory.mktemp("bounds") / "live.trt")
+
+
+@pytest.fixture(scope="module")
+def endless(live):
+    """A video that no machine gets through in a test."""
+    frames = [np.zeros((16, 16, 3), np.uint8)] * 6000
+    return videos.write(live.with_name("endless.mp4"), frames)
+
+
+@pytest.fixture(scope="module")
+def server(live):
+    with Server(
+        live.parent, live, max_queued_mb=LIMIT_MB, max_quiet_seconds=900, drain_seconds=900
+    ) as running:
+        running.predict("live", PNG).raise_for_status()
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+def opened(server):
+    return connect(server.url.replace("http", "ws") + STREAM, proxy=None, compression="deflate")
+
+
+def framed(content, opcode=Opcode.BINARY):
+    return Frame(opcode, content).serialize(mask=True)
+
+
+@contextmanager
+def deaf(server, first, repeated=b""):
+    """A client that sends, and reads nothing after its status. Gives a function that says if it is still connected."""
+
+    def keep_sending():
+        with suppress(OSError):
+            while repeated:
+                client.sendall(repeated)
+
+    def is_connected():
+        family = [parent := psutil.Process(server.process.pid), *parent.children()]
+        return address in [x.raddr for process in family for x in process.net_connections()]
+
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)  # the server's buffer then stays small
+        client.connect(("127.0.0.1", server.http.base_url.port))
+        client.sendall(first)
+        assert client.recv(12) in (b"HTTP/1.1 101", b"HTTP/1.1 200")
+        address, sender = client.getsockname(), threading.Thread(target=keep_sending)
+        sender.start()
+        try:
+            yield is_connected
+        finally:
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+            sender.join()
+
+
+@contextmanager
+def deaf_clients(server, video):
+    handshake = HANDSHAKE % (STREAM + LONG_ANSWERS).encode()
+    with (
+        deaf(server, handshake) as silent,
+        deaf(server, handshake, framed(PNG)) as camera,
+        deaf(server, handshake, framed(bytes(125), Opcode.PING) * 100) as pinger,
+        deaf(server, post(VIDEO + LONG_ANSWERS, video.read_bytes(), "video/mp4")) as viewer,
+    ):
+        yield silent, camera, pinger, viewer
+
+
+def test_sockets_share_the_memory_limit_and_outlive_a_refused_frame(server):
+    large, process = PNG.ljust(12 * MIB, b"\0"), psutil.Process(server.process.pid)
+    before = peak = process.memory_info().rss
+
+    def send_ahead(connection):
+        assert "engine_id" in json.loads(connection.recv(120))
+        assert connection.protocol.extensions == []  # although it offered compression
+        for _ in range(3):
+            connection.send(large)
+        answers = [json.loads(connection.recv(120)) for _ in range(3)]
+        assert [x["frame"] for x in answers] == [0, 1, 2]
+        assert all(len(x.get("detections", "")) == 2 or "MAX_QUEUED_MB" in x["error"] for x in answers)
+        return [x.get("status", 200) for x in answers]
+
+    def use_socket():
+        with opened(server) as connection:
+            return send_ahead(connection)
+
+    with ThreadPoolExecutor(8) as pool:
+        senders = [pool.submit(use_socket) for _ in range(8)]
+        while not all(x.done() for x in senders):
+            server.http.get("/healthz").raise_for_status()
+            peak = max(peak, process.memory_info().rss)
+    assert Counter(status for x in senders for status in x.result()).keys() == {200, 429}
+    assert peak - before < 4 * LIMIT_MB * MIB  # the allocator keeps some; a frame from each would be 96
+    assert use_socket() == [200] * 3
+
+
+def test_a_frame_may_come_in_fragments_with_pings_between(server):
+    def fragments():
+        yield PNG[:7]
+        assert connection.ping().wait(120)
+        yield PNG[7:].ljust(300_001, b"\0")
+
+    with opened(server) as connection:
+        connection.recv(120)
+        connection.send(fragments())
+        connection.send("é" * 200_000)
+        whole, text = (json.loads(connection.recv(120)) for _ in range(2))
+    assert len(whole["detections"]) == 2 and "Frame 1 is text" in text["error"]
+    assert connection.close_code == 1000
+
+
+def test_a_wrong_handshake_or_a_compressed_frame_is_refused(server):
+    def answer(sent):
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=120) as client:
+            client.sendall(sent)
+            return client.makefile("rb").read()
+
+    handshake = HANDSHAKE % STREAM.encode()
+    assert b"Sec-WebSocket-Version" in answer(handshake.replace(b"13", b"12")).partition(b"400 Bad")[2]
+    assert answer(HANDSHAKE % b"/absent").startswith(b"HTTP/1.1 403")
+    assert answer(handshake + b"\xc2" + framed(PNG)[1:]).endswith(b"\x03\xeareserved bits must be 0")
+
+
+def test_an_unread_answer_and_long_headers_count_against_the_limit(server):
+    def is_full():
+        return server.predict("live", PNG.ljust(8 * MIB, b"\0")).status_code == 429
+
+    noise = shapes.encode(np.random.default_rng(0).integers(0, 256, (1000, 1000, 3), np.uint8), "BMP")
+    with deaf(server, post("/v1/images/decode", noise, "image/bmp")):
+        assert is_full()
+    wait_for(lambda: not is_full())
+
+    def long_head():
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+        with suppress(OSError):
+            client.sendall(b"GET /healthz HTTP/1.1\r\nX-Long: ".ljust(MIB - 1, b"a"))
+        return client
+
+    with ExitStack() as stack:
+        refused = select.select([long_head() for _ in range(2 * LIMIT_MB)], [], [], 120)[0]
+        assert refused[0].recv(12) == b"HTTP/1.1 429"
+    wait_for(lambda: not is_full())
+
+
+def test_clients_that_stop_reading_do_not_delay_the_stop(server, endless):
+    with deaf_clients(server, endless):
+        server.process.terminate()
+        server.process.wait(90)
+
+
+def test_clients_that_stop_reading_are_closed(live, endless, tmp_path):
+    with Server(tmp_path, live, max_quiet_seconds=1) as server, deaf_clients(server, endless) as clients:
+        wait_for(lambda: not any(is_connected() for is_connected in clients), 60, every=0.2)
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_a_stopping_server_answers_the_frames_that_it_has_and_says_why_it_ends(live, endless, tmp_path):
+    with (
+        Server(tmp_path, live, drain_seconds=4) as server,
+        trtbuild_client.Client(server.url, retries=0, trust_env=False) as client,
+        client.stream("live") as camera,
+        opened(server) as idle,
+    ):
+        idle.recv(120)
+        numbers = [next(results := client.video("live", endless)).frame]
+        with paused(server.process.pid):
+            for _ in range(5):
+                camera.send(PNG)
+            server.process.terminate()
+
+        assert [camera.receive().frame for _ in range(5)] == list(range(5))
+        with pytest.raises(trtbuild_client.UnavailableError, match="The server is stopping"):
+            camera.receive()
+        assert json.loads(idle.recv(120))["status"] == 503
+        with pytest.raises(ConnectionClosed, match="4503"):
+            idle.recv(120)
+        with pytest.raises(trtbuild_client.UnavailableError, match="The server is stopping"):
+            numbers.extend(result.frame for result in results)
+        assert numbers == list(range(len(numbers)))
+    assert '"ERROR"' not in server.log.read_text()
