@@ -16,6 +16,7 @@ x-access: &access
   TRTBUILD_ALLOW_UNAUTHENTICATED: "true"
   TRTBUILD_API_KEYS: ${TRTBUILD_API_KEYS:-}
   TRTBUILD_ALLOWED_HOSTS: ${TRTBUILD_ALLOWED_HOSTS:-proxy}
+  TRTBUILD_GRPC_PORT: "8001"
 
 x-store: &store
   restart: unless-stopped
@@ -53,6 +54,7 @@ services:
     restart: unless-stopped
     ports:
       - "127.0.0.1:${TRTBUILD_PORT:-8000}:8000"
+      - "127.0.0.1:${TRTBUILD_GRPC_PORT:-8001}:8001"
     volumes:
       - ./deploy/Caddyfile:/etc/caddy/Caddyfile:ro
 

@@ -1,10 +1,11 @@
 # With a GPU:     docker compose up --build
 # Build-only host: docker compose --profile cpu up --build cpu
 x-access: &access
-  # The port is published on loopback only, so a key is optional. Set one before you publish it wider.
+  # The ports are published on loopback only, so a key is optional. Set one before you publish them wider.
   TRTBUILD_ALLOW_UNAUTHENTICATED: "true"
   TRTBUILD_API_KEYS: ${TRTBUILD_API_KEYS:-}
   TRTBUILD_ALLOWED_HOSTS: ${TRTBUILD_ALLOWED_HOSTS:-trtbuild,cpu}
+  TRTBUILD_GRPC_PORT: "8001"
 
 x-service: &service
   init: true
@@ -12,6 +13,7 @@ x-service: &service
   stop_grace_period: 40s
   ports:
     - "127.0.0.1:${TRTBUILD_PORT:-8000}:8000"
+    - "127.0.0.1:${TRTBUILD_GRPC_PORT:-8001}:8001"
   volumes:
     - data:/data
 

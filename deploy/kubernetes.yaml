@@ -7,6 +7,7 @@ spec:
   selector: {app: trtbuild-api}
   ports:
     - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -31,12 +32,13 @@ spec:
       containers:
         - name: api
           image: registry.example.com/trtbuild:tensorrt
-          args: [serve, --device, cuda]
+          args: [serve, --device, cuda, --grpc-port, "8001"]
           envFrom:
             - secretRef: {name: trtbuild-stores}
             - secretRef: {name: trtbuild-keys}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {nvidia.com/gpu: 1}

@@ -1,5 +1,6 @@
 """The Compose and Kubernetes files, against their own tools and against the product."""
 
+import json
 import os
 import re
 from unittest import mock
@@ -9,7 +10,7 @@ import pytest
 import yaml
 from typer.main import get_command
 
-from tests.deploy.tools import PASSWORDS, ROOT, cluster_services, compose_config
+from tests.deploy.tools import PASSWORDS, ROOT, compose_config, services_of
 from trtbuild_api.cli import app
 from trtbuild_api.service.settings import Settings
 
@@ -21,9 +22,20 @@ def assert_accepted(command, *arguments):
     get_command(app).commands[command].make_context(command, list(arguments))
 
 
-def test_compose_accepts_the_single_host_file():
-    done = compose_config("compose.yaml", {})
-    assert (done.returncode, done.stderr) == (0, "")
+@pytest.mark.parametrize(
+    ("file", "names"), [("compose.yaml", ["trtbuild", "cpu"]), ("compose.cluster.yaml", ["proxy"])]
+)
+def test_http_and_grpc_are_published_on_loopback_and_nothing_else_is(file, names):
+    done = compose_config(file, PASSWORDS | {"TRTBUILD_PORT": "9000", "TRTBUILD_GRPC_PORT": "9001"})
+    services = json.loads(done.stdout)["services"]
+    published = {
+        name: [(port["host_ip"], port["published"], port["target"]) for port in service["ports"]]
+        for name, service in services.items()
+        if "ports" in service
+    }
+    assert published == {name: [("127.0.0.1", "9000", 8000), ("127.0.0.1", "9001", 8001)] for name in names}
+    inside = {service.get("environment", {}).get("TRTBUILD_GRPC_PORT") for service in services.values()}
+    assert inside - {None} == {"8001"}
 
 
 @pytest.mark.parametrize("file", ["compose.yaml", "compose.cluster.yaml"])
@@ -40,10 +52,8 @@ def test_no_password_has_a_default(name):
     assert f"required variable {name}" in done.stderr
 
 
-def test_only_the_proxy_is_published_and_it_reaches_only_replicas():
-    services = cluster_services()
-    published = [(name, port["host_ip"]) for name, s in services.items() for port in s.get("ports", [])]
-    assert published == [("proxy", "127.0.0.1")]
+def test_the_proxy_reaches_only_replicas():
+    services = services_of("compose.cluster.yaml")
     assert {name for name, s in services.items() if "default" in s["networks"]} == {"proxy", "api", "gpu-api"}
     mounts = [v["source"] for s in services.values() for v in s.get("volumes", []) if v["type"] == "bind"]
     assert mounts == [str(ROOT / "deploy/Caddyfile")]
@@ -52,7 +62,7 @@ def test_only_the_proxy_is_published_and_it_reaches_only_replicas():
 
 @pytest.mark.parametrize("name", ["api", "gpu-api", "worker", "gpu-worker"])
 def test_each_container_has_a_valid_command_and_settings(name):
-    service = cluster_services()[name]
+    service = services_of("compose.cluster.yaml")[name]
     assert_accepted(*(service["command"] or ["serve"]))
     if "worker" in name:
         assert "worker-alive" in service["healthcheck"]["test"][1]

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.services import PASSWORD
+
 ROOT = Path(__file__).parents[2]
-PASSWORDS = {"POSTGRES_PASSWORD": "a1a1a1a1", "VALKEY_PASSWORD": "b2b2b2b2", "S3_PASSWORD": "c3c3c3c3"}
+PASSWORDS = {"POSTGRES_PASSWORD": PASSWORD, "VALKEY_PASSWORD": "b2b2b2b2", "S3_PASSWORD": "c3c3c3c3"}
 
 
 def program(name):
@@ -24,7 +26,7 @@ def compose_config(file, variables):
 
 
 @functools.cache
-def cluster_services():
-    done = compose_config("compose.cluster.yaml", PASSWORDS)
+def services_of(file):
+    done = compose_config(file, PASSWORDS)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)["services"]
