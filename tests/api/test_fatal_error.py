@@ -2,11 +2,8 @@
 
 import json
 import socket
-import tempfile
 
-import psutil
-
-from tests.api.test_processes import REQUEST, answer, connected_to, follower_of
+from tests.api.test_processes import REQUEST, answer, connected_to, follower_of, process_of
 from tests.support.load import post
 from tests.support.running import MODEL
 from tests.support.server import Server, assert_problem, wait_for
@@ -14,18 +11,15 @@ from tests.support.server import Server, assert_problem, wait_for
 INFER = "/v2/models/live/infer"
 
 
-def test_a_dead_context_ends_its_process_and_a_full_gpu_does_not(simulated, tmp_path, request):
+def test_a_dead_context_ends_its_process_and_a_full_gpu_does_not(simulated, tmp_path):
     """One story, because a server takes seconds to start. Nothing in it asks `/readyz`."""
 
     def checks():
         return simulated.counts()["cuStreamSynchronize"]
 
-    server, meetings = Server(tmp_path, processes=2, gpu_jpeg=False), tempfile.TemporaryDirectory()
-    request.addfinalizer(meetings.cleanup)
-    server.environment["TMPDIR"] = meetings.name  # a Unix socket's path must be short
-    with server:
+    with Server(tmp_path, processes=2, gpu_jpeg=False) as server:
         server.build(("model.json", MODEL), name="live", verify=False)
-        first, follower = psutil.Process(server.process.pid), follower_of(server)
+        first, follower = process_of(server, 0), follower_of(server)
 
         with connected_to(server, follower) as client:
             simulated.change(memory=0)
@@ -40,7 +34,7 @@ def test_a_dead_context_ends_its_process_and_a_full_gpu_does_not(simulated, tmp_
         simulated.change(fatal=True)
         wait_for(lambda: "ended with status 1, and will be started again" in server.log.read_text(), 60)
         simulated.change(fatal=False)
-        with connected_to(server, follower := wait_for(lambda: follower_of(server))) as client:
+        with connected_to(server, follower := follower_of(server)) as client:
             assert client.get("/v1/engines/live").is_success
 
         taken = post(INFER, json.dumps(REQUEST).encode(), "application/json")

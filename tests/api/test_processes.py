@@ -1,11 +1,13 @@
 """One server in two processes."""
 
+import asyncio
 import json
+import os
 import re
+import signal
 import socket
-import tempfile
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+import sys
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import psutil
@@ -14,22 +16,54 @@ import pytest
 from tests.support.load import post
 from tests.support.running import MODEL, WIDTH
 from tests.support.server import Server, assert_problem, cli, wait_for
+from trtbuild_api.http.processes.link import FIRST, Peers
+from trtbuild_api.service.problems import UnavailableError
 
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, WIDTH], "data": [-2] * WIDTH}]}
+IMPATIENT = """
+import signal, time
+from trtbuild_api.cli import main
+from trtbuild_api.http.processes import supervisor
+
+def compute(*_):
+    end = time.monotonic() + 2
+    while time.monotonic() < end:
+        pass
+    print("computed", flush=True)
+
+supervisor._HUNG_SECONDS, supervisor._RESTART_SECONDS = 1, 0
+signal.signal(signal.SIGUSR1, compute)
+signal.signal(signal.SIGUSR2, lambda *_: time.sleep(900))
+main()
+"""
+"""The command, with less patience, and with signals that make an event loop busy or stuck."""
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with tempfile.TemporaryDirectory() as meetings:  # a Unix socket's path must be short
-        running = Server(tmp_path_factory.mktemp("processes"), processes=2)
-        running.environment["TMPDIR"] = running.meetings = meetings
-        with running:
-            yield running
+    running = Server(tmp_path_factory.mktemp("processes"), processes=2)
+    running.command = [sys.executable, "-c", IMPATIENT]
+    with running:
+        yield running
+
+
+def process_of(server, number):
+    def find():
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(server.process.pid).children()
+            return next((x for x in children if x.name() == f"trtbuild-{number}" and not has_ended(x)), None)
+
+    return wait_for(find)
 
 
 def follower_of(server):
-    children = psutil.Process(server.process.pid).children()
-    return next((x for x in children if "trtbuild_api.http.processes.follower" in x.cmdline()), None)
+    return process_of(server, 1)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 @contextmanager
@@ -55,7 +89,7 @@ def answered(server):
 
 
 def test_builds_names_and_metrics_are_one_servers(server):
-    first, follower = psutil.Process(server.process.pid), follower_of(server)
+    first, follower = process_of(server, FIRST), follower_of(server)
     builds = []
     for model in (MODEL, MODEL.replace(b"relu", b"abs")):
         with connected_to(server, follower) as client:
@@ -86,9 +120,46 @@ def test_a_process_that_dies_is_replaced_and_its_counts_stay(server):
     killed.kill()
     wait_for(lambda: "will be started again" in server.log.read_text())
     assert answered(server) == before
-    with connected_to(server, wait_for(lambda: follower_of(server))) as client:
+    with connected_to(server, follower_of(server)) as client:
         assert answer(client) == 2
     assert answered(server) == before + 1
+
+
+@pytest.mark.parametrize(
+    ("number", "hang"), [(1, signal.SIGSTOP), (1, signal.SIGUSR2), (FIRST, signal.SIGSTOP)]
+)
+def test_a_process_that_hangs_is_replaced_and_every_request_is_answered(server, number, hang):
+    before, hung, other = answered(server), process_of(server, number), process_of(server, 1 - number)
+    hung.send_signal(hang)
+    wait_for(lambda: has_ended(hung), 30)
+    for _ in range(20):  # each on a new connection, and the first before the replacement has started
+        assert server.http.get("/readyz").status_code == 200
+        assert answer(server.http) == 2
+    assert answered(server) == before + 20 and not has_ended(other)
+
+
+def test_a_build_outlives_a_frozen_first_process_and_every_process_follows_it(server):
+    older, newer = server.http.get("/v1/builds").json()["items"][::-1]
+    with server.building() as builder:
+        build = server.submit(
+            ("a.json", MODEL.replace(b'"y"', b'"z"')), wait=False, name="next", verify=False
+        )
+        child, first = builder(), process_of(server, FIRST)
+        first.suspend()
+        wait_for(lambda: has_ended(first) and has_ended(child), 30)
+    assert server.ended(build.json()["id"])["status"] == "succeeded"
+    with connected_to(server, follower_of(server)) as client:
+        for build, expected in ((older, 0), (newer, 2)):
+            server.http.put("/v1/names/live", json={"build_id": build["id"]}).raise_for_status()
+            assert answer(client) == expected
+
+
+def test_a_process_that_is_only_busy_is_left_alone(server):
+    busy = follower_of(server)
+    busy.send_signal(signal.SIGUSR1)
+    wait_for(lambda: "computed" in server.log.read_text() or has_ended(busy))
+    with connected_to(server, follower_of(server)) as client:
+        assert answer(client) == 2 and not has_ended(busy)
 
 
 def test_stopping_finishes_requests_and_leaves_nothing(server):
@@ -105,7 +176,37 @@ def test_stopping_finishes_requests_and_leaves_nothing(server):
         wait_for(lambda: all(x.status != "LISTEN" for x in follower.net_connections()))
         raw.sendall(request[-5:])
         assert raw.recv(12) == b"HTTP/1.1 200"
-    server.process.wait(180)
+    assert server.process.wait(180) == 0
     assert not follower.is_running()
-    assert list(Path(server.meetings).glob("trtbuild-*")) == []
     assert "Traceback" not in server.log.read_text()
+
+
+def test_a_failed_start_ends_the_server_and_a_killed_one_leaves_no_process(tmp_path):
+    with Server(tmp_path, processes=2) as server:
+        done = cli("serve", "--port", 0, "--processes", 2, "--data-dir", server.data_dir)
+        assert done.returncode == 1 and done.stderr.count("Another trtbuild server") == 1
+        first, follower = process_of(server, FIRST), follower_of(server)
+        with connected_to(server, follower):
+            follower.suspend()
+        server.process.kill()
+        wait_for(lambda: has_ended(first) and has_ended(follower), 30)
+
+
+def test_only_the_servers_own_user_may_call_its_processes(monkeypatch):
+    async def call(*users):
+        monkeypatch.setattr(os, "geteuid", iter(users).__next__)  # the caller asks first
+        return await peers.call(FIRST, "note", users)
+
+    async def note(_, users):
+        called.append(users)
+
+    async def scenario():
+        async with await peers.answer({"note": note}):
+            await call(own, own)
+            with pytest.raises(UnavailableError):
+                await call(own, own + 1)
+
+    peers, own, called = Peers(1), os.geteuid(), []
+    asyncio.run(scenario())
+    os.close(peers.metrics_file)
+    assert called == [(own, own)]

@@ -16,6 +16,7 @@ from websockets.frames import Frame, Opcode
 from websockets.sync.client import connect
 
 import trtbuild_client
+from tests.api.test_processes import process_of
 from tests.support import shapes, videos
 from tests.support.load import post
 from tests.support.server import Server, paused, wait_for
@@ -189,25 +190,38 @@ def test_clients_that_stop_reading_are_closed(live, endless, tmp_path):
 
 
 def test_a_stopping_server_answers_the_frames_that_it_has_and_says_why_it_ends(live, endless, tmp_path):
+    def reach_both():
+        connection = stack.enter_context(opened(server))
+        connection.recv(120)
+        (holder,) = (
+            x for x in processes if connection.local_address in [y.raddr for y in x.net_connections()]
+        )
+        if cameras.setdefault(holder.pid, connection) is not connection:
+            connection.close()
+        return len(cameras) == 2
+
     with (
-        Server(tmp_path, live, drain_seconds=4) as server,
+        Server(tmp_path, live, drain_seconds=4, processes=2) as server,
         trtbuild_client.Client(server.url, retries=0, trust_env=False) as client,
-        client.stream("live") as camera,
-        opened(server) as idle,
+        client.stream("live") as idle,
+        ExitStack() as stack,
     ):
-        idle.recv(120)
+        processes, cameras = [process_of(server, number) for number in range(2)], {}
+        wait_for(reach_both)
         numbers = [next(results := client.video("live", endless)).frame]
-        with paused(server.process.pid):
-            for _ in range(5):
+        with paused(processes[0].pid):
+            for camera in [*cameras.values()] * 5:
                 camera.send(PNG)
             server.process.terminate()
 
-        assert [camera.receive().frame for _ in range(5)] == list(range(5))
+        for camera in cameras.values():
+            *answers, last = (json.loads(camera.recv(120)) for _ in range(6))
+            assert [(x["frame"], len(x["detections"])) for x in answers] == [(n, 2) for n in range(5)]
+            assert last["status"] == 503 and "frame" not in last
+            with pytest.raises(ConnectionClosed, match="4503"):
+                camera.recv(120)
         with pytest.raises(trtbuild_client.UnavailableError, match="The server is stopping"):
-            camera.receive()
-        assert json.loads(idle.recv(120))["status"] == 503
-        with pytest.raises(ConnectionClosed, match="4503"):
-            idle.recv(120)
+            idle.receive()
         with pytest.raises(trtbuild_client.UnavailableError, match="The server is stopping"):
             numbers.extend(result.frame for result in results)
         assert numbers == list(range(len(numbers)))

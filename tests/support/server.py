@@ -70,6 +70,8 @@ class Hold:
 
 
 class Server:
+    command = COMMAND
+
     def __init__(self, folder, *bundles, **settings):
         self.bundles = list(map(str, bundles))
         self.data_dir, self.log = Path(folder) / "data", Path(folder) / "server.log"
@@ -82,7 +84,7 @@ class Server:
 
     def __enter__(self):
         with ExitStack() as stack:
-            command = [*COMMAND, "serve", *self.bundles, "--port", "0", "--data-dir", str(self.data_dir)]
+            command = [*self.command, "serve", *self.bundles, "--port", "0", "--data-dir", str(self.data_dir)]
             log = stack.enter_context(self.log.open("w"))
             self.process = stack.enter_context(tethered(command, log, env=self.environment))
             self.url = wait_for(self._announced_url)

@@ -36,6 +36,9 @@ def serve(
     Settings also come from TRTBUILD_* variables.
     """
     from trtbuild_api.http.app import Application
+    from trtbuild_api.http.processes.follower import Follower
+    from trtbuild_api.http.processes.link import FIRST
+    from trtbuild_api.http.processes.supervisor import fork_processes
     from trtbuild_api.http.server import Server, bind
     from trtbuild_api.service.observe import configure_logging
     from trtbuild_api.service.settings import Settings
@@ -43,24 +46,19 @@ def serve(
     settings = Settings.read(
         host=host, port=port, grpc_port=grpc_port, data_dir=data_dir, device=device, processes=processes
     )
-    listener = bind(settings, settings.port)
-    listener.listen()
-    settings.port = listener.getsockname()[1]
-    grpc_listener = None
-    if settings.grpc_port is not None:
-        grpc_listener = bind(settings, settings.grpc_port)
-        grpc_listener.listen()
-        settings.grpc_port = grpc_listener.getsockname()[1]
-    configure_logging()
-    application = Application(settings, bundles or ())
+    listeners = [bind(settings, port) for port in (settings.port, settings.grpc_port) if port is not None]
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url, device = f"http://{address}:{settings.port}", describe_device(application.inference.device)
-    if grpc_listener:
-        url += f" and grpc://{address}:{settings.grpc_port}"
-    server = Server(
-        application,
-        lambda: logging.getLogger("trtbuild_api").info("Serving on %s with %s", url, device),
-        grpc_listener,
+    ports = [listener.getsockname()[1] for listener in listeners]
+    urls = " and ".join(
+        f"{kind}://{address}:{port}" for kind, port in zip(("http", "grpc"), ports, strict=False)
     )
-    server.run([listener])
+    configure_logging()
+    peers, listeners = fork_processes(settings, listeners) if settings.processes > 1 else (None, listeners)
+    if peers and peers.number != FIRST:
+        server = Server(Follower(settings, peers), lambda: None, *listeners[1:])
+    else:
+        application = Application(settings, bundles or (), peers)
+        log, device = logging.getLogger("trtbuild_api"), describe_device(application.inference.device)
+        server = Server(application, lambda: log.info("Serving on %s with %s", urls, device), *listeners[1:])
+    server.run(listeners[:1])
     raise typer.Exit(server.exit_status)

@@ -15,6 +15,7 @@ from trtbuild_api.http.direct import with_direct_routes
 from trtbuild_api.http.errors import DOCUMENTED, install_handlers
 from trtbuild_api.http.middleware import RequestMiddleware
 from trtbuild_api.http.processes.followers import Followers
+from trtbuild_api.http.processes.link import Peers
 from trtbuild_api.http.routes import BUILDING, SERVING, UNCHECKED
 from trtbuild_api.http.server import Process
 from trtbuild_api.service.inference.catalog import BundleCatalog
@@ -28,7 +29,7 @@ class Application(Process):
     With `bundles` it serves only those. With none it has a store, and builds.
     """
 
-    def __init__(self, settings: Settings, bundles: Sequence[Path] = ()) -> None:
+    def __init__(self, settings: Settings, bundles: Sequence[Path] = (), peers: Peers | None = None) -> None:
         gpus = select_gpus(settings.device)  # before anything else: a missing GPU stops the start
         self._building, self._named = None, {}
         if bundles:
@@ -42,7 +43,7 @@ class Application(Process):
 
             self._building = BuildService(settings, gpus)
             self.inference = self._building.inference
-        self._followers = Followers(settings, self.inference.catalog)
+        self._followers = Followers(peers, self.inference.catalog)
         api = _api(self.inference, self._followers, [*SERVING, *(["no_building"] if bundles else BUILDING)])
         api.state.service = self._building
         self.app = with_direct_routes(self.inference, api)

@@ -19,6 +19,7 @@ from trtbuild_api.http.connection import Connection
 from trtbuild_api.service.inference.service import InferenceService
 from trtbuild_api.service.settings import Settings
 
+BACKLOG = 2048
 _GPU_CHECK_SECONDS = 0.5
 _log = logging.getLogger("trtbuild_api")
 
@@ -105,7 +106,7 @@ class Server(uvicorn.Server):
 
 
 def bind(settings: Settings, port: int, *, joining: bool = False) -> socket.socket:
-    """A socket that is not listening yet. Linux spreads connections over the processes that share a port."""
+    """A listening socket. Linux spreads connections over the processes that share a port."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     try:
         if hasattr(socket, "SO_REUSEPORT"):  # on Windows, the option would let others take the port
@@ -117,6 +118,7 @@ def bind(settings: Settings, port: int, *, joining: bool = False) -> socket.sock
         listener.bind((settings.host, port))
         if settings.processes > 1:  # only now, so that a port which another server has is refused
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        listener.listen(BACKLOG)
     except OSError as error:
         listener.close()
         raise InputError(f"Cannot listen on {settings.host}:{port}: {error.strerror}.") from error

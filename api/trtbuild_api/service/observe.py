@@ -86,9 +86,8 @@ def summed(metrics: Iterable[Metric]) -> list[Metric]:
     return [family for family, _ in families.values()]
 
 
-def exposition(others: Iterable[Metric]) -> bytes:
-    """This process's metrics, with other processes' added."""
-    whole = summed([*REGISTRY.collect(), *others])
+def exposition(metrics: Iterable[Metric]) -> bytes:
+    whole = summed(metrics)
     return generate_latest(cast(Any, SimpleNamespace(collect=lambda: whole)))
 
 
@@ -137,10 +136,10 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(_entry(record.levelname, record.name, record.getMessage()) | extra)
 
 
-def configure_logging(*, is_first: bool = True) -> None:
-    """Log as JSON to stderr. Only a server's first process tells of its start and its end."""
+def configure_logging() -> None:
+    """Log as JSON to stderr."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for name in ("trtbuild_api", "uvicorn.error") if is_first else ("trtbuild_api",):
+    for name in ("trtbuild_api", "uvicorn.error"):
         logging.getLogger(name).setLevel(logging.INFO)

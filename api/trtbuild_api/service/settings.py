@@ -42,9 +42,9 @@ class Limits(BaseSettings):
     max_video_frames: PositiveInt = Field(
         108_000, description="A video's frames. Its answer then ends with an error."
     )
-    max_frame_mb: int = Field(
-        16, ge=1, le=16, description="A WebSocket message. A larger one closes the connection."
-    )  # uvicorn refuses more
+    max_frame_mb: PositiveInt = Field(
+        16, description="A WebSocket message. A larger one closes the connection."
+    )
     max_streams: PositiveInt = Field(32, description="Videos and WebSockets in progress.")
     max_tensor_mb: PositiveInt = Field(
         1024, description="A /v2 request, of which 64 may be JSON, and each tensor of a model."

@@ -1,48 +1,41 @@
-"""The first process's side: it starts the others, starts them again if they die, and answers their calls."""
+"""The first process's side: it answers the others' calls, and gathers their metrics."""
 
 import asyncio
-import logging
+import os
 import pickle
-import shutil
-import sys
-import tempfile
+import signal
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from prometheus_client import Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trtbuild_api.http.processes.link import FIRST, Link, Peers
+from trtbuild_api.http.processes.link import FIRST, Peers
 from trtbuild_api.http.processes.relay import take_over
 from trtbuild_api.service import observe
 from trtbuild_api.service.inference.catalog import Catalog
 from trtbuild_api.service.problems import UnavailableError
-from trtbuild_api.service.settings import Settings
 
-_PUBLISH_SECONDS, _ANSWER_SECONDS, _RESTART_SECONDS = 0.05, 2, 1
-_log = logging.getLogger("trtbuild_api")
+_PUBLISH_SECONDS, _ANSWER_SECONDS = 0.05, 2
 
 
 class Followers:
-    """The processes beside the first. With `--processes 1` there are none, and this does nothing."""
+    """The processes beside the first. With `--processes 1` there are no `peers`, and this does nothing."""
 
-    def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        self._settings, self._catalog = settings, catalog
-        self._ready: set[int] = set()
-        self._processes: dict[int, asyncio.subprocess.Process] = {}
-        self._keepers: list[asyncio.Task[None]] = []
-        self._metrics: dict[int, list[Metric]] = {}
+    def __init__(self, peers: Peers | None, catalog: Catalog) -> None:
+        self._peers, self._catalog = peers, catalog
+        self._numbers = range(1, len(peers.beats) if peers else 1)
+        self._published: int | None = None
+        self._publisher: asyncio.Task[None] | None = None
+        self._reported: dict[int, tuple[int, list[Metric]]] = {}
         self._left_behind: list[Metric] = []
-        self._is_stopping = False
 
     def publishing(self, app: ASGIApp) -> ASGIApp:
         """Middleware that shares the revision before each answer, so that the next request finds a change anywhere."""
 
         async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
             async def publish_and_send(message: Message) -> None:
-                if self._keepers:
-                    self._publish()
+                self._publish()
                 await send(message)
 
             await app(scope, receive, publish_and_send)
@@ -50,86 +43,66 @@ class Followers:
         return wrapped
 
     async def start(self, app: ASGIApp) -> None:
-        """Start them, and return when each is serving, or has failed to."""
-        if self._settings.processes == 1:
+        if not (peers := self._peers):
             return
-        self._peers = Peers(Path(tempfile.mkdtemp(prefix="trtbuild-")))
+        with suppress(EOFError, pickle.UnpicklingError):  # unless this process replaces one that saved them
+            saved = os.pread(peers.metrics_file, os.fstat(peers.metrics_file).st_size, 0)
+            self._reported, self._left_behind = pickle.loads(saved)
         self._publish()
         handlers: dict[str, Any] = {
             "request": lambda link, scope: take_over(app, link, scope),
             "catalog": lambda _, method, *arguments: getattr(self._catalog, method)(*arguments),
-            "ready": self._note_ready,
         }
-        self._tried = {number: asyncio.Event() for number in range(1, self._settings.processes)}
-        self._listener = await self._peers.answer(FIRST, handlers)
-        self._keepers = [asyncio.create_task(self._keep(number)) for number in self._tried]
+        self._answering = await peers.answer(handlers)
         self._publisher = asyncio.create_task(self._keep_publishing())
-        for tried in self._tried.values():
-            await tried.wait()
 
     def drain(self) -> None:
-        """A follower stops when its input ends, as it also does if this process is killed."""
-        self._is_stopping = True
-        for process in self._processes.values():
-            if process.stdin:
-                process.stdin.close()
+        """Whatever makes the first process stop, the whole server does."""
+        if self._peers:
+            os.kill(self._peers.supervisor_pid, signal.SIGTERM)
 
     async def stop(self) -> None:
-        if not self._keepers:
-            return
-        self.drain()
-        await asyncio.wait(self._keepers, timeout=self._settings.drain_seconds + 5)
-        for process in self._processes.values():
-            with suppress(ProcessLookupError):
-                process.kill()
-        await asyncio.wait(self._keepers)
-        self._publisher.cancel()
-        self._listener.close()
-        shutil.rmtree(self._peers.folder, ignore_errors=True)
+        """The followers need this process for as long as they have requests."""
+        if self._peers and self._publisher:
+            while any(self._peers.beats[number] for number in self._numbers):
+                await asyncio.sleep(_PUBLISH_SECONDS)
+            self._publisher.cancel()
+            self._answering.close()
 
     async def ask_all(self, name: str, *arguments: Any) -> None:
         """Make that call in each follower. It raises what one of them raised."""
-        await asyncio.gather(*(self._peers.call(number, name, *arguments) for number in self._ready))
+        if peers := self._peers:
+            await asyncio.gather(*(peers.call(number, name, *arguments) for number in self._numbers))
 
-    async def metrics(self) -> list[Metric]:
-        """Their metrics. One that is busy or dead stands at what it last reported, so that counts never fall."""
+    async def metrics(self, own: list[Metric]) -> list[Metric]:
+        """`own` and theirs. A process that is busy or dead stands at what it last reported, so counts never fall."""
+        if not (peers := self._peers):
+            return own
 
         async def update(number: int) -> None:
             with suppress(UnavailableError, TimeoutError):
-                asking = self._peers.call(number, "metrics")
-                self._metrics[number] = await asyncio.wait_for(asking, _ANSWER_SECONDS)
+                self._note(number, *await asyncio.wait_for(peers.call(number, "metrics"), _ANSWER_SECONDS))
 
-        await asyncio.gather(*map(update, self._ready))
-        return [*self._left_behind, *(metric for own in self._metrics.values() for metric in own)]
+        self._note(FIRST, os.getpid(), own)
+        await asyncio.gather(*map(update, self._numbers))
+        os.ftruncate(peers.metrics_file, 0)
+        os.pwrite(peers.metrics_file, pickle.dumps((self._reported, self._left_behind)), 0)
+        return [*self._left_behind, *(metric for _, each in self._reported.values() for metric in each)]
+
+    def _note(self, number: int, pid: int, metrics: list[Metric]) -> None:
+        earlier_pid, earlier = self._reported.get(number, (pid, []))
+        if earlier_pid != pid:
+            counts = [metric for metric in earlier if metric.type != "gauge"]
+            self._left_behind = observe.summed([*self._left_behind, *counts])
+        self._reported[number] = pid, metrics
 
     def _publish(self) -> None:
-        self._peers.revision[0] = self._catalog.revision
+        """Not the catalog's own number, which starts again in a new process."""
+        if self._peers and self._published != (revision := self._catalog.revision):
+            self._published = revision
+            self._peers.revision[0] += 1
 
     async def _keep_publishing(self) -> None:
         while True:
             await asyncio.sleep(_PUBLISH_SECONDS)
             self._publish()
-
-    async def _note_ready(self, _: Link, number: int) -> None:
-        self._ready.add(number)
-        self._tried[number].set()
-
-    async def _keep(self, number: int) -> None:
-        command = [sys.executable, "-P", "-m", "trtbuild_api.http.processes.follower"]
-        while not self._is_stopping:
-            # Its own session, so that Ctrl-C reaches the first process alone.
-            process = self._processes[number] = await asyncio.create_subprocess_exec(
-                *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
-            )
-            assert process.stdin is not None
-            process.stdin.write(pickle.dumps((self._settings, self._peers.folder, number)))
-            if self._is_stopping:
-                process.stdin.close()
-            status = await process.wait()
-            self._ready.discard(number)
-            self._tried[number].set()
-            counts = [metric for metric in self._metrics.pop(number, ()) if metric.type != "gauge"]
-            self._left_behind = observe.summed([*self._left_behind, *counts])
-            if not self._is_stopping:
-                _log.error("Process %d ended with status %d, and will be started again", number, status)
-                await asyncio.sleep(_RESTART_SECONDS)

@@ -1,17 +1,23 @@
-"""How a server's processes talk: pickles, over Unix sockets in a folder that only their user can enter."""
+"""How a server's processes talk: pickles, over Unix sockets that answer only their own user."""
 
 import asyncio
 import mmap
+import os
 import pickle
+import socket
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
-from pathlib import Path
 from typing import Any
 
 from trtbuild import TrtbuildError
+from trtbuild_api.http.server import BACKLOG
 from trtbuild_api.service.problems import UnavailableError
 
 FIRST = 0
+ABSENT, STARTING = 0, 1
+_BEAT_SECONDS = 0.1
+_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 
 class Link:
@@ -41,18 +47,31 @@ Handler = Callable[..., Awaitable[Any]]
 
 
 class Peers:
-    """A server's processes. Each listens on a socket in `folder` that is named by its number."""
+    """What a server's processes share. It is made before they are forked, and leaves no file behind."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        with (folder / "revision").open("a+b") as file:
-            file.truncate(8)
-            self.revision = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
-            """The store's, in shared memory, as item 0."""
+    number = FIRST
+    """This process's."""
 
-    async def answer(self, number: int, handlers: Mapping[str, Handler]) -> asyncio.Server:
+    def __init__(self, count: int) -> None:
+        shared = memoryview(mmap.mmap(-1, 8 * (1 + count))).cast("q")
+        self.revision = shared[:1]
+        """Item 0 changes when the catalog does."""
+        self.beats = shared[1:]
+        """For each process: `ABSENT`, `STARTING`, or a larger count that its event loop keeps raising."""
+        self.supervisor_pid = os.getpid()
+        self.metrics_file = os.memfd_create("metrics")
+        self.inboxes = [socket.socket(socket.AF_UNIX) for _ in range(count)]
+        for inbox in self.inboxes:
+            inbox.bind("")  # Linux picks an abstract address
+            inbox.listen(BACKLOG)
+        self._addresses = [inbox.getsockname() for inbox in self.inboxes]
+
+    async def answer(self, handlers: Mapping[str, Handler]) -> asyncio.Server:
+        """Take the others' calls, and show the supervisor from now on that this process serves."""
+
         async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with closing(Link(reader, writer)) as link, suppress(OSError, asyncio.CancelledError):
+                _check_user(writer.get_extra_info("socket"))
                 name, arguments = await link.receive()
                 try:
                     outcome = await handlers[name](link, *arguments)
@@ -60,12 +79,25 @@ class Peers:
                     outcome = error
                 await link.send(outcome)
 
-        return await asyncio.start_unix_server(serve, self.folder / str(number), backlog=2048)
+        answering = await asyncio.start_unix_server(serve, sock=self.inboxes[self.number], backlog=BACKLOG)
+        self._beat()
+        return answering
+
+    def _beat(self) -> None:
+        self.beats[self.number] += 1
+        asyncio.get_running_loop().call_later(_BEAT_SECONDS, self._beat)
+
+    async def _connect(self, number: int) -> Link:
+        with socket.socket(socket.AF_UNIX) as own:
+            own.setblocking(False)
+            own.connect(self._addresses[number])
+            _check_user(own)
+            return Link(*await asyncio.open_unix_connection(sock=own.dup()))
 
     @asynccontextmanager
     async def calling(self, number: int, name: str, *arguments: Any) -> AsyncIterator[Link]:
         try:
-            with closing(Link(*await asyncio.open_unix_connection(self.folder / str(number)))) as link:
+            with closing(await self._connect(number)) as link:
                 await link.send((name, arguments))
                 yield link
         except OSError as error:
@@ -76,3 +108,10 @@ class Peers:
             if isinstance(outcome := await link.receive(), TrtbuildError):
                 raise outcome
             return outcome
+
+
+def _check_user(connected: socket.socket) -> None:
+    """An abstract address has no permissions, and whoever sends a pickle runs code."""
+    credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        raise PermissionError

@@ -34,7 +34,7 @@ async def ready(service: Inference, store: Store = True) -> Health:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> PlainTextResponse:
     """Prometheus metrics."""
-    text = await asyncio.wrap_future(
-        _collecting.submit(observe.exposition, await request.app.state.followers.metrics())
-    )
+    own = await asyncio.wrap_future(_collecting.submit(list, observe.REGISTRY.collect()))
+    every = await request.app.state.followers.metrics(own)
+    text = await asyncio.wrap_future(_collecting.submit(observe.exposition, every))
     return PlainTextResponse(text, media_type=CONTENT_TYPE_LATEST)
