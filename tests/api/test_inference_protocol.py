@@ -20,7 +20,7 @@ from tests.support.detections import assert_finds
 from tests.support.graphs import document, node
 from tests.support.load import post
 from tests.support.server import Server, assert_problem, wait_for
-from trtbuild.builder.triton.config import config_text
+from trtbuild.builder.exports.triton.config import config_text
 from trtbuild.core.bundle.manifest import Manifest
 
 triton = pytest.importorskip("tritonclient.http")

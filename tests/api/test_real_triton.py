@@ -9,7 +9,7 @@ import tritonclient.http as client
 
 import trtbuild
 from tests.support import shapes, triton
-from trtbuild.builder.triton.repository import export_to_triton
+from trtbuild.builder.exports.triton.repository import export_to_triton
 
 pytestmark = pytest.mark.skipif(not triton.is_installed(), reason=triton.MISSING)
 NAMES = ['a"} backend: "x\\ # é猫', "b", "c"]

@@ -16,9 +16,9 @@ import trtbuild
 from tests.release.answers import ARCHIVE, RELEASES
 from tests.support import shapes
 from trtbuild import InputError
+from trtbuild.builder.exports.triton import repository
 from trtbuild.builder.frontends.rebuild import inherit
 from trtbuild.builder.graph.types import DTYPES
-from trtbuild.builder.triton import repository
 from trtbuild.core.bundle.files import describe_file, read_manifest
 from trtbuild.core.bundle.manifest import TensorInfo
 from trtbuild.core.bundle.options import BuildOptions

@@ -12,7 +12,7 @@ from tests.support import shapes
 from tests.support.detections import rows
 from tests.support.invented import PICTURES, SIZE, invent
 from tests.support.server import Server
-from trtbuild.builder.triton.config import config_text
+from trtbuild.builder.exports.triton.config import config_text
 from trtbuild.runtime.ultralytics import added_outputs, metadata_parameter
 
 triton = pytest.importorskip("tritonclient.http")

@@ -80,8 +80,8 @@ def test_the_tutorial_serves(folder, tmp_path):
 @pytest.mark.gpu
 def test_a_plan_runs_without_trtbuild(bundle, model, tmp_path):
     bundle.save(tmp_path / "bundle")
-    (load,) = examples("own-code.md", "Load the plan and run it")
-    (detect,) = examples("own-code.md", "Prepare the image and map the boxes back")
+    (load,) = examples("exports.md", "Load the plan and run it")
+    (detect,) = examples("exports.md", "Prepare the image and map the boxes back")
     if bundle.manifest.flavor == "tensorrt":
         load = load.replace("import tensorrt_rtx as trt", "import tensorrt as trt")
     with chdir(tmp_path / "bundle"):

@@ -290,6 +290,14 @@ class ExecutionContext:
             stream.follow(branch)
         return True
 
+    def execute_v2(self, bindings):
+        """On the legacy stream, and it waits."""
+        is_set = all(map(self.set_tensor_address, self._engine._tensors, bindings))
+        has_run = is_set and self.execute_async_v3(0)
+        with LOCK:
+            Stream.of(0).synchronize()
+        return has_run
+
     def _is_capturable(self):
         return self._engine._context.machine.settings.capturable and not self._plan.allocates
 

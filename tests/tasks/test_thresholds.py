@@ -12,9 +12,9 @@ import trtbuild
 from tests.support import shapes
 from tests.support.detections import rows
 from trtbuild.builder import stages as builder
+from trtbuild.builder.exports.triton.config import config_text
 from trtbuild.builder.frontends import graphs
 from trtbuild.builder.passes.detection import default_candidates
-from trtbuild.builder.triton.config import config_text
 from trtbuild.builder.verification import run as verification
 from trtbuild.core.bundle.files import HEAD_PLAN, PLAN, SELF_CHECK
 from trtbuild.core.images.placement import Placement

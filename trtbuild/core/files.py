@@ -6,8 +6,8 @@ import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from trtbuild.core.errors import InputError, LimitError
@@ -76,6 +76,33 @@ def write_file(path: Path, content: bytes) -> None:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def check_new(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists. Remove it, or choose another path.")
+        folder = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+            raise InputError(f"Cannot write {path}: {folder} is not a folder that you may write to.")
+
+
+def write_new(files: Mapping[Path, bytes]) -> None:
+    """All of them or none, and over nothing. Each is on the disk before the first appears."""
+    with ExitStack() as undo:
+        try:
+            staged = {}
+            for path, content in files.items():
+                staged[path] = _scratch_beside(path)
+                undo.callback(staged[path].unlink, missing_ok=True)
+                _write_durably(staged[path], content)
+            for path, scratch in staged.items():
+                path.touch(exist_ok=False)  # a rename alone would replace a file that came meanwhile
+                undo.callback(path.unlink)
+                scratch.replace(path)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        undo.pop_all()
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:

@@ -45,7 +45,7 @@ def metadata(manifest: Manifest) -> dict[str, Any]:
 def metadata_parameter(manifest: Manifest, *, adds_outputs: bool) -> str:
     """The Python literal for a Triton config, from a server that has `added_outputs` or from one that does not."""
     obstacle = _obstacle(manifest)
-    if not (obstacle or adds_outputs or _gives_the_layout(manifest)):
+    if not (obstacle or adds_outputs or gives_the_layout(manifest)):
         obstacle = "This plan's outputs have another layout. Serve the bundle with `trtbuild serve`."
     # Other clients need the config too, so it cannot be refused. This one raises an error that quotes a bad stride.
     return ascii({"stride": f"YOLO() cannot use this model. {obstacle}"} if obstacle else metadata(manifest))
@@ -53,7 +53,7 @@ def metadata_parameter(manifest: Manifest, *, adds_outputs: bool) -> str:
 
 def added_outputs(manifest: Manifest) -> list[TensorInfo]:
     """What the client needs beside the engine's own outputs. There are none if it cannot use the engine."""
-    if not (head := manifest.head) or _obstacle(manifest) or _gives_the_layout(manifest):
+    if not (head := manifest.head) or _obstacle(manifest) or gives_the_layout(manifest):
         return []
     tensors = {y.name: y for y in manifest.head_outputs or manifest.outputs}
     scores = tensors[HEAD_TENSORS[1] if manifest.head_outputs else "scores"]
@@ -100,17 +100,25 @@ def _centred(corners: Array) -> Array:
     return np.concatenate([(first + last) / 2, last - first], axis=-1)
 
 
-def _obstacle(manifest: Manifest) -> str:
-    """Why the client would get a wrong answer, or nothing. It shows only 200 characters."""
-    if manifest.letterbox is None or manifest.task not in _TASKS:
+def image_obstacle(manifest: Manifest, preprocess: Preprocess | None) -> str:
+    """Why Ultralytics cannot run this kind of model on an input of that form, or nothing."""
+    if preprocess is None or manifest.task not in _TASKS:
         return f"Its task is {manifest.task}."
-    if manifest.letterbox.layout != "NCHW":
-        return "It takes uint8 pixels, and YOLO() sends floats. Build it with input=float32."
-    if differences := _differences(manifest.letterbox, is_detector=manifest.head is not None):
+    if preprocess.layout != "NCHW":
+        advice = "" if manifest.is_onnx else " Build it with input=float32."
+        return f"It takes uint8 pixels, and YOLO() sends floats.{advice}"
+    if differences := _differences(preprocess, is_detector=manifest.head is not None):
         return (
             f"It needs images prepared with another {', '.join(differences)}. Send them to the predict route."
         )
-    if _gives_the_layout(manifest):
+    return ""
+
+
+def _obstacle(manifest: Manifest) -> str:
+    """Why the client would get a wrong answer, or nothing. It shows only 200 characters."""
+    if obstacle := image_obstacle(manifest, manifest.letterbox):
+        return obstacle
+    if gives_the_layout(manifest):
         return ""
     is_decoded = manifest.options.nms == "none" and not manifest.is_onnx
     if manifest.head and not (manifest.head_outputs or is_decoded):
@@ -133,7 +141,7 @@ def _differences(own: Preprocess, *, is_detector: bool) -> list[str]:
     return [name for name, value in theirs.items() if getattr(own, name) != value]
 
 
-def _gives_the_layout(manifest: Manifest) -> bool:
+def gives_the_layout(manifest: Manifest) -> bool:
     """Whether the engine's own outputs will do, as a classifier's and those of Ultralytics' exports will."""
     names, adapter, head = sorted(y.name for y in manifest.outputs), manifest.adapter, manifest.head
     if head is None:

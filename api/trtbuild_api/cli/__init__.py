@@ -31,7 +31,9 @@ _COMMANDS = {
     "bench": "bench.bench",
     "doctor": "doctor.doctor",
     "eval": "evaluate.evaluate",
-    "export-triton": "export_triton.export_triton",
+    "export-triton": "exports.export_triton",
+    "export-ultralytics": "exports.export_ultralytics",
+    "export-deepstream": "exports.export_deepstream",
 }
 _IN_RUNTIME = ("predict", "serve", "upgrade", "prune", "bench")
 

@@ -26,20 +26,25 @@ def graph_network(graph: Graph, toolchain: Toolchain) -> Iterator[Network]:
     with empty_network(toolchain) as net:
         for name, x in graph.inputs.items():
             net.tensors[x] = net.definition.add_input(name, net.dtype(x.dtype), x.shape)
-        for node in graph.nodes:
-            net.label = node.outputs[0].name
-            assert node.kind.lower, f"a pass should have replaced {node.op}"
-            made = node.kind.lower(net, node, **node.all_attrs)
-            net.tensors.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
-        for name, y in graph.outputs.items():
-            tensor = net[y]
-            if tensor.is_network_input or tensor.is_network_output:  # a tensor has only one name
-                tensor = net.add("identity", tensor)
-            tensor.name = name
-            net.definition.mark_output(tensor)
+        add_graph(net, graph)
         net.taps = {name: net[x].name for name, x in graph.taps.items()}
         net.plugins = {node.kind.plugin for node in graph.nodes if node.kind.plugin}
         yield net
+
+
+def add_graph(net: Network, graph: Graph) -> None:
+    """Its layers and outputs. The network has its inputs already."""
+    for node in graph.nodes:
+        net.label = node.outputs[0].name
+        assert node.kind.lower, f"a pass should have replaced {node.op}"
+        made = node.kind.lower(net, node, **node.all_attrs)
+        net.tensors.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
+    for name, y in graph.outputs.items():
+        tensor = net[y]
+        if tensor.is_network_input or tensor.is_network_output:  # a tensor has only one name
+            tensor = net.add("identity", tensor)
+        tensor.name = name
+        net.definition.mark_output(tensor)
 
 
 def compile_graph(graph: Graph, toolchain: Toolchain, reports: bool = True) -> bytes:

@@ -69,21 +69,25 @@ def up_to_head(graph: Graph) -> Graph:
 
 def lower_detection(graph: Graph, *, efficient: bool) -> Graph:
     def lower(g: Graph, node: Node, inputs: list[Value]) -> list[Value] | None:
-        if node.op == "decode" and node.attrs.get("decoded"):
-            return inputs
         if node.op == "decode":
-            box_logits, class_logits, anchors, *extra_logits = inputs
-            extras = [decode_extra(g, x, anchors, node.attrs) for x in extra_logits]
-            boxes = decode_boxes(g, box_logits, anchors, *extras if _is_turned(node.attrs) else ())
-            return [boxes, g.op("sigmoid", g.cast(class_logits, "float32")), *extras]
+            return decoded(g, inputs, node.attrs)
         if node.op != "detect":
             return None
-        candidates = _candidates(g, inputs, node.attrs)
         if efficient:
-            return _efficient_nms(g, candidates, inputs[1].shape[2], node.attrs)
-        return _native_nms(g, candidates, node.attrs)
+            return _efficient_nms(g, _candidates(g, inputs, node.attrs), inputs[1].shape[2], node.attrs)
+        return plain_nms(g, inputs, node.attrs)
 
     return prune(rewrite(graph, lower))
+
+
+def decoded(g: Graph, head: list[Value], attrs: Mapping[str, Any]) -> list[Value]:
+    """Every anchor's corners, probabilities and extra."""
+    if attrs.get("decoded"):
+        return head
+    box_logits, class_logits, anchors, *extra_logits = head
+    extras = [decode_extra(g, x, anchors, attrs) for x in extra_logits]
+    boxes = decode_boxes(g, box_logits, anchors, *extras if _is_turned(attrs) else ())
+    return [boxes, g.op("sigmoid", g.cast(class_logits, "float32")), *extras]
 
 
 def _is_turned(attrs: Mapping[str, Any]) -> bool:
@@ -119,8 +123,9 @@ def _candidates(g: Graph, head: list[Value], attrs: Mapping[str, Any]) -> Candid
     if attrs.get("decoded"):  # probabilities rank as their logits do
         scores = g.binary("maximum", logits, 0)
         logits = g.op("log", g.binary("div", g.add(scores, _TINY), g.add(g.sub(1, scores), _TINY)))
-        boxes = g.take(box_logits, chosen)
-        return Candidates(boxes, g.where(g.binary("greater", scores, 0), logits, _PADDING_LOGIT), labels, [])
+        logits = g.where(g.binary("greater", scores, 0), logits, _PADDING_LOGIT)
+        extras = [g.take(g.pad_end(x, 1, shortfall), chosen) for x in head[2:]]
+        return Candidates(g.take(box_logits, chosen), logits, labels, extras)
     anchors, extra_logits = g.op("gather", g.pad_end(head[2], 0, shortfall), chosen, axis=0), head[3:]
     extras = [
         decode_extra(g, g.take(g.pad_end(x, 1, shortfall), chosen), anchors, attrs) for x in extra_logits
@@ -142,7 +147,9 @@ def _suppresses(g: Graph, candidates: Candidates, attrs: Mapping[str, Any]) -> V
     return g.cast(clash, "float16")  # sums of 0 and 1 are only compared with 0, which FP16 does exactly
 
 
-def _native_nms(g: Graph, candidates: Candidates, attrs: Mapping[str, Any]) -> list[Value]:
+def plain_nms(g: Graph, head: list[Value], attrs: Mapping[str, Any]) -> list[Value]:
+    """The outputs of `detect`, with no plugin."""
+    candidates = _candidates(g, head, attrs)
     count, max_det = candidates.logits.shape[1], attrs["max_det"]
     columns = [candidates.boxes, candidates.logits, candidates.labels, *candidates.extras]
     kept = g.binary("greater", candidates.logits, logit(attrs["conf"]))

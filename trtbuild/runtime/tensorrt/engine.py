@@ -49,6 +49,7 @@ class Engine:
                     raise DeviceError(
                         f"{kit.flavor} {kit.version} cannot load the plan on {gpu.name}: {reasons(errors)}"
                     )
+            self.tensor_names = list(map(engine.get_tensor_name, range(engine.num_io_tensors)))
             contexts = ContextFactory(kit, engine, f"{hashlib.sha256(plan).hexdigest()[:32]}-{gpu.target}")
             del engine  # so that `contexts` decides when it goes
             self.slots: list[ExecutionSlot] = []

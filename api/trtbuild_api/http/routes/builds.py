@@ -43,14 +43,18 @@ async def rebuild_engine(
     return await answer(build, request, response, service, wait)
 
 
-async def submit_rebuild(service: BuildService, engine: Engine, asked: BuildRequest) -> Build:
+async def submit_rebuild(
+    service: BuildService, engine: Engine, asked: BuildRequest, export: str | None = None
+) -> Build:
     about = asked.about._replace(rebuilt_from=engine.id)
     if engine.build_ids:
         first = await asyncio.to_thread(service.store.builds.get, engine.build_ids[0])
         about = about._replace(source_sha256=first.source_sha256, weights_sha256=first.weights_sha256)
     weights = await service.intake.on_storage(zipped_source, service.store, engine.id)
     model = UploadFile(io.BytesIO(weights), filename=f"{engine.id}.zip")
-    return await service.intake.submit(asked.uploads | {"model": [model]}, asked.variants, asked.name, about)
+    return await service.intake.submit(
+        asked.uploads | {"model": [model]}, asked.variants, asked.name, about, export
+    )
 
 
 async def answer(

@@ -17,6 +17,6 @@ async def refuse() -> None:
 
 for path in ("builds", "names", "evaluations", "prune", "workers", "graph.schema.json"):
     router.add_api_route(f"/{path}{{rest:path}}", refuse, methods=_METHODS)
-for path in ("rebuild", "evaluations", "plan", "bundle"):
+for path in ("rebuild", "evaluations", "plan", "bundle", "exports/{format}"):
     router.add_api_route(f"/engines/{{ref}}/{path}", refuse, methods=_METHODS)
 router.add_api_route("/engines/{ref}", refuse, methods=["DELETE"])

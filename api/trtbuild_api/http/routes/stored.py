@@ -14,7 +14,7 @@ router = APIRouter(prefix="/v1/engines", tags=["engines"])
 PlanFile = Annotated[str, Query(description="Which of the bundle's plans, as in `head.engine`.")]
 
 
-def _download(content: bytes, filename: str, media_type: str) -> Response:
+def attachment(content: bytes, filename: str, media_type: str = "application/octet-stream") -> Response:
     return Response(
         content, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{filename}"'}
     )
@@ -37,11 +37,11 @@ def download_plan(
         other = ", which ends before NMS, or rebuild it with nms=auto" * (file == "model.engine")
         raise NotFoundError(f"{ref} has no plan {file[:80]!r}. Ask for ?file={' or '.join(plans)}{other}.")
     filename = f"{ref}.{file.removeprefix('model.')}"
-    return _download(files[file], filename, "application/octet-stream")
+    return attachment(files[file], filename)
 
 
 @router.get("/{ref}/bundle", response_class=Response, responses=returns("application/zip"))
 def download_bundle(ref: str, service: Running, target: Target = None) -> Response:
     """The bundle as a zip, which `load`, `predict` and `build` all take as it is."""
     bundle = open_bundle(service.store, service.store.engines.get(ref, target).id)
-    return _download(zipped(bundle.files()), f"{ref}.zip", "application/zip")
+    return attachment(zipped(bundle.files()), f"{ref}.zip", "application/zip")

@@ -16,7 +16,7 @@ from typing import Any
 from trtbuild import TrtbuildError
 from trtbuild.runtime.tensorrt.flavors import each_warning_once
 from trtbuild_api.service.jobs.dataset import check_archive
-from trtbuild_api.service.jobs.folder import AS_UPLOADED, UNCHECKED, JobFolder
+from trtbuild_api.service.jobs.folder import AS_UPLOADED, EXPORT, UNCHECKED, JobFolder
 from trtbuild_api.service.settings import Limits
 
 _may_go_on = threading.Event()
@@ -41,12 +41,15 @@ def _wait_for_turn(job: JobFolder) -> None:
 
 @each_warning_once()
 def _build(job: JobFolder, order: dict[str, Any]) -> None:
+    from trtbuild.builder.exports import EXPORTS
+    from trtbuild.builder.exports.rebuild import build_export
     from trtbuild.builder.limits import check_build
     from trtbuild.builder.stages import build_prepared, prepare
 
     (model,), calibration = job.uploads("model"), job.uploads("calibration") or None
     weights, options = next(iter(job.uploads("weights")), None), order["options"]
     is_unchecked, given = options.pop(UNCHECKED, False), options.pop(AS_UPLOADED, None)
+    export = options.pop(EXPORT, None)
     # The parent's environment, which holds the limits, is ours too.
     prepared = check_build(Limits(), model, weights, calibration, options) if is_unchecked else None
     _wait_for_turn(job)
@@ -59,7 +62,7 @@ def _build(job: JobFolder, order: dict[str, Any]) -> None:
             bundle.save(job.bundle)
             job.as_uploaded.touch()
             return
-    build_prepared(prepared).save(job.bundle)
+    (build_export(prepared, EXPORTS[export]) if export else build_prepared(prepared)).save(job.bundle)
 
 
 def _evaluate(job: JobFolder, order: dict[str, Any]) -> None:

@@ -12,6 +12,8 @@ Kind = Literal["log", "events"]
 UNCHECKED, AS_UPLOADED = "unchecked", "as_uploaded"
 """Among a part's options. The first says that nothing has checked the uploads yet. The second lets an uploaded
 bundle be stored as it is, and lists the options that the request gave, which the bundle must have."""
+EXPORT = "export"
+"""Also among them: the runtime for which a rebuild adds a plan."""
 
 
 def safe_filename(filename: str | None) -> str:

@@ -17,7 +17,8 @@ from trtbuild.builder.frontends.read import identify
 from trtbuild.core.tasks import task_for
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.capabilities import choose_capability, local_capabilities, local_capability
-from trtbuild_api.service.jobs.folder import AS_UPLOADED, UNCHECKED, JobFolder, safe_filename
+from trtbuild_api.service.jobs.exports import export_key
+from trtbuild_api.service.jobs.folder import AS_UPLOADED, EXPORT, UNCHECKED, JobFolder, safe_filename
 from trtbuild_api.service.jobs.placement import evaluation_queues, place
 from trtbuild_api.service.jobs.process import Child, Handover
 from trtbuild_api.service.problems import ConflictError, DiskFullError, OverloadError, UnavailableError
@@ -70,8 +71,9 @@ class Intake:
         variants: Sequence[BuildOptions],
         name: str | None,
         about: About = NOTHING_KNOWN,
+        export: str | None = None,
     ) -> Build:
-        """`variants` are the options, once for each target."""
+        """`variants` are the options, once for each target. `export` names a runtime that a rebuild is for."""
         capabilities = await asyncio.to_thread(self._capabilities, variants)
         store, build_id = self._store, new_id("bld")
         job, options = JobFolder(store.files.scratch()), variants[0].given()
@@ -81,6 +83,11 @@ class Intake:
             may_run_plan = self._settings.run_uploaded_plans and not about.rebuilt_from
             request = await asyncio.to_thread(_stage, job, uploads, variants, may_run_plan)
             parts = {capability: part_for(request, capability) for capability in capabilities}
+            if export:
+                key = export_key(str(about.rebuilt_from), export)
+                parts = {
+                    x: NewPart(key, part.queue, part.options | {EXPORT: export}) for x, part in parts.items()
+                }
             missing = [x for x in parts if not await self.on_storage(has_whole_engine, store, parts[x].key)]
             for capability in missing:
                 if not await self._check(build_id, job, options | parts[capability].options, capability):

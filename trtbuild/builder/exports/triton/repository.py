@@ -1,16 +1,13 @@
 """Adds a bundle to a model repository. Nothing that is there already is replaced."""
 
-import itertools
 import re
-import shlex
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock
 from pydantic import ValidationError
 
-from trtbuild.builder.triton.config import (
+from trtbuild.builder.exports.common import Exported, caveats, rebuild_advice, unloadable
+from trtbuild.builder.exports.triton.config import (
     CONFIG,
     LABELS,
     config_text,
@@ -28,11 +25,6 @@ from trtbuild_plugins.ops import OPERATORS
 _ANOTHER_NAME = "Export it as another model with --name."
 Exports = dict[Path, Manifest]
 """Each plan that a model holds, and the manifest beside it."""
-
-
-class Exported(NamedTuple):
-    plan: Path
-    notes: list[str]
 
 
 def export_to_triton(path: Path, repository: Path, name: str, version: int | None) -> Exported:
@@ -56,30 +48,11 @@ def export_to_triton(path: Path, repository: Path, name: str, version: int | Non
 
 
 def _check_loadable(manifest: Manifest, path: Path) -> None:
-    if manifest.flavor == "rtx":
-        cause = "This plan loads only in TensorRT-RTX, and Triton runs TensorRT"
-    elif ours := [name for name in manifest.plugins if name in OPERATORS]:
+    cause = unloadable(manifest, "Triton")
+    if not cause and (ours := [name for name in manifest.plugins if name in OPERATORS]):
         cause = f"This plan needs Python plugins ({', '.join(ours)}), which Triton cannot load"
-    elif len(manifest.targets) != 1 or not re.fullmatch(r"sm[0-9]{2,3}", manifest.targets[0]):
-        cause = "This bundle's manifest does not name one kind of GPU"
-    else:
-        return
-    raise InputError(
-        f"{cause}. Rebuild it on the kind of GPU that Triton will use, with the TensorRT version of Triton's "
-        f"image, and export the new bundle:\n  {_rebuild_command(manifest, path.resolve())}"
-    )
-
-
-def _rebuild_command(manifest: Manifest, path: Path) -> str:
-    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    outputs = (path.with_name(f"{path.stem}-triton{suffix}.trt") for suffix in suffixes)
-    output = next(output for output in outputs if not output.exists())
-    flags = ["--flavor", "tensorrt"]
-    if not manifest.is_onnx:  # what RTX built from plain layers would otherwise become Python plugins
-        flags += ["--plugins", "off"]
-    if manifest.requested.get("nms") == "efficient":
-        flags += ["--nms", "native"]
-    return shlex.join(["trtbuild", "build", str(path), "-o", str(output), *flags])
+    if cause:
+        raise InputError(f"{cause}. {rebuild_advice(manifest, path, 'Triton')}")
 
 
 def _add(bundle: Bundle, config: str, model: Path, version: int | None) -> Exported:
@@ -107,8 +80,11 @@ def _add(bundle: Bundle, config: str, model: Path, version: int | None) -> Expor
     if not earlier:  # last, so that an export that is cut short leaves no config without a plan
         _describe(model, manifest, config, targets)
 
-    notes = [f"Triton's image must have TensorRT {manifest.tensorrt_version}, and its GPU must be {target}."]
-    notes += _caveats(manifest)
+    notes = list(caveats(manifest, "Triton"))
+    if manifest.plan_is_head:
+        notes.append(
+            "With nms=kernel, Triton gives the head's raw tensors, and does not batch. nms=auto gives detections."
+        )
     if lacking := [other for other in targets if not plan.with_name(plan_name(other)).exists()]:
         notes.append(
             f"Version {version} has no plan for {', '.join(lacking)}. Add one with --version {version}."
@@ -118,17 +94,6 @@ def _add(bundle: Bundle, config: str, model: Path, version: int | None) -> Expor
             f"Triton serves only the highest version, {latest}, unless version_policy says otherwise."
         )
     return Exported(plan, notes)
-
-
-def _caveats(manifest: Manifest) -> Iterator[str]:
-    report = manifest.verification
-    advice = " To check the plan on its GPU, run `trtbuild bench` on the bundle there."
-    yield "Triton runs no self-check." + advice * bool(manifest.self_check)
-    if report.status != "passed" or not report.engine_run:
-        why = f"verification was {report.status}" if report.status != "passed" else "it has not run on a GPU"
-        yield f"This plan is unverified: {why}. Rebuild it on the GPU, with verify on and calibration samples."
-    if manifest.plan_is_head:
-        yield "With nms=kernel, Triton gives the head's raw tensors, and does not batch. nms=auto gives detections."
 
 
 def _exports(model: Path) -> Exports:

@@ -1,10 +1,10 @@
 """A manifest as Triton's `config.pbtxt` and label file."""
 
 import json
-import re
 
 from google.protobuf.text_encoding import CEscape
 
+from trtbuild.builder.exports.common import on_one_line
 from trtbuild.core.bundle.manifest import Manifest, TensorInfo
 from trtbuild.core.bundle.tensors import DATATYPES
 from trtbuild.core.errors import InputError
@@ -49,10 +49,7 @@ def config_text(manifest: Manifest) -> str:
 
 
 def labels_file(manifest: Manifest) -> bytes:
-    """Triton finds a class by its line, so no name may break one."""
-    breaks = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]"
-    lines = (re.sub(breaks, lambda found: ascii(found[0])[1:-1], name) for name in manifest.names)
-    return "".join(f"{line}\n" for line in lines).encode()
+    return "".join(f"{on_one_line(name)}\n" for name in manifest.names).encode()
 
 
 def _tensor(kind: str, x: TensorInfo, manifest: Manifest) -> str:
