@@ -58,6 +58,8 @@ SCOPES = {
         "DELETE /v1/engines/{ref}",
         "GET /v1/engines/{ref}/plan",
         "GET /v1/engines/{ref}/bundle",
+        "GET /v1/engines/{ref}/exports/{format}",
+        "POST /v1/engines/{ref}/exports/{format}",
         "PUT /v1/names/{name}",
         "DELETE /v1/names/{name}",
         "POST /v1/names/{name}/rollback",

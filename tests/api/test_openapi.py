@@ -47,7 +47,12 @@ def test_every_operation_keeps_to_the_document(server, tmp_path):
     dataset = {"dataset": zipped({"a.txt": b""})}
     evaluation = server.http.post(f"/v1/engines/{NAME}/evaluations?wait=true", files=dataset).json()
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
-    real = {"id": [build["id"]], "ref": [NAME, *build["engine_ids"]], "name": [NAME]}
+    real = {
+        "format": ["ultralytics", "deepstream"],
+        "id": [build["id"]],
+        "ref": [NAME, *build["engine_ids"]],
+        "name": [NAME],
+    }
     tensor = server.http.get(f"/v2/models/{NAME}").json()["inputs"][0]
     tensor |= {"shape": [1, 3, shapes.SIZE, shapes.SIZE], "data": [0] * (3 * shapes.SIZE**2)}
     form = shapes.OPTIONS | {"verify": "false", "model": shapes.WEIGHTS.read_bytes()}
@@ -116,6 +121,8 @@ def test_every_operation_keeps_to_the_document(server, tmp_path):
     for label, counts in statuses.items():
         print(label, dict(counts))
     print(sum(counts.total() for counts in statuses.values()), "requests")
+    for method in ("GET", "POST"):  # with no GPU, the plan is TensorRT-RTX's
+        assert 422 in statuses.pop(f"{method} /v1/engines/{{ref}}/exports/{{format}}")
     # Real ids reached every route. Some rightly refuse: the job has ended, the engine has a name, or that has no past.
     refusing = {label: counts for label, counts in statuses.items() if min(counts) >= 300}
     assert set(refusing) <= {

@@ -196,7 +196,7 @@ def test_exports_at_once_each_get_a_version(export, net, tmp_path):
         added = pool.map(
             lambda _: repository.export_to_triton(tmp_path / "net.trt", net.parent, "net", None), range(4)
         )
-    assert sorted(exported.plan.parent.name for exported in added) == ["2", "3", "4", "5"]
+    assert sorted(exported.path.parent.name for exported in added) == ["2", "3", "4", "5"]
 
 
 def test_what_does_not_fit_a_model_changes_nothing(export, detector, net):

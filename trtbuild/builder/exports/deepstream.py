@@ -89,7 +89,7 @@ def _config(manifest: Manifest) -> str:
     assert preprocess is not None
     means, (deviation, *_) = preprocess.by_plane()
     keeps_proportions, is_centred = _FITS[preprocess.fit]
-    groups = {
+    groups: dict[str, dict[str, object]] = {
         "property": {
             "gie-unique-id": 1,
             "model-engine-file": PLAN,
