@@ -36,6 +36,7 @@ SCOPES = {
         "POST /v2/repository/index",
         "POST /v2/models/{ref}/infer",
         "POST /v1/images/decode",
+        "POST /v1/videos/decode",
         "POST /v1/engines/{ref}/predict",
         "POST /v1/engines/{ref}/video",
     ],

@@ -71,6 +71,7 @@ def test_every_operation_keeps_to_the_document(server, tmp_path):
         "POST /v1/engines/{ref}/evaluations": ("multipart/form-data", {"dataset": DATASET}),
         "POST /v1/prune": ("application/json", {"keep": 1000}),
         "POST /v1/engines/{ref}/video": ("application/octet-stream", clip.read_bytes()),
+        "POST /v1/videos/decode": ("application/octet-stream", clip.read_bytes()),
     }
     statuses = {}
 

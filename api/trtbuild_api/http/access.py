@@ -12,7 +12,7 @@ from trtbuild_api.service.problems import ForbiddenError
 _OPEN = re.compile(
     r"/(|healthz|readyz|docs|openapi\.json|web/.*|v2/health/(live|ready)|v1/graph\.schema\.json)"
 )
-_INFERENCE = re.compile(r"/v2(/.*)?|/v1/engines/[^/]+/(predict|video|stream)|/v1/images/decode")
+_INFERENCE = re.compile(r"/v2(/.*)?|/v1/engines/[^/]+/(predict|video|stream)|/v1/(images|videos)/decode")
 _METADATA = re.compile(r"/metrics|/v1/(names|engines)(/[^/]+)?")
 
 

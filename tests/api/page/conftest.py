@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.api.page.stock import Stock
-from tests.api.page.visitor import KEY, PATIENCE_MS
+from tests.api.page.visitor import DESKTOP, KEY, PATIENCE_MS, PHONE
 from tests.support.server import Server
 
 FLAGS = [
@@ -36,9 +36,14 @@ def browser():
         yield window
 
 
+@pytest.fixture(params=[DESKTOP, PHONE], ids=["desktop", "phone"])
+def width(request):
+    return request.param
+
+
 @pytest.fixture(scope="package")
 def server(browser, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("page"), api_keys=f"{KEY},guest:infer") as running:
+    with Server(tmp_path_factory.mktemp("page"), api_keys=f"{KEY},guest:infer,maker:build") as running:
         running.http.headers["Authorization"] = f"Bearer {KEY}"
         yield running
 

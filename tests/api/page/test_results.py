@@ -1,21 +1,25 @@
-"""Images and video on the page, with their results."""
+"""Each task's results on the page."""
 
 import base64
 import io
 import json
+import shlex
+import subprocess
 
-import av
 import numpy as np
+import onnx
+import safetensors.numpy
+from faster_coco_eval import mask as coco_mask
 from PIL import Image
 from playwright.sync_api import expect
 
+import trtbuild
 from tests.api.page import visitor
-from tests.api.page.visitor import PHOTO, assert_boxes_frame_the_shapes, press, screenshot, visit
+from tests.api.page.visitor import KEY, PHOTO, assert_boxes_frame_the_shapes, press, screenshot, visit
+from tests.frontends.onnx import models as onnx_models
+from tests.release.models import write_models
 from tests.support import shapes
-from tests.support.outputs import PICTURE, model_for
 from tests.support.server import wait_for
-from trtbuild.core.images.decode import read_image
-from trtbuild.core.tasks import TASKS
 
 MARKUP = ["<img src=x onerror=document.title=1>", "<b>" + "w" * 90, "</li><script>document.title=2</script>"]
 
@@ -28,7 +32,7 @@ def test_class_names_stay_text_and_fit_a_phone(browser, server, stock):
         assert {text.rpartition(" ")[0] for text in captions} == {*MARKUP}
         assert page.locator("main :is(img, b, script)").count() == 1  # the photo
         assert page.title() == "trtbuild"
-        screenshot(page, "phone.png")
+        screenshot(page, "phone")
         page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
@@ -60,7 +64,7 @@ def test_thresholds_move_the_result_as_far_as_the_engine_allows(browser, server,
         page.get_by_role("slider", name="Overlap limit").fill("1")
         (result,) = server.predict(engine, PHOTO["buffer"], conf=0.05, iou=1).json()["results"]
         assert len(result["detections"]) > len(visitor.BOXES)
-        expect(page.locator("#boxes div")).to_have_count(len(result["detections"]))
+        expect(page.locator("#outlines polygon")).to_have_count(len(result["detections"]))
         expect(page.locator("#curl")).to_contain_text("predict?conf=0.05&iou=1'")
         press(page, "Reset to built values")
         assert_boxes_frame_the_shapes(page, shapes.NAMES)
@@ -74,97 +78,123 @@ def test_thresholds_move_the_result_as_far_as_the_engine_allows(browser, server,
         expect(page.locator("#try-conf")).to_have_attribute("min", "0.25")
 
 
-def clip(pictures):
-    content = io.BytesIO()
-    with av.open(content, "w", "webm") as container:
-        stream = container.add_stream("libvpx", rate=3, width=260, height=200, bit_rate=2_000_000)
-        for picture in [*(av.VideoFrame.from_ndarray(x, "rgb24") for x in pictures), None]:
-            container.mux(stream.encode(picture))
-    return {"name": "clip.webm", "mimeType": "video/webm", "buffer": content.getvalue()}
+def test_the_curl_command_repeats_the_pages_request(browser, server, stock, tmp_path, width):
+    engine = stock.engine(f"copied-{width}")
+    (photo := tmp_path / 'it\'s; $HOME, "a".png').write_bytes(PHOTO["buffer"])
+    with visit(browser, server, width=width, refusals=["401"], has_key=False) as page:
+        page.locator("#key").fill(KEY)
+        press(page, "Use key")
+        page.locator("#engines").select_option(engine)
+        page.locator("#try-max_det").fill("2")
+        with page.expect_response("**/predict?*") as made:
+            page.locator("#photo").set_input_files(photo)
+        expect(page.locator("#detections li")).to_have_count(2)
+        listed = page.locator("#detections li").all_text_contents()
+        press(page, "Copy curl command")
+        expect(page.locator("#copy")).to_have_text("Copied")
+        command = page.evaluate("navigator.clipboard.readText()")
+    assert shlex.split(command)[-1] == made.value.url
+    stock.engine(f"copied-{width}")  # the name moves on
+    run = subprocess.run(
+        ["bash", "-c", f"KEY={KEY}; {command} --noproxy '*'"], cwd=tmp_path, capture_output=True, check=True
+    )
+    answer = json.loads(run.stdout)
+    assert answer["engine_id"] == engine
+    assert [f"{x['name']} {x['score']:.2f}" for x in answer["results"][0]["detections"]] == listed
 
 
-def test_a_video_plays_under_each_frames_own_boxes(browser, server, stock):
-    def seek(seconds):
-        page.locator("#video").evaluate(
-            "(video, time) => { video.pause(); video.currentTime = time; }", seconds
-        )
-
-    engine, video = stock.engine(), clip(shapes.scene(seed)[0] for seed in range(3))
-    lines = server.http.post(f"/v1/engines/{engine}/video", content=video["buffer"]).text.splitlines()
-    captions = [[f"{x['name']} {x['score']:.2f}" for x in json.loads(y)["detections"]] for y in lines[:3]]
-    assert len(set(map(tuple, captions))) == 3
-    with visit(browser, server, engine=engine) as page:
-        page.locator("#photo").set_input_files(video)
-        expect(page.locator("#predict-status")).to_contain_text("Ran 3 frames on the CPU")
-        expect(page.locator("#video")).to_have_js_property("paused", False)
-        for frame in (2, 0, 1):
-            seek((frame + 0.5) / 3)
-            expect(page.locator("#detections li")).to_have_text(captions[frame])
-        screenshot(page, "video.png")
-
-        tracked = json.loads(lines[0])
-        tracked["detections"] = [tracked["detections"][0] | {"track_id": 7}]
-        damaged = f'{json.dumps(tracked)}\n{{"error": "It is damaged.", "status": 422}}\n'
-        page.route("**/video?track=true", lambda route: route.fulfill(body=damaged))
-        page.get_by_label("Track objects").check()
-        expect(page.locator("#result-notes")).to_contain_text("It is damaged.")
-        seek(0)
-        expect(page.locator("#boxes span")).to_have_text([f"#7 {captions[0][0]}"])
-        seek(0.5)
-        expect(page.locator("#boxes span")).to_have_count(0)
-
-        page.locator("#photo").set_input_files(video | {"buffer": b"not a video"})
-        expect(page.locator("#predict-error")).to_contain_text("This browser cannot play clip.webm")
+def canvas_of(page):
+    encoded = page.locator("#pixels").evaluate("(canvas) => canvas.toDataURL()").partition(",")[2]
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded))))
 
 
-def test_the_page_shows_maps_and_vectors(browser, server, stock, bundle):
-    def show(task, output):
-        result = model_for(task, bundle, {TASKS[task].outputs[0]: np.float32([output])}).predict(PICTURE)[0]
-        answer = {"device": task, "results": [result.to_dict()]}
-        page.route("**/predict?*", lambda route: route.fulfill(json=answer), times=1)
-        page.set_input_files(
-            "#photo", {"name": f"{task}.png", "mimeType": "image/png", "buffer": shapes.encode(PICTURE)}
-        )
-        expect(page.locator("#predict-status")).to_contain_text(f"on {task}")
+def points_of(page, selector):
+    texts = page.locator(f"#outlines {selector}").evaluate_all(
+        "all => all.map((x) => x.getAttribute('points'))"
+    )
+    return [list(map(float, text.split())) for text in texts]
 
-    def ends():
-        pixel = "x => [...document.getElementById('shapes').getContext('2d').getImageData(x, 9, 1, 1).data]"
-        return [page.evaluate(pixel, x) for x in (5, 1195)]
 
-    ramp = np.tile(np.linspace(-1, 1, 12), (8, 1))
+def run_on(page, engine):
+    """Returns the server's result, once the page shows it."""
+    with page.expect_response(f"**/{engine}/predict") as response:
+        page.locator("#engines").select_option(engine)
+    expect(page.locator("#predict-status")).to_contain_text("on the CPU")
+    return response.value.json()["results"][0]
+
+
+def test_the_page_shows_maps_and_vectors(browser, server, stock, tmp_path):
+    def engine(head, shape, nodes, **options):
+        text = f"(float[1,3,32,32] x) => (float[{shape}] y) {{ {nodes} }}"
+        onnx.save(onnx_models.model(text), tmp_path / "net.onnx")
+        return stock.engine(bundle=trtbuild.build(tmp_path / "net.onnx", head=head, verify=False, **options))
+
+    semantic = engine("semantic", "1,3,32,32", "y = Neg(x)", names="lacks red,lacks green,lacks blue")
+    depth = engine("depth", "1,1,32,32", "y = ReduceMean<axes=[1]>(x)")
+    embedding = engine("embedding", "1,3", "y = ReduceMean<axes=[2,3], keepdims=0>(x)")
+    halves = np.uint8([[(0, 99, 99)] * 30 + [(255, 255, 0)] * 30] * 40)
     with visit(browser, server, engine=stock.engine()) as page:
-        show("semantic", [ramp, -ramp])
-        wait_for(lambda: ends()[0][3] == 128 and ends()[0] != ends()[1])
-        expect(page.locator("#classes li")).to_contain_text(["cat", "dog"])
-        show("depth", ramp)
-        wait_for(lambda: [np.argmax(x[:3]) for x in ends() if x[3] == 204] == [2, 0])
-        expect(page.locator("#detections li")).to_have_text(["depth, -1 (blue) to 1 (red)"])
-        show("embedding", [0.25, -2])
-        expect(page.locator("#detections li")).to_have_text(["embedding, 2 values: 0.25, -2"])
-        assert not np.any(ends())
+        page.locator("#photo").set_input_files(PHOTO | {"buffer": shapes.encode(halves)})
+        run_on(page, semantic)
+        left, right = wait_for(lambda: (x := canvas_of(page)).shape[:2] == (40, 60) and list(x[9, [2, -2]]))
+        assert left[3] == right[3] == 128 and (left != right).any()
+        assert set(page.locator("#classes span:first-child").all_text_contents()) == {
+            "lacks red",
+            "lacks blue",
+        }
+        low, high = run_on(page, depth)["depth"]["range"]
+        wait_for(lambda: [np.argmax(x[:3]) for x in canvas_of(page)[9, [2, -2]] if x[3] == 204] == [2, 0])
+        expect(page.locator("#detections li")).to_have_text([f"depth, {low:.3g} (blue) to {high:.3g} (red)"])
+        vector = run_on(page, embedding)["embedding"]
+        expect(page.locator("#detections li")).to_contain_text([f"embedding, 3 values: {vector[0]:.3g}, "])
+        assert not canvas_of(page).any()
 
 
-def test_the_page_shows_every_task(browser, server, stock, bundle):
-    def show(task):
-        """Which of the image's pixels the canvas covers, for outputs whose shapes are known."""
-        answer = {"device": task, "results": [model_for(task, bundle).predict(PICTURE)[0].to_dict()]}
-        page.route("**/predict?*", lambda route: route.fulfill(json=answer), times=1)
-        page.set_input_files("#photo", photo | {"name": f"{task}.png"})
-        expect(page.locator("#predict-status")).to_contain_text(f"on {task}")
-        screenshot(page, f"{task}.png")
-        encoded = page.evaluate("document.getElementById('shapes').toDataURL()").partition(",")[2]
-        return read_image(base64.b64decode(encoded))[2::4, 2::4].any(axis=2)
+def test_the_page_shows_every_task(browser, server, stock, tmp_path):
+    models = write_models(tmp_path)
+    # COCO's 17 keypoints, of which only the left shoulder and elbow are visible.
+    tensors = safetensors.numpy.load_file(weights := models["pose"][1]["weights"])
+    keypoints = np.float32([[number / 8, 0, 9 if number in (5, 7) else -9] for number in range(17)])
+    tensors |= {
+        "head.cv4.0.2.weight": np.zeros((51, 16, 1, 1), np.float32),
+        "head.cv4.0.2.bias": keypoints.ravel(),
+    }
+    safetensors.numpy.save_file(tensors, weights)
+    engines = {
+        task: stock.engine(bundle=trtbuild.build(models[task][0], verify=False, **models[task][1]))
+        for task in ("segment", "pose", "obb", "classifier")
+    }
+    with visit(browser, server, engine=(detector := stock.engine())) as page:
+        page.locator("#photo").set_input_files(PHOTO)
+        covered = np.any(
+            [coco_mask.decode(x["mask"]) for x in run_on(page, engines["segment"])["detections"]], axis=0
+        )
+        assert covered.any()
+        np.testing.assert_array_equal(canvas_of(page)[..., 3] > 0, covered)
+        screenshot(page, "segment")
 
-    photo = {"name": "a.png", "mimeType": "image/png", "buffer": shapes.encode(PICTURE)}
-    with visit(browser, server, engine=stock.engine()) as page:
-        masks = model_for("segment", bundle).predict(PICTURE)[0].masks
-        np.testing.assert_array_equal(show("segment"), masks.any(axis=0))
-        pose = show("pose")
-        assert pose[50, 55:95].all() and not pose[60:].any()  # an upper arm, and no hidden point
-        turned = show("obb")
-        assert turned[70, 60] and not turned[74, 26]
-        expect(page.locator("#boxes span")).to_have_text(["dog 0.50", "cat 0.90"])
-        assert not show("classify").any()
-        expect(page.locator("#classes span").nth(2)).to_have_text("<b>owl")
-        show("detect")
+        people = run_on(page, engines["pose"])["detections"][::-1]
+        assert people and points_of(page, ".bone") == [
+            x["keypoints"][7][:2] + x["keypoints"][5][:2] for x in people
+        ]
+        expect(page.locator("#outlines .joint")).to_have_count(2 * len(people))
+        screenshot(page, "pose")
+
+        turned = run_on(page, engines["obb"])["detections"][::-1]
+        assert turned and points_of(page, "polygon") == [np.ravel(x["corners"]).tolist() for x in turned]
+
+        classes = run_on(page, engines["classifier"])["classes"]
+        expect(page.locator("#classes span:first-child")).to_have_text([x["name"] for x in classes])
+        expect(page.locator("#outlines *")).to_have_count(0)
+        screenshot(page, "classify")
+
+        run_on(page, detector)
         expect(page.locator("#classes li")).to_have_count(0)
+        page.get_by_text("More settings").click()
+        page.locator("#try-secondary").fill(engines["classifier"])
+        with page.expect_response("**/predict?secondary=*") as response:
+            page.keyboard.press("Enter")
+        crops = response.value.json()["results"][0]["secondary"]
+        expect(page.locator("#detections li")).to_contain_text(
+            [f": {x['classes'][0]['name']} " for x in crops]
+        )

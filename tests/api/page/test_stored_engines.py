@@ -2,9 +2,13 @@
 
 import re
 
+import numpy as np
+import pytest
 from playwright.sync_api import expect
 
-from tests.api.page.visitor import BOXES, PHOTO, press, screenshot, visit
+import trtbuild
+from tests.api.page.visitor import BOXES, PHOTO, assert_revealed, press, screenshot, visit
+from tests.support import shapes
 from tests.support.server import Server
 
 
@@ -20,7 +24,7 @@ def test_a_names_versions_roll_back_and_delete(browser, server, stock):
         expect(older).to_contain_text(re.compile(r"week-1\.pt.*\b20\d\d\b"))
         press(older, "View")
         expect(page.locator("#engines")).to_have_value(first)
-        screenshot(page, "versions.png")
+        screenshot(page, "versions")
 
         press(page, "Roll back")
         expect(page.get_by_role("dialog")).to_contain_text(re.compile("The classes change.*is protected"))
@@ -54,18 +58,7 @@ def test_accuracy_comes_first_and_figures_are_rounded(browser, server, stock):
     quantization |= {"calibration_images": 24, "held_out_images": 8, "held_out_results": 30}
     quantization |= {"sensitive_layers": ["stem"], "unsuited_layers": []}
     engine = stock.engine("old", verification=verification, quantization=quantization, tensorrt_version="0.9")
-    score = {
-        "metric": "box.map50_95",
-        "value": 0.7654321,
-        "metrics": {},
-        "images": 3,
-        "notes": [],
-        "skipped": [],
-    }
-    score |= {"device": "cpu", "ran_on": "cpu"}
-    stock.job(
-        status="succeeded", filename="val.zip", evaluated_id=engine, source_sha256="0" * 64, score=score
-    )
+    stock.score(engine, 0.7654321)
     with visit(browser, server, engine=engine) as page:
         expect(page.locator("#accuracy strong")).to_have_text(
             ["0.765 box mAP50-95", "0.981 agreement with FP32"]
@@ -81,7 +74,7 @@ def test_accuracy_comes_first_and_figures_are_rounded(browser, server, stock):
         expect(page.locator("#unloadable")).to_contain_text("0.9, and this server has")
         expect(page.locator("#engines option:checked")).to_contain_text("cannot be loaded")
         page.locator("#details-title").click()
-        screenshot(page, "report.png")
+        screenshot(page, "report")
 
 
 def test_an_engine_of_tensors_for_two_targets(browser, server, stock):
@@ -89,8 +82,8 @@ def test_an_engine_of_tensors_for_two_targets(browser, server, stock):
     engine = stock.engine("net", variants=[{"targets": ["sm80"]}, {"targets": ["sm89"]}], options=options)
     with visit(browser, server, engine=engine) as page:
         expect(page.locator("#engines option")).to_contain_text(["net, sm89", "net, sm80"])
-        expect(page.locator("#curl")).to_contain_text("/v2/models/net")
-        expect(page.locator("#photo-drop")).to_be_hidden()
+        expect(page.locator("#curl")).to_contain_text(f"/v2/models/{engine}")
+        expect(page.locator("#viewer")).to_be_hidden()
         with page.expect_download() as download:
             press(page, "Download plan")
         assert download.value.suggested_filename == "net.sm80.engine"
@@ -106,11 +99,65 @@ def test_every_one_of_many_engines_can_be_reached(browser, server, stock):
 
 
 def test_a_server_of_named_bundles_offers_only_what_it_can_do(browser, bundle, tmp_path):
-    with Server(tmp_path, bundle.save(tmp_path / "yard.trt")) as server, visit(browser, server) as page:
+    with (
+        Server(tmp_path, bundle.save(tmp_path / "yard.trt")) as server,
+        visit(browser, server, refusals=["net::ERR"]) as page,
+    ):
         expect(page.locator("#engines")).to_contain_text("yard")
         page.locator("#photo").set_input_files(PHOTO)
-        expect(page.locator("#boxes div")).to_have_count(len(BOXES))
-        screenshot(page, "named-bundles.png")
+        expect(page.locator("#outlines polygon")).to_have_count(len(BOXES))
+        screenshot(page, "named-bundles")
         expect(page.get_by_role("button", name=re.compile("Build|Download|Delete|Roll back"))).to_have_count(
             0
         )
+
+        server.process.terminate()
+        expect(page.locator("#offline")).to_contain_text("may be out of date. The server cannot be reached")
+        expect(page.locator("#offline")).to_be_in_viewport()
+
+
+def test_versions_from_files_of_one_name_can_be_told_apart(browser, server, stock, width):
+    older, newer = (stock.engine(f"twins-{width}", "best.pt") for _ in range(2))
+    stock.score(older, 0.61)
+    stock.score(newer, 0.72)
+    with visit(browser, server, engine=newer, width=width) as page:
+        rows = page.locator("#versions li")
+        expect(rows.locator(".badge")).to_have_text(["live", "not live"])
+        for row, engine, score in ((rows.first, newer, "0.720"), (rows.last, older, "0.610")):
+            expect(row).to_contain_text(re.compile(rf"\d:\d\d:\d\d.*{stock.build_of(engine)}.*{score}", re.S))
+        expect(page.locator("#engine-state .badge")).to_have_text("live")
+        press(rows.last, "View")
+        assert_revealed(page.locator("#engine-title"))
+        expect(page.locator("#engine-state")).to_contain_text("not live No name points at this engine.")
+        screenshot(page, "twins")
+        press(rows.last, "Delete")
+        expect(page.get_by_role("dialog")).to_contain_text(re.compile(rf"{older}.*0\.610.*not live", re.S))
+
+
+def test_view_low_on_the_page_brings_the_engine_into_view(browser, server, stock, width):
+    engines = [stock.engine() for _ in range(5)]
+    with visit(browser, server, width=width) as page:
+        last = page.locator("#builds li", has_text=stock.build_of(engines[0]))
+        last.evaluate("(row) => row.scrollIntoView({ block: innerWidth > 900 ? 'start' : 'end' })")
+        expect(page.locator("#engine-title")).not_to_be_in_viewport()
+        press(last, "View")
+        assert_revealed(page.locator("#engine-title"))
+        expect(page.locator("#engines")).to_have_value(engines[0])
+        expect(page.locator("#verdict")).to_be_in_viewport()
+
+
+@pytest.fixture(scope="module")
+def inconclusive(stock):
+    blank = np.full((shapes.SIZE, shapes.SIZE, 3), 128, np.uint8)
+    return stock.engine(bundle=trtbuild.build(shapes.WEIGHTS, **shapes.OPTIONS, calibration=[blank]))
+
+
+def test_an_inconclusive_verification_gives_its_reason(browser, server, inconclusive, width):
+    with visit(browser, server, engine=inconclusive, width=width) as page:
+        expect(page.locator("#verdict")).to_have_text("inconclusive")
+        expect(page.locator("#doubt")).to_be_visible()
+        expect(page.locator("#doubt")).to_contain_text(
+            "no sample had a detection. Build it again, and under “Sample images or tensors” give images"
+        )
+        page.locator("#doubt").scroll_into_view_if_needed()
+        screenshot(page, "inconclusive")

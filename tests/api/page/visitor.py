@@ -11,13 +11,18 @@ from playwright.sync_api import expect
 from tests.support import shapes
 
 KEY = "open-sesame"
-PATIENCE_MS = 180_000
+PATIENCE_MS = int(os.environ.get("PAGE_PATIENCE", 180_000))
+DESKTOP, PHONE = 1280, 360
+RECTANGLES = """all => all.map((each) => {
+    const { left, top, right, bottom } = each.getBoundingClientRect();
+    return [left, top, right, bottom];
+})"""
 PICTURE, BOXES, LABELS = shapes.scene(3, 480, 640)
 PHOTO = {"name": "scene.png", "mimeType": "image/png", "buffer": shapes.encode(PICTURE)}
 
 
 @contextmanager
-def visit(browser, server, *, engine=None, width=1280, refusals=(), has_key=True):
+def visit(browser, server, *, engine=None, width=DESKTOP, refusals=(), has_key=True):
     """Afterwards, checks that the page stayed at home and logged nothing but the expected `refusals`."""
     urls, errors = [], []
     with browser.new_page() as page:
@@ -35,20 +40,20 @@ def visit(browser, server, *, engine=None, width=1280, refusals=(), has_key=True
         if engine:
             page.locator("#engines").select_option(engine)
         yield page
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert [url for url in urls if not url.startswith(f"{server.url}/")] == []
-    assert [text for text in errors if not any(refusal in text for refusal in refusals)] == []
+    assert all(any(refusal in text for refusal in refusals) for text in errors), errors
 
 
-def drop(page, text, *paths):
+def drop(page, selector, *paths):
     """Chromium's own drag and drop, with files on disk."""
-    zone = page.get_by_text(text)
+    zone = page.locator(selector)
     zone.scroll_into_view_if_needed()
     box, session = zone.bounding_box(), page.context.new_cdp_session(page)
+    middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
     data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
     for kind in ("dragEnter", "dragOver", "drop"):
-        session.send(
-            "Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 5, "y": box["y"] + 5, "data": data}
-        )
+        session.send("Input.dispatchDragEvent", {"type": kind, "data": data} | middle)
 
 
 def tab_to(page, selector):
@@ -59,26 +64,37 @@ def tab_to(page, selector):
     pytest.fail(f"Tab does not reach {selector}")
 
 
-def screenshot(page, name):
+def screenshot(page, name, is_whole=False):
     if folder := os.environ.get("TRTBUILD_SCREENSHOTS"):
-        page.mouse.move(0, 0)
-        page.screenshot(path=Path(folder) / name, full_page=True)
+        page.screenshot(path=Path(folder) / f"{name}-{page.viewport_size['width']}.png", full_page=is_whole)
+
+
+def boxes_drawn(page, image_width):
+    """Where the outlines are on the screen, best first, in the pixels of the image under them."""
+    image, *outlines = page.locator("#image, #outlines polygon").evaluate_all(RECTANGLES)
+    corners = np.array(outlines[::-1]).reshape(-1, 4) - image[:2] * 2
+    return corners * image_width / (image[2] - image[0])
 
 
 def assert_boxes_frame_the_shapes(page, names):
-    expect(page.locator("#boxes div")).to_have_count(len(BOXES))
+    expect(page.locator("#outlines polygon")).to_have_count(len(BOXES))
     expect(page.locator("#image")).to_have_js_property("naturalWidth", 640)
-    image, matched = page.locator("#image").bounding_box(), {}
-    for frame in page.locator("#boxes div").all():
-        box = frame.bounding_box()
-        left, top = box["x"] - image["x"], box["y"] - image["y"]
-        corners = np.array([left, top, left + box["width"], top + box["height"]]) * 640 / image["width"]
-        errors = np.abs(BOXES - corners).max(axis=1)
-        assert errors.min() < 12
-        assert frame.text_content().rpartition(" ")[0] == names[LABELS[errors.argmin()]]
-        matched[errors.argmin()] = corners.tolist()
-    assert len(matched) == len(BOXES)
-    return list(matched.values())
+    drawn, listed = boxes_drawn(page, 640), page.locator("#detections li").all_text_contents()
+    errors = np.abs(drawn[:, None] - BOXES).max(axis=2)
+    assert errors.min(axis=1).max() < 12 and len(set(errors.argmin(axis=1))) == len(BOXES)
+    assert [text.rpartition(" ")[0] for text in listed] == [names[x] for x in LABELS[errors.argmin(axis=1)]]
+    return drawn.tolist()
+
+
+def assert_revealed(answer):
+    expect(answer).to_be_focused()
+    expect(answer).to_be_in_viewport(ratio=0.99)
+
+
+def leave(page):
+    """Another tab comes to the front. A browser under remote control would report every tab as visible."""
+    page.evaluate("Object.defineProperty(document, 'hidden', { value: true })")
+    page.evaluate("import('./web/state.js').then(({ refresh }) => refresh())")  # outlasts a reading under way
 
 
 def press(within, name):

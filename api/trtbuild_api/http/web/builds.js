@@ -1,131 +1,115 @@
 // Recent builds, with their progress and errors. The server holds all of it, so a reload loses nothing.
 
-import { download, events, json, request } from "./api.js";
-import { $, badge, button, element, reporting, when } from "./dom.js";
-import { listEngines, stored } from "./engines.js";
+import { download, events, request } from "./api.js";
+import { $, badge, button, element, fill, reporting, reveal, setText, when } from "./dom.js";
+import { viewEngine } from "./engines.js";
 import { pointName } from "./moves.js";
+import { BUILDS_STEP, buildingUnder, choose, enginesOf, isUnfinished, refresh, state } from "./state.js";
 
 export const CANDIDATE_TAG = "for=";
-const STEP = 5;
-const MOST_STREAMS = 3; // a browser has six connections to a server
-const RETRY_MS = 1000;
+const MOST_STREAMS = 2; // a browser's tabs share six connections to a server, and a video takes two
 
-const rows = new Map();
-const followed = new Set();
-const startedHere = new Set();
-let [shown, turn] = [STEP, 0];
+const meters = new Map();
+const followed = new Map();
 
-const isUnfinished = ({ status }) => status === "queued" || status === "running";
 const wantedName = ({ tags }) => tags.find((tag) => tag.startsWith(CANDIDATE_TAG))?.slice(CANDIDATE_TAG.length);
 const action = (text, act) => button(text, reporting("builds-error", act));
+const rowOf = ({ id }) => [...$("builds").children].find(({ rowId }) => rowId === id);
 
 $("more-builds").onclick = reporting("builds-error", () => {
-  shown += STEP;
-  return listBuilds();
+  state.buildsWanted += BUILDS_STEP;
+  return refresh();
 });
 
-export async function watchBuild(build) {
-  startedHere.add(build.id);
-  await listBuilds();
-  rows.get(build.id)?.scrollIntoView({ block: "nearest" });
+document.addEventListener("visibilitychange", () => document.hidden && followed.forEach((stream) => stream.abort()));
+
+// Resolves to the build once it has ended, and so has any other that would then take its name away again.
+export function ended({ id }) {
+  const ending = new Promise((resolve) => state.awaited.set(id, resolve));
+  refresh().catch(() => {}); // the page goes on trying
+  return ending;
 }
 
-export async function listBuilds() {
-  const own = ++turn;
-  const page = await json(`v1/builds?limit=${shown}`, { optional: true }).catch((error) => {
-    if (error.status === 403) return { items: [] };
-    throw error;
+// The user is taken to the build's row, and then to its outcome unless they have turned to something else.
+export async function watchBuild(started) {
+  const ending = ended(started);
+  await refresh();
+  reveal(rowOf(started));
+  ending.then((build) => {
+    const isWatching = $("recent").contains(document.activeElement);
+    setText("announcement", `Build ${build.status}`);
+    if (build.status === "succeeded") return finish(build, isWatching);
+    rowOf(build)?.querySelector("details")?.toggleAttribute("open", true);
+    if (isWatching) reveal(rowOf(build));
+  }).catch((error) => reporting("builds-error", () => Promise.reject(error))());
+}
+
+async function finish(build, isWatching) {
+  await (isWatching ? viewEngine : choose)(build.engine_ids[0]);
+  if (wantedName(build)) await pointName(wantedName(build), build.id);
+}
+
+export function showBuilds() {
+  $("recent").hidden = !state.builds.length;
+  $("more-builds").hidden = !state.hasOlderBuilds;
+  const rows = state.builds.map((build) => {
+    const name = build.name ?? wantedName(build);
+    const engines = enginesOf(build.id);
+    return { id: build.id, build, name, hasEngine: engines.length > 0, isLive: engines.some(({ names }) => names.includes(name)) };
   });
-  if (own !== turn) return;
-  $("recent").hidden = !page.items.length;
-  $("more-builds").hidden = !page.next;
-  const focused = document.activeElement;
-  const hadFocus = $("builds").contains(focused);
-  $("builds").replaceChildren(...page.items.map(rowFor));
-  for (const error of $("builds").querySelectorAll("details")) error.open = error.parentNode === $("builds").firstChild;
-  if (hadFocus) (focused.isConnected ? focused : $("recent-title")).focus();
-  for (const build of page.items.toReversed()) {
-    if (isUnfinished(build) && !followed.has(build.id) && followed.size < MOST_STREAMS) {
-      reporting("builds-error", () => follow(build))();
-    } else if (!isUnfinished(build) && startedHere.delete(build.id)) {
-      reporting("builds-error", () => finish(build))();
-    }
+  fill($("builds"), rows, newRow);
+  for (const build of state.builds) {
+    if (isUnfinished(build) && !document.hidden && !followed.has(build.id) && followed.size < MOST_STREAMS) showProgress(build);
+    if (isUnfinished(build)) continue;
+    meters.delete(build.id);
+    if (build.status === "succeeded" && buildingUnder(wantedName(build)).length) continue;
+    state.awaited.get(build.id)?.(build);
+    state.awaited.delete(build.id);
   }
 }
 
-// A row is kept while its build runs, and so are its progress and the keyboard's focus.
-function rowFor(build) {
-  const isKept = isUnfinished(build) && rows.has(build.id);
-  if (!isKept) rows.set(build.id, newRow(build));
-  rows.get(build.id).querySelector(".badge").replaceWith(badge(build.status));
-  return rows.get(build.id);
+function meterOf({ id, filename }) {
+  if (!meters.has(id)) meters.set(id, [element("progress", { ariaLabel: `Progress of ${filename}` }), element("small", { role: "status" })]);
+  return meters.get(id);
 }
 
-function newRow(build) {
-  const { id, filename, status, error, cached, engine_ids: engineIds } = build;
-  const name = build.name ?? wantedName(build);
-  const isLive = stored.engines.some((engine) => engineIds.includes(engine.id) && engine.names.includes(name));
+function newRow({ build, name, hasEngine, isLive }) {
+  const { id, filename, status, error, cached } = build;
+  const facts = [name && filename, when(build.created_at), cached && "already stored", name && hasEngine && (isLive ? "live" : "not live")];
   return element(
     "li",
-    {},
+    { tabIndex: -1 },
     element("div", { className: "heading" }, element("strong", {}, name ?? filename), badge(status)),
-    element("small", {}, [name && filename, when(build.created_at), cached && "already stored"].filter(Boolean).join(", ")),
-    isUnfinished(build) && element("progress", { ariaLabel: `Progress of ${filename}` }),
-    isUnfinished(build) && element("small", { role: "status" }),
-    error && element("details", {}, element("summary", {}, "Why it failed"), element("p", { className: "error" }, error)),
+    element("small", {}, `${facts.filter(Boolean).join(", ")}\n${id}`),
+    ...(isUnfinished(build) ? meterOf(build) : []),
+    error && element("details", { open: build === state.builds[0] }, element("summary", {}, "Why it failed"), element("p", { className: "error" }, error)),
     element(
       "div",
       { className: "row" },
-      isUnfinished(build) && action("Cancel", () => request(`v1/builds/${id}`, { method: "DELETE" }).then(listBuilds)),
-      engineIds.length > 0 && action("View", () => listEngines(engineIds[0])),
-      engineIds.length > 0 && wantedName(build) && !isLive && action("Make live", () => promote(build)),
+      isUnfinished(build) && action("Cancel", () => request(`v1/builds/${id}`, { method: "DELETE" }).finally(refresh)),
+      hasEngine && action("View", () => viewEngine(build.engine_ids[0])),
+      hasEngine && name && !isLive && action("Make live", () => pointName(name, id)),
       status === "failed" && action("Download log", () => download(`v1/builds/${id}/log`, `${id}.log`)),
     ),
   );
 }
 
-// A build outlives its stream, which a restart or a proxy can cut.
-async function follow(build) {
-  const [bar, message] = ["progress", "[role=status]"].map((part) => rows.get(build.id).querySelector(part));
-  followed.add(build.id);
+// If a restart or a proxy cuts the stream, the next reading of the builds opens another.
+async function showProgress(build) {
+  const [bar, message] = meterOf(build);
+  followed.set(build.id, new AbortController());
   try {
-    while (isUnfinished(build)) {
-      try {
-        for await (const { kind, data } of events(`v1/builds/${build.id}/events`)) {
-          if (kind === "status") {
-            build = data;
-            if (isUnfinished(build)) rowFor(build);
-            continue;
-          }
-          message.textContent = data.target ? `${data.target}: ${data.message}` : data.message;
-          if (data.fraction == null) bar.removeAttribute("value");
-          else bar.value = data.fraction;
-        }
-      } catch (error) {
-        if (error.status < 500) throw error;
+    for await (const { kind, data } of events(`v1/builds/${build.id}/events`, { signal: followed.get(build.id).signal })) {
+      if (kind === "status") {
+        if (data.status !== build.status) await refresh();
+        continue;
       }
-      if (!isUnfinished(build)) break;
-      message.textContent = "Reconnecting";
-      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+      message.textContent = data.target ? `${data.target}: ${data.message}` : data.message;
+      if (data.fraction == null) bar.removeAttribute("value");
+      else bar.value = data.fraction;
     }
-  } finally {
-    followed.delete(build.id);
+  } catch {
+    message.textContent = "Reconnecting";
   }
-  const isOwn = startedHere.delete(build.id);
-  await listBuilds();
-  if (isOwn) await finish(build);
-  else if (build.status === "succeeded") await listEngines();
-}
-
-async function finish(build) {
-  $("announcement").textContent = `Build ${build.status}`;
-  if (build.status !== "succeeded") return;
-  await listEngines(build.engine_ids[0]);
-  if (wantedName(build)) await promote(build);
-}
-
-async function promote(build) {
-  if (!(await pointName(wantedName(build), build.id, build.filename))) return;
-  await listEngines(build.engine_ids[0]);
-  await listBuilds();
+  followed.delete(build.id);
 }

@@ -1,13 +1,21 @@
 // The request that the page makes, as a command to copy. The key is left out.
 
 import { session } from "./api.js";
-import { $, reporting } from "./dom.js";
+import { $, reporting, setText } from "./dom.js";
 
-export function showCurl(path, ...flags) {
-  const key = session.key ? ['-H "Authorization: Bearer $KEY"'] : [];
-  const url = `'${new URL(path, location.href).href.replace(/\?$/, "").replaceAll("'", "%27")}'`;
-  $("curl").textContent = ["curl", ...key, ...flags, url].join(" ");
-  $("copy").textContent = "Copy curl command";
+const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
+
+// The body is the file `filename`, if there is one.
+export function showCurl(path, filename, isStream) {
+  const words = [
+    "curl",
+    isStream && "-N",
+    session.key && '-H "Authorization: Bearer $KEY"',
+    filename && `--data-binary ${quoted(filename === "-" ? "@./-" : `@${filename}`)}`,
+    quoted(new URL(path, location.href).href),
+  ];
+  setText("curl", words.filter(Boolean).join(" "));
+  setText("copy", "Copy curl command");
 }
 
 $("copy").onclick = reporting("predict-error", async () => {

@@ -1,60 +1,52 @@
 // The stored engines, and which of them the page shows.
 
-import { allPages, download, request } from "./api.js";
-import { $, confirmed, element, reporting, when } from "./dom.js";
+import { request } from "./api.js";
+import { $, badge, confirmed, element, fill, reporting, reveal, setText, when } from "./dom.js";
+import { scoreText } from "./report.js";
+import { choose, refresh, state } from "./state.js";
 
-export const stored = { engines: [], chosen: null, onChosen() {} };
-let turn = 0;
-
-export const referenceOf = ({ names, id }) => names[0] ?? id;
-const targetOf = ({ manifest: { targets } }) => (targets.length > 1 ? "portable" : targets[0]);
+export const targetOf = ({ manifest: { targets } }) => (targets.length > 1 ? "portable" : targets[0]);
+export const scoreOf = (engine) => (engine.evaluation ? scoreText(engine.evaluation.score) : "not scored");
 
 function optionFor(engine) {
-  const title = engine.names.join(", ") || when(engine.created_at);
-  const mark = engine.unloadable ? ", cannot be loaded" : "";
-  return element("option", { value: engine.id }, `${title}, ${targetOf(engine)}${mark} (${engine.id})`);
+  const title = engine.names.join(", ") || `Not live, ${when(engine.created_at)}`;
+  return [engine.id, `${title}, ${targetOf(engine)}${engine.unloadable ? ", cannot be loaded" : ""} (${engine.id})`];
 }
 
-export async function listEngines(wantedId) {
-  const own = ++turn;
-  const { items } = await allPages("v1/engines");
-  if (own !== turn) return;
-  const named = items.filter(({ names }) => names.length);
-  const groups = [["Live names", named], ["Earlier versions and unnamed engines", items.filter(({ names }) => !names.length)]];
-  const group = ([label, engines]) => element("optgroup", { label }, ...engines.map(optionFor));
-  $("engines").replaceChildren(...groups.filter(([, engines]) => engines.length).map(group));
-  stored.engines = items;
-  const found = items.find(({ id }) => id === (wantedId ?? stored.chosen?.id));
-  await chooseEngine((found ?? named[0] ?? items[0])?.id);
-  if (wantedId && !found) throw new Error("That engine has been deleted.");
+export function showEngines() {
+  const { engines, chosen, deletedId } = state;
+  const groups = [["Live names", true], ["Earlier versions and unnamed engines", false]]
+    .map(([label, isLive]) => [label, engines.filter(({ names }) => names.length > 0 === isLive).map(optionFor)])
+    .filter(([, options]) => options.length);
+  fill($("engines"), groups, ([label, options]) => element("optgroup", { label }, ...options.map(([value, text]) => element("option", { value }, text))));
+  setText("engine-notice", deletedId ? `${deletedId} has been deleted.` : "");
+  $("no-engine").hidden = Boolean(chosen);
+  $("engine-view").hidden = $("try").hidden = !chosen;
+  if (!chosen) return;
+  if ($("engines").value !== chosen.id) $("engines").value = chosen.id;
+  $("delete-engine").hidden = chosen.names.length > 0;
+  fill($("engine-state"), [[chosen.names, chosen.created_at]], ([names, time]) => {
+    const use = names.length ? `Clients of ${names.join(", ")} get this engine.` : "No name points at this engine.";
+    return element("span", {}, names.length ? badge("live") : badge("not live", "idle"), ` ${use} Built ${when(time)}.`);
+  });
 }
 
-export async function chooseEngine(engineId) {
-  $("engines").value = engineId;
-  stored.chosen = stored.engines.find(({ id }) => id === engineId);
-  $("no-engine").hidden = Boolean(stored.chosen);
-  $("engine-view").hidden = $("try").hidden = !stored.chosen;
-  if (!stored.chosen) return;
-  $("delete-engine").hidden = stored.chosen.names.length > 0;
-  await stored.onChosen(stored.chosen);
+export async function viewEngine(engineId) {
+  await choose(engineId);
+  reveal($("engine-title"), $("engine"));
 }
 
-export async function deleteEngines(engines, question) {
+export async function deleteEngines(engineIds, question) {
+  await refresh();
+  const engines = state.engines.filter(({ id }) => engineIds.includes(id));
+  const [name] = engines.flatMap(({ names }) => names);
+  if (name) throw new Error(`It has become live as ${name}, so it is not deleted.`);
+  const facts = engines.map((engine) => ["Engine", `${engine.id}\nBuilt ${when(engine.created_at)}\n${scoreOf(engine)}, not live`]);
   const explanation = "Its plan, stored weights and scores are removed for good, and no name can go back to it.";
-  if (!(await confirmed(question, explanation, "Delete"))) return;
-  for (const { id } of engines) await request(`v1/engines/${id}`, { method: "DELETE" });
-  await listEngines();
-  $("engine-title").focus();
+  if (!engines.length || !(await confirmed({ question, facts, explanation, agreement: "Delete" }))) return;
+  await Promise.all(engines.map(({ id }) => request(`v1/engines/${id}`, { method: "DELETE" }))).finally(refresh);
+  reveal($("engine-title"), $("engine"));
 }
 
-function save(route, suffix) {
-  const reference = referenceOf(stored.chosen);
-  const sharesItsName = stored.engines.filter(({ names }) => names.includes(reference)).length > 1;
-  const stem = sharesItsName ? `${reference}.${targetOf(stored.chosen)}` : reference;
-  return download(`v1/engines/${stored.chosen.id}/${route}`, `${stem}.${suffix}`);
-}
-
-$("engines").onchange = reporting("engine-error", () => chooseEngine($("engines").value));
-$("download-plan").onclick = reporting("engine-error", () => save("plan", "engine"));
-$("download-bundle").onclick = reporting("engine-error", () => save("bundle", "zip"));
-$("delete-engine").onclick = reporting("engine-error", () => deleteEngines([stored.chosen], `Delete ${stored.chosen.id}?`));
+$("engines").onchange = reporting("engine-error", () => choose($("engines").value));
+$("delete-engine").onclick = reporting("engine-error", () => deleteEngines([state.chosen.id], "Delete this engine?"));

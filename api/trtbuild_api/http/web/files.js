@@ -1,9 +1,9 @@
 // Choosing files: zones to drop one on, and buttons that clear a choice.
 
-import { button, reporting } from "./dom.js";
+import { $, button, reporting } from "./dom.js";
 
 export function setUpFileInputs() {
-  document.querySelectorAll(".drop").forEach(takeDrops);
+  document.querySelectorAll("[data-drop]").forEach(takeDrops);
   document.querySelectorAll("[data-clear]").forEach(addClearButton);
   // A file that misses its zone would otherwise be opened or downloaded by the browser.
   document.ondragover = document.ondrop = (event) => {
@@ -23,8 +23,7 @@ function takeDrops(zone) {
     const { files } = event.dataTransfer;
     if (files.length > 1) throw new Error(`You dropped ${files.length} files. Drop one at a time here.`);
     if (!files.length) return; // dragged text must not clear the chosen file
-    zone.control.files = files;
-    zone.control.dispatchEvent(new Event("change"));
+    Object.assign($(zone.dataset.drop), { files }).dispatchEvent(new Event("change"));
   });
 }
 

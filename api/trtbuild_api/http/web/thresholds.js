@@ -4,7 +4,7 @@ import { $, element } from "./dom.js";
 import { field } from "./fields.js";
 
 const SLIDERS = ["conf", "iou"];
-const MAIN = [...SLIDERS, "max_det", "classes"];
+const MAIN = [...SLIDERS, "max_det", "classes", "tile"];
 const OF_CLASSIFIERS = ["conf", "max_det", "classes", "size"];
 
 const controls = () => [...$("thresholds").elements].filter(({ name }) => name);
@@ -41,6 +41,7 @@ export function resetThresholds({ task, options, head, head_outputs: headOutputs
   }
   $("try-max_det").placeholder = built.max_det ?? "";
   $("try-classes").placeholder = "all";
+  $("try-tile").placeholder = "no tiles";
 }
 
 // Only what the user has set, so the rest stays exactly as it was built.

@@ -1,76 +1,69 @@
 // A name's versions: every build that it has pointed at.
 
-import { allPages, request } from "./api.js";
-import { $, badge, button, confirmed, element, reporting, when } from "./dom.js";
-import { chooseEngine, deleteEngines, listEngines, stored } from "./engines.js";
-import { pointName, rollBack } from "./moves.js";
-import { scoreText } from "./report.js";
+import { session } from "./api.js";
+import { $, badge, button, element, fill, reporting, when } from "./dom.js";
+import { deleteEngines, scoreOf, viewEngine } from "./engines.js";
+import { deleteName, pointName, rollBack } from "./moves.js";
+import { enginesOf, hasHad, state } from "./state.js";
 
-let [shown, turn] = [[], 0];
-
-const enginesOf = (buildId) => stored.engines.filter(({ build_ids }) => build_ids.includes(buildId));
 const action = (text, act) => button(text, reporting("engine-error", act));
 
 // An earlier version has no name of its own, so the list that led to it stays.
-export async function showVersions(engine) {
-  const own = ++turn;
-  const live = new Set(stored.engines.flatMap(({ names }) => names));
-  const had = ({ name, history }) => live.has(name) && history.some(({ build_id }) => engine.build_ids.includes(build_id));
-  const names = new Set([...engine.names, ...shown.filter(had).map(({ name }) => name)]);
-  const records = await Promise.all([...names].map((name) => allPages(`v1/names/${name}`, "history")));
-  if (own !== turn) return;
-  shown = records;
-  const hadFocus = $("versions").contains(document.activeElement);
-  $("versions").replaceChildren(...records.map(section));
-  if (hadFocus) ($("versions").querySelector("[aria-current]") ?? $("engines")).focus();
+export function showVersions() {
+  const records = state.histories.filter((record) => state.chosen.names.includes(record.name) || hasHad(record, state.chosen));
+  const sections = records.map(({ name, history, gate, protected: isProtected }) => {
+    const undoable = history.find(({ cause, undone }) => cause !== "rollback" && !undone);
+    return { id: name, gate, isProtected, mayChange: session.mayBuild, canRollBack: enginesOf(undoable?.previous_build_id).length > 0 };
+  });
+  fill($("versions"), sections, section);
+  records.forEach((record, index) => {
+    const firstMoves = [...new Map(record.history.toReversed().map(({ build_id: id, filename }) => [id, filename]))].reverse();
+    fill($("versions").children[index].querySelector("ol"), firstMoves.map(([id, filename]) => versionOf(record, id, filename)), row);
+  });
 }
 
-function section(record) {
-  const { name, history } = record;
-  const firstMoves = history.filter((move) => move === history.findLast(({ build_id }) => build_id === move.build_id));
-  const undoable = history.find(({ cause, undone }) => cause !== "rollback" && !undone);
-  const previous = firstMoves.find(({ build_id }) => build_id === undoable?.previous_build_id && enginesOf(build_id).length);
+function gateText({ max_drop: overall, max_class_drop: ofClass }) {
+  const limits = [overall != null && `${overall} overall`, ofClass != null && `${ofClass} for any class`];
+  return `A move may lose at most ${limits.filter(Boolean).join(", and ")}.`;
+}
+
+function section({ id: name, gate, isProtected, mayChange, canRollBack }) {
   return element(
     "section",
     {},
-    element("h3", {}, `Versions of ${name} `, record.protected && badge("protected")),
-    element("ol", { className: "entries" }, ...firstMoves.map((move) => row(record, move))),
-    element(
-      "div",
-      { className: "row" },
-      previous && action("Roll back", () => showAfter(rollBack(name, previous.filename), previous.build_id)),
-      action("Delete name", () => deleteName(record)),
-    ),
+    element("h3", {}, `Versions of ${name} `, isProtected && badge("protected"), " ", gate && badge("gate")),
+    gate && element("small", {}, gateText(gate)),
+    element("ol", { className: "entries" }),
+    mayChange && element("div", { className: "row" }, canRollBack && action("Roll back", () => rollBack(name)), action("Delete name", () => deleteName(name))),
   );
 }
 
-function row({ name, build_id: liveId }, { build_id: buildId, filename, moved_at: movedAt }) {
-  const engines = enginesOf(buildId);
+function versionOf({ name, build_id: liveId, history }, id, filename) {
+  const engines = enginesOf(id);
   const [engine] = engines;
-  const isShown = engines.includes(stored.chosen);
-  const mark = buildId === liveId ? badge("live") : !engine && badge("deleted");
-  const facts = [when(movedAt), engine?.manifest.options.precision, engine?.evaluation && scoreText(engine.evaluation.score)];
-  const actions = engine && [
-    !isShown && action("View", () => chooseEngine(engine.id)),
-    buildId !== liveId && action("Make live", () => showAfter(pointName(name, buildId, filename), buildId)),
-    engines.every(({ names }) => !names.length) && action("Delete", () => deleteEngines(engines, `Delete this build of ${filename}?`)),
+  const move = history.find(({ build_id: buildId }) => buildId === id);
+  const facts = [`${id === liveId ? "Live since" : "Made live"} ${when(move.moved_at)}${move.forced ? ", by force" : ""}`, id];
+  return {
+    id, name, filename,
+    facts: engine ? [...facts, `${engine.manifest.options.precision}, ${scoreOf(engine)}`] : facts,
+    standing: id === liveId ? "live" : engine ? "not live" : "deleted",
+    engineIds: engines.map((each) => each.id),
+    isShown: engines.includes(state.chosen),
+    isUnused: engines.every(({ names }) => !names.length),
+  };
+}
+
+function row({ id, name, filename, facts, standing, engineIds, isShown, isUnused }) {
+  const actions = standing !== "deleted" && [
+    !isShown && action("View", () => viewEngine(engineIds[0])),
+    session.mayBuild && standing !== "live" && action("Make live", () => pointName(name, id)),
+    session.mayBuild && isUnused && action("Delete", () => deleteEngines(engineIds, `Delete the build ${id} of ${filename}?`)),
   ];
   return element(
     "li",
-    isShown ? { ariaCurrent: "true", tabIndex: -1 } : {},
-    element("div", { className: "heading" }, element("strong", {}, filename), mark),
-    element("small", {}, facts.filter(Boolean).join(", ")),
+    { tabIndex: -1, ariaCurrent: isShown || null },
+    element("div", { className: "heading" }, element("strong", {}, filename), badge(standing, standing === "live" ? "live" : "idle")),
+    element("small", {}, facts.join("\n")),
     actions && element("div", { className: "row" }, ...actions),
   );
-}
-
-async function showAfter(moved, buildId) {
-  if (await moved) await listEngines(enginesOf(buildId)[0].id);
-}
-
-async function deleteName({ name, protected: isProtected }) {
-  const explanation = `Every client of ${name} gets an error from then on. Its history goes, and its engines stay.`;
-  if (!(await confirmed(`Delete the name ${name}?`, explanation, "Delete", isProtected ? [`${name} is protected.`] : []))) return;
-  await request(`v1/names/${name}?force=${isProtected}`, { method: "DELETE" });
-  await listEngines();
 }

@@ -1,65 +1,110 @@
-// A short video: the server runs its frames, then the browser plays its own copy under their results.
+// A short video, as the frames that the server decoded. The browser's own player would have another clock and other
+// codecs. Here a frame and its result have the same number, and appear together.
 
 import { pieces, request } from "./api.js";
-import { $, counted, fillList } from "./dom.js";
-import { showResult, showStage, whereItRan } from "./result.js";
+import { $, counted, fillList, setText } from "./dom.js";
+import { showResult, whereItRan } from "./result.js";
+import { decoded, showImage } from "./viewer.js";
 
-const MOST_FRAMES = 3000; // every result stays in the tab's memory
-const player = $("video");
-let callback;
+const MOST_FRAMES = 3000; // every frame and result stays in the tab
+const WAIT_MS = 40;
+const position = $("position");
+let [clip, run] = [null, { results: [] }];
+let [turn, timer, isPlaying] = [0, 0, false];
 
-export const isVideo = ({ type, name }) => type.startsWith("video/") || /\.(mkv|mov|avi|m4v|ts)$/i.test(name);
+export const isVideo = ({ type, name }) => type.startsWith("video/") || /\.(mp4|m4v|mov|mkv|webm|avi|m2ts|mts|ts)$/i.test(name);
 
-export function stopVideo() {
-  player.cancelVideoFrameCallback(callback);
-  player.pause();
+export function closeVideo() {
+  clip?.decoding.abort();
+  [clip, turn] = [null, turn + 1];
+  setPlaying(false);
+  $("player").hidden = true;
 }
 
-export async function playVideo(path, upload) {
-  await load(upload.body);
-  const response = await request(path, upload);
-  const { results, ending } = await readResults(response);
-  if (!results.length) throw new Error(ending.error ?? "The video has no frames.");
-  $("predict-status").textContent = `Ran ${counted(results.length, "frame")} ${whereItRan(response.headers.get("X-Device"))}`;
-  const notes = [...new Set(results.flatMap(({ notes }) => notes ?? []))];
-  fillList("result-notes", ending.error ? [...notes, `${ending.error} Later frames are shown without results.`] : notes);
-
-  const draw = (time) => showResult(resultAt(results, time, ending.done) ?? { width: results[0].width, height: results[0].height, detections: [] });
-  const onFrame = (_, { mediaTime }) => {
-    draw(mediaTime);
-    callback = player.requestVideoFrameCallback(onFrame);
+// Another run of the same file keeps the frames, and the place in them. `onResult` gets the first result.
+export async function runVideo(path, upload, onResult) {
+  if (clip?.file !== upload.body || clip.hasFailed) open(upload.body);
+  const [{ loaded }, own] = [clip, (run = { results: [], hasEnded: false })];
+  const running = async () => {
+    show();
+    const response = await request(path, upload);
+    const fault = await readFrames(response, (result) => {
+      if (own.results.push(result) === 1) onResult(result);
+      if (own.results.length - 1 === position.valueAsNumber) show();
+      setText("predict-status", `Running: ${counted(own.results.length, "frame")} so far`);
+    });
+    setText("predict-status", `Ran ${counted(own.results.length, "frame")} ${whereItRan(response.headers.get("X-Device"))}`);
+    return fault;
   };
-  showStage("video", results[0]);
-  draw(0);
-  callback = player.requestVideoFrameCallback(onFrame);
-  if (!matchMedia("(prefers-reduced-motion)").matches) player.play().catch(() => {}); // if refused, it has controls
+  const faults = await Promise.all([running().finally(() => (own.hasEnded = true)), loaded]);
+  upload.signal.throwIfAborted();
+  fillList("result-notes", [...new Set([...faults, ...own.results.flatMap(({ notes }) => notes)])].filter(Boolean));
 }
 
-function load(file) {
-  const unplayable = new Error(`This browser cannot play ${file.name}. Convert it to MP4 with H.264, or to WebM.`);
-  URL.revokeObjectURL(player.src);
-  player.src = URL.createObjectURL(file);
-  return new Promise((resolve, reject) => {
-    player.onloadedmetadata = () => (player.videoWidth ? resolve() : reject(unplayable));
-    player.onerror = () => reject(unplayable);
-  });
+function open(file) {
+  closeVideo();
+  const own = (clip = { file, frames: [], decoding: new AbortController(), hasEnded: false, hasFailed: false });
+  Object.assign(position, { value: 0, max: 0 });
+  setText("clock", "");
+  $("player").hidden = false;
+  setPlaying(!matchMedia("(prefers-reduced-motion)").matches);
+  const keep = ({ time, jpeg }) => {
+    const bytes = Uint8Array.from(atob(jpeg), (character) => character.charCodeAt(0));
+    position.max = own.frames.push({ time, jpeg: new Blob([bytes], { type: "image/jpeg" }) }) - 1;
+    if (own.frames.length === 1) show();
+  };
+  own.loaded = request("v1/videos/decode", { method: "POST", body: file, signal: own.decoding.signal }).then((response) => readFrames(response, keep));
+  own.loaded.catch(() => (own.hasFailed = true)).then(() => (own.hasEnded = true));
 }
 
-async function readResults(response) {
-  const results = [];
+// Resolves to why the frames ended early, if they did.
+async function readFrames(response, take) {
   for await (const line of pieces(response, "\n")) {
     const message = JSON.parse(line);
-    if (message.done || message.error) return { results, ending: message };
-    if (results.length === MOST_FRAMES) return { results, ending: { error: `The page runs the first ${MOST_FRAMES} frames.` } };
-    results.push(message);
-    $("predict-status").textContent = `Running: ${Math.floor(message.time)} of ${Math.ceil(player.duration)} seconds`;
+    if (message.done || message.error) return message.error;
+    if (message.frame === MOST_FRAMES) return `The page runs the first ${MOST_FRAMES} frames.`;
+    take(message);
   }
-  return { results, ending: { error: "The server's answer was cut off." } };
+  throw new Error("The server's answer was cut off. Try again.");
 }
 
-// The browser and the server round a frame's time differently.
-function resultAt(results, time, isWhole) {
-  const rounding = 0.002;
-  if (!isWhole && time > results.at(-1).time + rounding) return null;
-  return results.findLast((result) => result.time <= time + rounding);
+async function show() {
+  const [own, number] = [++turn, position.valueAsNumber];
+  const frame = clip?.frames[number];
+  const image = frame && (await decoded(frame.jpeg));
+  if (!image || own !== turn) return;
+  showImage(image);
+  showResult(run.results[number]);
+  position.ariaValueText = `Frame ${number}, at ${frame.time.toFixed(2)} seconds`;
+  setText("clock", `${frame.time.toFixed(2)} s`);
 }
+
+function setPlaying(wanted) {
+  clearTimeout(timer);
+  isPlaying = wanted;
+  $("play").textContent = wanted ? "Pause" : "Play";
+  if (wanted) advance(performance.now());
+}
+
+// It waits for a frame or a result that has not come yet. `shownAt` is when the present frame was due.
+function advance(shownAt) {
+  const [{ frames, hasEnded }, number] = [clip, position.valueAsNumber];
+  const next = hasEnded && number + 1 === frames.length ? 0 : number + 1;
+  if (!frames[next] || !(run.results[next] || run.hasEnded)) {
+    timer = setTimeout(() => advance(shownAt), WAIT_MS);
+    return;
+  }
+  const [from, to] = next ? [number, next] : [Math.max(number - 1, 0), number];
+  const due = Math.max(shownAt + (1000 * (frames[to].time - frames[from].time) || WAIT_MS), performance.now());
+  const own = (timer = setTimeout(async () => {
+    position.value = next;
+    await show();
+    if (isPlaying && timer === own) advance(due);
+  }, due - performance.now()));
+}
+
+$("play").onclick = () => setPlaying(!isPlaying);
+position.oninput = () => {
+  setPlaying(false);
+  show();
+};

@@ -1,0 +1,104 @@
+"""The page follows what other clients do to the server, and never acts on what it saw earlier."""
+
+from contextlib import ExitStack
+
+from playwright.sync_api import expect
+
+from tests.api.page.visitor import DESKTOP, PHONE, assert_revealed, leave, press, screenshot, visit
+from tests.support import shapes
+
+
+def test_running_builds_stay_first_and_their_names_are_not_taken_unasked(browser, server, stock):
+    """A tab of each width asks for the engine that is being built, so there is only one to wait for."""
+    upload = {"name": "second.safetensors", "mimeType": "", "buffer": shapes.WEIGHTS.read_bytes()}
+    with ExitStack() as tabs:
+        pages = [tabs.enter_context(visit(browser, server, width=width)) for width in (DESKTOP, PHONE)]
+        with server.building() as held:
+            first = server.submit(name="busy", size=96, names="", wait=False).json()
+            held()
+            for number in range(6):
+                stock.job(status="cancelled", filename=f"later-{number}.pt")
+            for page in pages:
+                expect(page.locator("#builds li").nth(1)).to_contain_text("later-5.pt")
+                expect(page.locator("#builds li").first).to_contain_text(first["id"])
+                expect(page.locator("#builds .badge").first).to_have_text("running")
+                expect(page.locator("#builds [role=status]")).not_to_be_empty()
+            for page in pages:
+                page.locator("#model").set_input_files(upload)
+                page.get_by_label("Name", exact=True).fill("busy")
+                page.locator("#build-size").fill("96")
+                page.get_by_text("More options").click()
+                page.locator("#build-verify").select_option("false")
+                press(page, "Build engine")
+                assert_revealed(page.locator("#builds li:focus", has_text="second.safetensors"))
+                screenshot(page, "running")
+        for page in pages:
+            expect(page.get_by_role("dialog").locator("dd")).to_contain_text(
+                [first["id"], "second.safetensors"]
+            )
+            expect(page.locator("#builds li", has_text=first["id"]).locator(".badge")).to_have_text(
+                "succeeded"
+            )
+        assert server.http.get("/v1/names/busy").json()["build_id"] == first["id"]
+        press(pages[0], "Move the name")
+        expect(pages[0].locator("#versions strong")).to_have_text(["second.safetensors", shapes.WEIGHTS.name])
+        assert server.http.get("/v1/names/busy").json()["history"][0]["filename"] == "second.safetensors"
+
+
+def test_an_open_page_shows_moves_and_deletions_and_keeps_the_focus(browser, server, stock, width):
+    name = f"watched-{width}"
+    first = stock.engine(name)
+    with visit(browser, server, engine=first, width=width) as page:
+        expect(page.locator("#engine-state .badge")).to_have_text("live")
+        (button := page.get_by_role("button", name="Delete name")).focus()
+        stock.engine(name)
+        expect(page.locator("#versions li .badge")).to_have_text(["live", "not live"])
+        expect(page.locator("#engine-state .badge")).to_have_text("not live")
+        expect(button).to_be_focused()
+        server.http.delete(f"/v1/engines/{first}").raise_for_status()
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+        expect(page.locator("#engine-notice")).to_have_text(f"{first} has been deleted.")
+
+
+def test_a_tab_that_is_out_of_date_shows_the_present_before_it_moves_a_name(browser, server, stock, width):
+    def live():
+        return server.http.get(f"/v1/engines/{name}").json()["id"]
+
+    name = f"contested-{width}"
+    first, second = (stock.engine(name, f"week-{number}.pt") for number in (1, 2))
+    with visit(browser, server, engine=second, width=width) as page:
+        dialog, versions = page.get_by_role("dialog"), page.locator("#versions li")
+        expect(versions).to_have_count(2)
+        leave(page)
+        stock.engine(name, "week-3.pt")
+        press(page, "Roll back")
+        expect(dialog.locator("dd")).to_contain_text(["week-3.pt", "week-2.pt"])
+        expect(versions).to_have_count(3)
+
+        fourth = stock.engine(name, "week-4.pt", names=["cat", "dog", "owl"])
+        press(dialog, "Move the name")
+        expect(dialog).to_contain_text("The name changed while you were deciding")
+        expect(dialog.locator("dd")).to_contain_text(["week-4.pt", "week-3.pt"])
+        screenshot(page, "changed")
+        press(dialog, "Leave it")
+        assert live() == fourth
+
+        press(versions.last, "Make live")
+        expect(dialog).to_contain_text("The classes change")
+        fifth = stock.engine(name, "week-5.pt")
+        press(dialog, "Move the name")
+        expect(dialog.locator("dd")).to_contain_text(["week-5.pt", "week-1.pt"])
+        expect(dialog).not_to_contain_text("The classes change")
+        assert live() == fifth
+        with page.expect_request(lambda request: "force=false" in request.url) as move:
+            press(dialog, "Move the name")
+        assert move.value.post_data_json["expected_build_id"] == stock.build_of(fifth)
+        assert_revealed(page.locator("#engine-title"))
+        assert live() == first
+
+        press(page, "Delete name")
+        expect(dialog).to_contain_text("week-1.pt")
+        sixth = stock.engine(name, "week-6.pt")
+        press(dialog, "Delete")
+        expect(dialog).to_contain_text("week-6.pt")
+        assert live() == sixth
