@@ -1,5 +1,6 @@
 """Stored engines on the page: finding them, their reports, and a name's versions."""
 
+import json
 import re
 
 import numpy as np
@@ -161,3 +162,31 @@ def test_an_inconclusive_verification_gives_its_reason(browser, server, inconclu
         )
         page.locator("#doubt").scroll_into_view_if_needed()
         screenshot(page, "inconclusive")
+
+
+def test_an_export_that_is_refused_says_what_to_do_in_view(browser, server, stock, width):
+    with visit(browser, server, engine=stock.engine(f"rtx-{width}"), width=width, refusals=["422"]) as page:
+        press(page, "Export for DeepStream")
+        error = page.locator("#engine-error")
+        expect(error).to_contain_text(re.compile("only in TensorRT-RTX.*“TensorRT flavour” set to tensorrt"))
+        expect(error).not_to_contain_text("/v1/")
+        assert_revealed(error)
+        screenshot(page, "refused-export")
+
+
+def test_an_export_is_built_and_then_downloaded(browser, simulated, tmp_path):
+    simulated.change(tensorrt=True)
+    with Server(tmp_path) as server:
+        server.build(name="yard", flavor="tensorrt", size=64)
+        with visit(browser, server, refusals=["409"]) as page:
+            with page.expect_download() as download:
+                press(page, "Export for Ultralytics")
+                expect(page.locator("#download-notes")).to_contain_text("now being built")
+            export = server.http.get("/v1/engines/yard/exports/ultralytics")
+            assert download.value.suggested_filename == "yard-ultralytics.engine"
+            assert download.value.path().read_bytes() == export.content
+            expect(page.locator("#download-notes li")).to_have_text(
+                json.loads(export.headers["trtbuild-notes"])
+            )
+            assert_revealed(page.locator("#download-notes"))
+            screenshot(page, "export")

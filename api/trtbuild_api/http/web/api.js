@@ -19,7 +19,7 @@ async function explained(error, body) {
 const lost = async (error) => Promise.reject(await explained(error));
 
 // The server's advice on which route to call is no use here. Its quotations of the user's text are left alone.
-const withoutRoutes = (text) => text.replaceAll(/(?<=\.) [^.']*(?:(?:GET|PUT|POST|DELETE) \/v\d|With curl).*?\.(?= [A-Z]|$)/g, "");
+export const withoutRoutes = (text) => text.replaceAll(/(?<=\.) (?:[^.']|\b'\b)*(?:(?:GET|PUT|POST|DELETE) \/v\d|With curl).*?\.(?= [A-Z]|$)/g, "");
 
 export async function request(path, options = {}) {
   const headers = { ...options.headers, ...(session.key && { Authorization: `Bearer ${session.key}` }) };
@@ -51,10 +51,14 @@ export async function allPages(path, options, list = "items") {
 export async function* pieces(response, separator) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (let chunk; !(chunk = await reader.read().catch(lost)).done; ) {
-    const whole = (pending + chunk.value).split(separator);
-    pending = whole.pop();
-    yield* whole;
+  try {
+    for (let chunk; !(chunk = await reader.read().catch(lost)).done; ) {
+      const whole = (pending + chunk.value).split(separator);
+      pending = whole.pop();
+      yield* whole;
+    }
+  } finally {
+    reader.cancel().catch(() => {}); // the server stops when the caller does
   }
 }
 

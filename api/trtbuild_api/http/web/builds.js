@@ -1,6 +1,6 @@
 // Recent builds, with their progress and errors. The server holds all of it, so a reload loses nothing.
 
-import { download, events, request } from "./api.js";
+import { download, events, request, withoutRoutes } from "./api.js";
 import { $, badge, button, element, fill, reporting, reveal, setText, when } from "./dom.js";
 import { viewEngine } from "./engines.js";
 import { pointName } from "./moves.js";
@@ -33,8 +33,7 @@ export function ended({ id }) {
 // The user is taken to the build's row, and then to its outcome unless they have turned to something else.
 export async function watchBuild(started) {
   const ending = ended(started);
-  await refresh();
-  reveal(rowOf(started));
+  await refresh().then(() => reveal(rowOf(started)), () => {}); // it has started, even if it cannot be shown yet
   ending.then((build) => {
     const isWatching = $("recent").contains(document.activeElement);
     setText("announcement", `Build ${build.status}`);
@@ -82,7 +81,7 @@ function newRow({ build, name, hasEngine, isLive }) {
     element("div", { className: "heading" }, element("strong", {}, name ?? filename), badge(status)),
     element("small", {}, `${facts.filter(Boolean).join(", ")}\n${id}`),
     ...(isUnfinished(build) ? meterOf(build) : []),
-    error && element("details", { open: build === state.builds[0] }, element("summary", {}, "Why it failed"), element("p", { className: "error" }, error)),
+    error && element("details", { open: build === state.builds[0] }, element("summary", {}, "Why it failed"), element("p", { className: "error" }, withoutRoutes(error))),
     element(
       "div",
       { className: "row" },

@@ -10,6 +10,7 @@ const EXPORTS = {
   ultralytics: { suffix: "-ultralytics.engine", tasks: ["detect", "segment", "pose", "obb", "classify"] },
   deepstream: { suffix: "-deepstream.zip", tasks: ["detect"] },
 };
+const HOW_TO_REBUILD = "Download the bundle, and build it with “TensorRT flavour” set to tensorrt, on a server with the GPU that will run it.";
 let notesAreOf;
 
 export function showDownloads({ id, manifest }) {
@@ -34,6 +35,7 @@ function note(engine, texts) {
 async function saveExport(engine, format) {
   const get = () => save(engine, `exports/${format}`, EXPORTS[format].suffix);
   const headers = await get().catch(async (error) => {
+    if (error.message.includes("only in TensorRT-RTX")) error.message += ` ${HOW_TO_REBUILD}`;
     if (error.status !== 409) throw error;
     const started = await json(`v1/engines/${engine.id}/exports/${format}`, { method: "POST" });
     note(engine, ["This needs a plan with other outputs, which is now being built. The download starts when it is ready."]);

@@ -6,7 +6,7 @@ import { $, fillList, reporting, reveal, setText } from "./dom.js";
 import { checkFields, inPageWords } from "./fields.js";
 import { showResult, whereItRan } from "./result.js";
 import { resetThresholds, thresholdQuery } from "./thresholds.js";
-import { closeVideo, isVideo, runVideo } from "./video.js";
+import { closeVideo, dropResults, isVideo, runVideo } from "./video.js";
 import { clearImage, decoded, showImage } from "./viewer.js";
 
 const SETTLE_MS = 400;
@@ -55,7 +55,7 @@ async function run() {
     if (own.signal.aborted) return;
     own.abort();
     setText("predict-status", "");
-    showResult();
+    dropResults();
     if (video && $("scene").hidden) closeVideo();
     error.message = error.message.replace(/^The (request body|video)\b/, () => file.name);
     throw inPageWords(error, $("thresholds"));

@@ -21,6 +21,11 @@ export function closeVideo() {
   $("player").hidden = true;
 }
 
+export function dropResults() {
+  run = { results: [], hasEnded: true };
+  showResult();
+}
+
 // Another run of the same file keeps the frames, and the place in them. `onResult` gets the first result.
 export async function runVideo(path, upload, onResult) {
   if (clip?.file !== upload.body || clip.hasFailed) open(upload.body);
@@ -31,7 +36,7 @@ export async function runVideo(path, upload, onResult) {
     const fault = await readFrames(response, (result) => {
       if (own.results.push(result) === 1) onResult(result);
       if (own.results.length - 1 === position.valueAsNumber) show();
-      setText("predict-status", `Running: ${counted(own.results.length, "frame")} so far`);
+      setText("predict-status", `Running: ${counted(Math.floor(result.time), "second")} of it so far`);
     });
     setText("predict-status", `Ran ${counted(own.results.length, "frame")} ${whereItRan(response.headers.get("X-Device"))}`);
     return fault;
