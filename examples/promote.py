@@ -1,4 +1,4 @@
-"""Build a new version, score it against the live one, and promote it if it is no worse.
+"""Build a new version, score it against the live one, and promote it if it passes the gate.
 
 It needs only trtbuild-client. The server and the key come from TRTBUILD_URL and TRTBUILD_API_KEY.
 
@@ -10,22 +10,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trtbuild_client import Build, Client, ClientError, NotFoundError, Score
+from trtbuild_client import Build, Client, ClientError, Gate, NotFoundError
 
 
-def score(client: Client, ref: str, dataset: Path) -> Score:
-    found = client.evaluate(ref, dataset, strict=True).score
-    if found is None or found.skipped:
-        sys.exit(f"error: {ref} was not scored on every image: {found and found.skipped}")
-    print(f"{ref}: {found.metric} is {found.value:.4f} on {found.device}")
-    return found
-
-
-def is_no_worse(client: Client, build: Build, name: str, dataset: Path) -> bool:
-    new, old = score(client, build.engine_ids[0], dataset), score(client, name, dataset)
-    if (new.metric, new.device == "cpu") != (old.metric, old.device == "cpu"):
-        sys.exit("error: The scores have different metrics or devices, so they cannot be compared.")
-    return new.value >= old.value
+def passes_gate(client: Client, build: Build, name: str, dataset: Path) -> bool:
+    client.protect(name)  # so that it refuses other classes or thresholds
+    if client.get_name(name).gate is None:
+        client.set_gate(name, Gate())
+    score = client.evaluate(build.engine_ids[0], dataset, against=name).score
+    assert score and score.comparison
+    print(f"{score.metric} is {score.value:.4f}, and {score.comparison.baseline:.4f} for {name}")
+    move = client.move(name, build, dry_run=True)
+    for reason in [*move.failures, *(change.message for change in move.changes)]:
+        print(reason)
+    return not move.refused
 
 
 def finds_something(client: Client, name: str, image: Path) -> bool:
@@ -41,17 +39,16 @@ def release(client: Client, build: Build, name: str, dataset: Path, check: Path 
         live = client.get_name(name).build_id
     except NotFoundError:
         live = None
-    if live and not is_no_worse(client, build, name, dataset):
-        print(f"Kept {name} at {live}: the new build is worse")
+    if live and not passes_gate(client, build, name, dataset):
+        print(f"Kept {name} at {live}")
         return False
-    if live:
-        client.protect(name)  # so that it refuses a model with other classes
-    client.move(name, build, protected=True)
+    client.move(name, build, protected=True, expected_build_id=live or "none")
     print(f"Promoted {build.id} to {name}")
     if check is None or finds_something(client, name, check):
         return True
-    if live:
-        print(f"Rolled {name} back to {client.rollback(name).build_id}")
+    if live:  # by force, since the earlier build may score lower
+        earlier = client.rollback(name, expected_build_id=build.id, force=True)
+        print(f"Rolled {name} back to {earlier.build_id}")
     return False
 
 

@@ -19,7 +19,7 @@ from trtbuild_client.errors import (
 )
 from trtbuild_client.frames import AsyncStream
 from trtbuild_client.progress import Progress
-from trtbuild_client.records import Build, Engine, Evaluation, MovedName, Name, PastMove, Pruned, Score
+from trtbuild_client.records import Build, Engine, Evaluation, Gate, MovedName, Name, PastMove, Pruned, Score
 from trtbuild_client.results import Result
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "ConnectError",
     "Engine",
     "Evaluation",
+    "Gate",
     "InputError",
     "JobError",
     "LimitError",

@@ -14,6 +14,7 @@ from trtbuild_client.records import (
     Build,
     Engine,
     Evaluation,
+    Gate,
     MovedName,
     Name,
     NameHistory,
@@ -77,6 +78,7 @@ class Catalog(Calls):
         build: Build | str,
         *,
         protected: bool | None = None,
+        gate: Gate | None = None,
         expected_build_id: str | None = None,
         force: bool = False,
         dry_run: bool = False,
@@ -84,16 +86,24 @@ class Catalog(Calls):
         """Point a name, new or old, at a build. With `expected_build_id`, only if it is at that one now."""
         build_id = build.id if isinstance(build, Build) else build
         target = given({"build_id": build_id, "protected": protected, "expected_build_id": expected_build_id})
+        target |= {"gate": gate.model_dump()} if gate else {}
         path, query = f"/v1/names/{segment(name)}", {"force": force, "dry_run": dry_run}
         return await self._session.record(
             MovedName, "PUT", path, query=query, json=target, repeatable=dry_run
         )
 
     async def protect(self, name: str, protected: bool = True) -> Name:
-        """Make a name refuse moves that change the task, classes or tensors, unless they are forced."""
+        """Make a name refuse moves that change its classes, tensors or settings, unless they are forced."""
         path = f"/v1/names/{segment(name)}"
         return await self._session.record(
             MovedName, "PUT", path, json={"protected": protected}, repeatable=True
+        )
+
+    async def set_gate(self, name: str, gate: Gate | None) -> Name:
+        """Make a name refuse moves that lose more accuracy than `gate` allows. `None` removes it."""
+        target = {"gate": gate.model_dump() if gate else False}
+        return await self._session.record(
+            MovedName, "PUT", f"/v1/names/{segment(name)}", json=target, repeatable=True
         )
 
     async def rollback(

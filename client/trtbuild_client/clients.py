@@ -70,6 +70,7 @@ class Client(Calls):
     get_name = call(AsyncClient.get_name)
     move = call(AsyncClient.move)
     protect = call(AsyncClient.protect)
+    set_gate = call(AsyncClient.set_gate)
     rollback = call(AsyncClient.rollback)
     delete_name = call(AsyncClient.delete_name)
 

@@ -57,7 +57,7 @@ class NotFoundError(ServiceError):
 
 
 class ConflictError(ServiceError):
-    """409, as when a protected name refuses a move."""
+    """409, as when a name's protection or gate refuses a move."""
 
 
 class LimitError(ServiceError):

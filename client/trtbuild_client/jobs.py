@@ -86,7 +86,7 @@ class Jobs(Calls):
         timeout: float | None = None,
         **options: Any,
     ) -> Evaluation:
-        """Score an engine on a zip or a folder. `options` are the route's form fields, such as `split`."""
+        """Score an engine on a zip or a folder. `options` are the route's form fields, such as `against`."""
         path = f"/v1/engines/{segment(ref)}/evaluations"
         return await self._submit(Evaluation, path, [("dataset", dataset)], options, wait, progress, timeout)
 

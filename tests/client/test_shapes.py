@@ -54,7 +54,7 @@ def test_the_client_opens_what_the_servers_records_close():
         "refused": False,
         "changes": [{"what": "later", "message": "", "cost": 3}],
     }
-    assert records.Move(**move).model_dump() == move
+    assert records.Move(**move).model_dump(exclude_unset=True) == move
     with pytest.raises(ValueError, match="what"):
         schemas.Move(**move)
     assert set(schema_base.Manifest.model_fields) <= {*Manifest.model_fields, *Manifest.model_computed_fields}

@@ -1,6 +1,7 @@
 """Whether a model scores well enough: against a minimum, and against another model on the same labels."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,10 +35,6 @@ class Verdict:
     """None if it passed."""
 
 
-def main_figure(figures: Mapping[str, Any]) -> str:
-    return next(name for name in _MAIN_FIGURES if name in figures)
-
-
 def judge(
     metrics: Metrics,
     baseline: Metrics | None = None,
@@ -49,11 +46,12 @@ def judge(
     """Score both sides with `strict`, or a model that has lost a hard class will seem the better one."""
     *_, kind = metrics
     own = metrics[kind]
-    figure = main_figure(own)
-    called = _MAIN_FIGURES[figure]
+    figure = next(name for name in _MAIN_FIGURES if name in own)
     verdict = Verdict(kind, figure, own[figure])
     if minimum is not None and not verdict.score >= minimum:
-        verdict.failures.append(f"{called} is {verdict.score:.4f}, under the minimum of {minimum:g}.")
+        verdict.failures.append(
+            f"{_MAIN_FIGURES[figure]} is {verdict.score:.4f}, under the minimum of {minimum:g}."
+        )
     if baseline is None:
         return verdict
     if list(baseline) != list(metrics):
@@ -63,23 +61,50 @@ def judge(
         )
     verdict.baseline = baseline[kind][figure]
     verdict.classes = _by_class(own["classes"], baseline[kind]["classes"], figure)
-    overall = Change("all classes", own[figure], baseline[kind][figure])
-    for change, allowed in [(overall, max_drop), *((each, max_class_drop) for each in verdict.classes)]:
-        if not change.baseline - change.score <= allowed + _ROUNDING:
-            verdict.failures.append(
-                f"{called} of {change.name} fell from {change.baseline:.4f} to {change.score:.4f}, "
-                f"by more than {allowed:g}."
-            )
+    verdict.failures += losses(
+        figure, verdict.score, baseline[kind][figure], verdict.classes, max_drop, max_class_drop
+    )
     return verdict
 
 
+def losses(
+    figure: str,
+    score: float,
+    baseline: float,
+    classes: Iterable[Change],
+    max_drop: float,
+    max_class_drop: float,
+) -> list[str]:
+    """A sentence for each that is larger than allowed: the overall one first, and then the worst classes'."""
+    worst_first = sorted(classes, key=lambda x: x.score - x.baseline)
+    limits = [(Change("all classes", score, baseline), max_drop), *((x, max_class_drop) for x in worst_first)]
+    return [
+        f"{_MAIN_FIGURES[figure]} of {x.name} fell from {x.baseline:.4f} to {x.score:.4f}, by more than {allowed:g}."
+        for x, allowed in limits
+        if not x.baseline - x.score <= allowed + _ROUNDING
+    ]
+
+
+def lost_classes(names: Sequence[str], baseline: Sequence[str]) -> list[str]:
+    """The baseline's names that are gone, which no score shows unless the dataset has them."""
+    kept = set(_keys(names))
+    return [name for name, key in zip(baseline, _keys(baseline), strict=True) if key not in kept]
+
+
 def _by_class(own: list[Any], others: list[Any], figure: str) -> list[Change]:
-    """Paired by name, and what is left of those by label. A class that one side lacks scores 0 there."""
-    left, partners = {x["label"]: x for x in others}, {}
-    for key in (lambda x: plain_name(x["name"]), lambda x: x["label"]):
-        labels = {key(x): label for label, x in left.items()}
-        for x in own:
-            if x["label"] not in partners and key(x) in labels:
-                partners[x["label"]] = left.pop(labels.pop(key(x)))[figure]
-    changes = [Change(x["name"], x[figure], partners.get(x["label"], 0.0)) for x in own]
+    """Paired by name. A class that one side lacks scores 0 there."""
+    left = dict(zip(_keys(x["name"] for x in others), others, strict=True))
+    changes = [
+        Change(x["name"], x[figure], left.pop(key)[figure] if key in left else 0.0)
+        for key, x in zip(_keys(x["name"] for x in own), own, strict=True)
+    ]
     return changes + [Change(x["name"], 0.0, x[figure]) for x in left.values()]
+
+
+def _keys(names: Iterable[str]) -> list[tuple[str, int]]:
+    """Two classes can have one name, as ImageNet's cranes do. They are told apart by their order."""
+    seen, keys = Counter[str](), []
+    for name in map(plain_name, names):
+        keys.append((name, seen[name]))
+        seen[name] += 1
+    return keys

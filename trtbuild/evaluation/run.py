@@ -73,12 +73,18 @@ def check_comparable(path: Path, other: Path, conf: float | None) -> None:
         raise InputError(
             f"{path} is for {own.task}, and {other} for {theirs.task}. Compare models of one task."
         )
-    (low, _), (high, limited) = sorted([(_lowest_conf(own), path), (_lowest_conf(theirs), other)])
-    if conf is None and task_for(own).has_boxes and low < high > _EVALUATION_CONF:
+    if conf is None and (high := shared_conf(own, theirs)):
+        limited = path if _lowest_conf(own) == high else other
         raise InputError(
             f"{limited} drops detections that score {high:g} or less, and the other bundle does not, so their "
             f"mAP would not compare. Add --conf {high:g}, or use this rebuild:\n  {_rebuild_command(limited)}"
         )
+
+
+def shared_conf(own: Manifest, theirs: Manifest) -> float | None:
+    """The lowest `conf` that both can run at, if they would otherwise be scored at different ones."""
+    low, high = sorted(map(_lowest_conf, (own, theirs)))
+    return high if task_for(own).has_boxes and low < high > _EVALUATION_CONF else None
 
 
 def _lowest_conf(manifest: Manifest) -> float:

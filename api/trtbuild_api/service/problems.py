@@ -104,6 +104,12 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
+def clipped(text: str, most: int) -> str:
+    """Without its middle, if it is longer. A message names its subject first, and ends with what to do."""
+    kept = (most - 3) // 2
+    return text if len(text) <= most else f"{text[:kept]}...{text[-kept:]}"
+
+
 def describe_faults(faults: Iterable[Mapping[str, Any]], within: str = "") -> str:
     """pydantic's errors, on one line."""
     return "; ".join(f"{within}{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults)

@@ -9,7 +9,9 @@ from trtbuild.core.tasks.records import ImageResult as ImageResult
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Cause = Literal["build", "put", "rollback", "rebuild", "unrecorded"]
-Aspect = Literal["task", "classes", "inputs", "outputs"]
+Aspect = Literal[
+    "task", "classes", "inputs", "outputs", "thresholds", "preprocessing", "head", "precision", "other"
+]
 
 
 class Record(BaseModel):

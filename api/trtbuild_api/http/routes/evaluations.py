@@ -5,10 +5,12 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
+from trtbuild import InputError
 from trtbuild_api.http.routes.common import ByHash, ByStatus, Cursor, Limit
 from trtbuild_api.http.routes.forms import DATASET_BODY, read_dataset
 from trtbuild_api.http.routes.jobs import EVENTS, Running, Wait, accepted, events_of, log_of, started
-from trtbuild_api.service.schemas import Evaluation, Page
+from trtbuild_api.service.building import BuildService
+from trtbuild_api.service.schemas import Engine, Evaluation, Page
 
 router = APIRouter(prefix="/v1", tags=["evaluations"])
 
@@ -19,11 +21,23 @@ router = APIRouter(prefix="/v1", tags=["evaluations"])
 async def create_evaluation(
     ref: str, request: Request, response: Response, service: Running, wait: Wait = False
 ) -> Evaluation:
-    """Upload a zip of labelled images. The score is kept with the engine."""
+    """Upload a zip of labelled images. The score is kept with the engine, and with `against` it is a comparison."""
     engines = await asyncio.to_thread(service.store.engines.all_of, ref)
     async with service.intake.place(), read_dataset(request) as (dataset, options):
-        evaluation = await service.intake.submit_evaluation(engines, dataset, options)
+        against = await asyncio.to_thread(_baselines, service, ref, engines[0], options.against)
+        if against:  # or a model that has lost a class would not be scored on it
+            options.strict = True
+        evaluation = await service.intake.submit_evaluation(engines, dataset, options, against)
     return await accepted(evaluation, service.store.evaluations, request, response, wait)
+
+
+def _baselines(service: BuildService, ref: str, engine: Engine, against: str | None) -> list[Engine]:
+    others = service.store.engines.all_of(against) if against else []
+    if others and (theirs := others[0].manifest.task) != engine.manifest.task:
+        raise InputError(
+            f"{ref} is for {engine.manifest.task}, and {against} for {theirs}. Compare models of one task."
+        )
+    return others
 
 
 @router.get("/engines/{ref}/evaluations")

@@ -30,7 +30,7 @@ FILE_FIELDS = {
 }
 _NAME = {
     "name": {"type": "string", "description": "Points at this build once it succeeds."},
-    "force": {"type": "boolean", "description": "Move the name even though it is protected."},
+    "force": {"type": "boolean", "description": "Override the name's protection and its gate."},
     "expected_build_id": {
         "type": "string",
         "description": "Move the name only from this build. `none` expects a new name.",

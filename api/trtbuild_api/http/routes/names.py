@@ -11,8 +11,10 @@ from trtbuild_api.service.schemas import Expectation, MovedName, Name, NameHisto
 from trtbuild_api.service.upgrades import mark_names
 
 router = APIRouter(prefix="/v1/names", tags=["names"])
-Force = Annotated[bool, Query(description="Do it even though the name is protected.")]
-DryRun = Annotated[bool, Query(description="Change nothing, and answer with `changes` and `refused`.")]
+Force = Annotated[bool, Query(description="Override the name's protection and its gate.")]
+DryRun = Annotated[
+    bool, Query(description="Change nothing, and answer with `changes`, `failures` and `refused`.")
+]
 Expected = Annotated[str | None, Query(description="Answer 409 unless the name is at this build.")]
 Marked = TypeVar("Marked", bound=Name)
 
@@ -39,11 +41,12 @@ def get_name(name: str, service: Running, cursor: Cursor = None, limit: Limit = 
 def point_name(
     name: str, target: NameTarget, service: Running, force: Force = False, dry_run: DryRun = False
 ) -> MovedName:
-    """Promote a build, or protect the name. A protected name refuses a move with `changes`, with 409."""
+    """Promote a build, protect the name, or set its gate. A move that either holds back is answered with 409."""
     moved = service.store.names.point(
         name,
         target.build_id,
         target.protected,
+        gate=target.gate,
         expected=target.expected_build_id,
         force=force,
         dry_run=dry_run,

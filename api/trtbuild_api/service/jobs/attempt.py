@@ -25,6 +25,7 @@ from trtbuild_api.service.settings import Settings
 from trtbuild_api.service.store import Store
 from trtbuild_api.service.store.files import engine_key, uploads_key
 from trtbuild_api.service.store.parts import Claim
+from trtbuild_api.service.store.space import full_disk, is_full
 
 Answer = TypeVar("Answer")
 _REPORT_SECONDS = 0.2
@@ -55,6 +56,7 @@ async def run_attempt(
     except Exception as error:
         _log.exception("Job %s failed outside its child process", claim.build_id)
         reason = f"The server could not run or store the {'evaluation' if claim.evaluated_id else 'build'}: {error}"
+        reason = str(full_disk(store.files.folder)) if is_full(error) else reason
     await _patiently(
         store.reserve.draw_on, store.parts.fail, claim, reason, seconds=seconds, despite=Exception
     )
@@ -93,8 +95,10 @@ async def _evaluate(store: Store, settings: Settings, claim: Claim, child: Child
     fetch = functools.partial(_patiently, store.files.get, seconds=settings.max_build_seconds)
     job.inputs = await fetch(uploads_key(claim.build_id), job.inputs)
     engine = await fetch(engine_key(str(claim.evaluated_id)), job.bundle)
-    device = device_for(settings, options.pop("target"))
-    await child.check({"options": options, "engine": str(engine), "device": device})
+    order = {"options": options, "engine": str(engine), "device": device_for(settings, options.pop("target"))}
+    if against := options.get("against"):
+        order["against"] = str(await fetch(engine_key(against), job.path / "against"))
+    await child.check(order)
     await child.finish()
     return Score.model_validate_json(job.score.read_bytes())
 

@@ -107,18 +107,21 @@ class Intake:
             await asyncio.to_thread(job.remove)
 
     async def submit_evaluation(
-        self, engines: Sequence[Engine], dataset: Upload, options: EvaluationOptions
+        self,
+        engines: Sequence[Engine],
+        dataset: Upload,
+        options: EvaluationOptions,
+        against: Sequence[Engine],
     ) -> Evaluation:
-        """Of one of `engines`, which are a name's."""
+        """Of one of `engines`, which are a name's, and of one of `against` if there are any."""
         if not task_for(engines[0].manifest).metric:
             raise InputError(
                 "This engine gives neither detections nor classes, so it has no accuracy to measure."
             )
-        engine, queue, target = place(
-            engines, options.device, await asyncio.to_thread(self._evaluation_queues)
-        )
+        queues = await asyncio.to_thread(self._evaluation_queues)
+        engine, other, queue, target = place(engines, against, options.device, queues)
         job_id, job = new_id("evl"), JobFolder(self._store.files.scratch())
-        part = NewPart(job_id, queue, {"target": target})
+        part = NewPart(job_id, queue, {"target": target} | ({"against": other.id} if other else {}))
         try:
             sha256 = await asyncio.to_thread(job.add_upload, "dataset", dataset.filename, dataset.file)
             async with self._checks, aclosing(self._child_for(job)) as child:

@@ -18,22 +18,37 @@ def evaluation_queues(settings: Settings, capabilities: Iterable[Capability]) ->
     return [*sorted(own), _queue(_CPU)]
 
 
-def place(engines: Sequence[Engine], device: str, queues: Collection[str]) -> tuple[Engine, str, str]:
-    """Which of a name's engines to score, on what queue, and on what target."""
-    for engine in sorted(engines, key=lambda x: len(x.manifest.targets)) if device != _CPU else ():
-        for target in (manifest := engine.manifest).targets:
-            if (queue := _queue(manifest.flavor, manifest.tensorrt_version, target)) in queues:
-                return engine, queue, target
+def place(
+    engines: Sequence[Engine], against: Sequence[Engine], device: str, queues: Collection[str]
+) -> tuple[Engine, Engine | None, str, str]:
+    """Which of a name's engines to score, against which other, on what queue, and on what target."""
+    others = {queue: engine for engine, queue, _ in reversed(_placements(against))}
+    for engine, queue, target in _placements(engines) if device != _CPU else ():
+        if queue in queues and (queue in others or not against):
+            return engine, others.get(queue), queue, target
     if _queue(_CPU) not in queues:
         raise UnavailableError("No worker that can evaluate is running. Start one with `trtbuild worker`.")
     if device == "cuda":
-        manifest = engines[0].manifest
-        targets = ", ".join(target for engine in engines for target in engine.manifest.targets)
+        what = f"this engine, which needs {_needs(engines)}"
+        what += f", and the other, which needs {_needs(against)}" if against else ""
         raise InputError(
-            f"No worker has a GPU that loads this engine, which needs {manifest.flavor} "
-            f"{manifest.tensorrt_version} on {targets}. Start one, rebuild the engine, or use device=cpu."
+            f"No worker has a GPU that loads {what}. Start one, rebuild the engine, or use device=cpu."
         )
-    return engines[0], _queue(_CPU), _CPU
+    return engines[0], next(iter(against), None), _queue(_CPU), _CPU
+
+
+def _placements(engines: Sequence[Engine]) -> list[tuple[Engine, str, str]]:
+    """With each queue and target. An engine for one GPU comes before a portable one."""
+    return [
+        (engine, _queue(engine.manifest.flavor, engine.manifest.tensorrt_version, target), target)
+        for engine in sorted(engines, key=lambda x: len(x.manifest.targets))
+        for target in engine.manifest.targets
+    ]
+
+
+def _needs(engines: Sequence[Engine]) -> str:
+    targets = ", ".join(target for engine in engines for target in engine.manifest.targets)
+    return f"{engines[0].manifest.flavor} {engines[0].manifest.tensorrt_version} on {targets}"
 
 
 def device_for(settings: Settings, target: str) -> str:

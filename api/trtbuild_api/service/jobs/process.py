@@ -1,6 +1,7 @@
 """The parent's side of a job's child process: start it, hold it to the limits, and raise what it raised."""
 
 import asyncio
+import errno
 import json
 import os
 import re
@@ -18,7 +19,8 @@ from trtbuild import BuildError, DeviceError, InputError, TrtbuildError, Verific
 from trtbuild.core.errors import LimitError
 from trtbuild.core.files import MIB
 from trtbuild_api.service.jobs.folder import JobFolder
-from trtbuild_api.service.settings import Limits
+from trtbuild_api.service.settings import Settings
+from trtbuild_api.service.store.space import full_disk, has_room
 
 _POLL_SECONDS, _HOLD_SECONDS = 0.05, 10
 _ERRORS = {kind.__name__: kind for kind in (InputError, LimitError, VerificationError, DeviceError)}
@@ -29,7 +31,7 @@ _SECRETS = re.compile(r"AWS_.*|PGPASSWORD|TRTBUILD_(.*_URL|API_KEYS?)")
 class Child:
     """It checks a job's uploads, and does the job once it is told to. It owns the job's folder."""
 
-    def __init__(self, job: JobFolder, limits: Limits) -> None:
+    def __init__(self, job: JobFolder, limits: Settings) -> None:
         self.job, self._limits = job, limits
         self._process: asyncio.subprocess.Process | None = None
 
@@ -72,7 +74,13 @@ class Child:
             with suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), _POLL_SECONDS)
         if process.returncode:
-            raise _failure(self.job, process.returncode, noun)
+            error = _failure(self.job, process.returncode, noun)
+            # On a full disk the child cannot write why it failed.
+            if os.strerror(errno.ENOSPC) in str(error) or not await asyncio.to_thread(
+                has_room, self.job.path
+            ):
+                raise full_disk(limits.data_dir.absolute()) from error
+            raise error
 
 
 class Handover:

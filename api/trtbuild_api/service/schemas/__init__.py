@@ -16,6 +16,9 @@ from ..schema_base import Status as Status
 Item = TypeVar("Item")
 UNFINISHED = ("queued", "running")
 _UNLOADABLE = "Why this server's TensorRT or GPU cannot load"
+_CLASS_COUNT = (
+    "How many classes there are. Lists and engines show only the first 100, and the evaluation itself all."
+)
 
 
 class Page(Record, Generic[Item]):
@@ -31,7 +34,12 @@ class Change(Record):
 class Move(Record):
     previous_build_id: str | None = Field(description="Where the name was.")
     changes: list[Change] = Field(description="What the name's clients will notice.")
-    refused: bool = Field(description="The name is protected, and there are changes, so it stays.")
+    refused: bool = Field(
+        description="The name stays: it is protected against the changes, or there are failures."
+    )
+    failures: list[str] = Field([], description="Why the move does not pass the name's gate.")
+    evaluation_ids: list[str] = Field([], description="The comparisons that the gate went by.")
+    forced: bool = Field(False, description="Without `force` it would have been refused.")
 
 
 class Job(Record):
@@ -75,6 +83,11 @@ class EvaluationOptions(BaseModel):
     device: Literal["auto", "cuda", "cpu"] = Field(
         "auto", description="`auto` is a GPU that loads the engine if there is one, and otherwise the CPU."
     )
+    against: str | None = Field(
+        None,
+        max_length=64,
+        description="An engine's id or a name, to score too and compare with. Sets `strict`.",
+    )
 
 
 class Figures(Record):
@@ -97,6 +110,25 @@ class ClassFigures(Figures):
 
 class Metric(Figures):
     classes: list[ClassFigures]
+    class_count: int | None = Field(None, description=_CLASS_COUNT)
+
+
+class ClassChange(Record):
+    name: str
+    value: float
+    baseline: float
+    change: float
+
+
+class Comparison(Record):
+    """The score's `metric`, beside another engine's on the same data and device."""
+
+    baseline: float = Field(description="The other engine's `value`.")
+    change: float = Field(description="Negative for a loss.")
+    classes: list[ClassChange] = Field(
+        description="Matched by name, worst change first. An engine scores 0 for a class that it lacks."
+    )
+    class_count: int | None = Field(None, description=_CLASS_COUNT)
 
 
 class Score(Record):
@@ -110,13 +142,16 @@ class Score(Record):
     ran_on: str
     padding: str | None = Field(default=None, description="What the images were padded to, if they were.")
     notes: list[str]
-    skipped: list[str] = Field(description="Why each image that could not be scored was not.")
+    skipped: list[str] = Field(description="Why images could not be scored: the first few. The log has all.")
+    skipped_count: int | None = Field(default=None, description="How many could not be.")
+    comparison: Comparison | None = Field(default=None, description="With `against`.")
 
 
 class Evaluation(Job):
     engine_id: str
     dataset_sha256: str = Field(description="Of the uploaded zip.")
     score: Score | None
+    against_id: str | None = Field(None, description="The engine that it is compared with.")
 
 
 class Engine(Record):
@@ -153,6 +188,20 @@ class Worker(Record):
     seen_at: datetime
 
 
+class Gate(Record):
+    """How much worse than a name's present engine the next may be, as an evaluation `against` it shows."""
+
+    max_drop: float = Field(default=0, ge=0, le=1, description="Of the overall score.")
+    max_class_drop: float = Field(default=0.05, ge=0, le=1, description="Of any one class's score.")
+    dataset_sha256: str | None = Field(
+        default=None, pattern="^[0-9a-f]{64}$", description="Go by this dataset alone. Default: by every one."
+    )
+
+
+class NewGate(Gate):
+    model_config = ConfigDict(extra="forbid")
+
+
 class Expectation(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -165,13 +214,17 @@ class NameTarget(Expectation):
     build_id: str | None = Field(None, description="Left out, the name stays where it is.")
     protected: bool | None = Field(
         None,
-        description="Refuse later moves that change the task, classes or tensors, unless they are forced.",
+        description="Refuse later moves that have `changes`, unless they are forced.",
+    )
+    gate: NewGate | Literal[False] | None = Field(
+        None,
+        description="What this move and later ones must pass, unless they are forced. `false` removes it.",
     )
 
     @model_validator(mode="after")
     def _asks_for_something(self) -> Self:
-        if self.build_id is None and self.protected is None:
-            raise ValueError("give build_id, protected or both")
+        if self.build_id is None and self.protected is None and self.gate is None:
+            raise ValueError("give build_id, protected or gate")
         return self
 
 
@@ -180,6 +233,7 @@ class Name(Record):
     build_id: str
     engine_ids: list[str]
     protected: bool = False
+    gate: Gate | None = None
     unloadable: str | None = Field(None, description=f"{_UNLOADABLE} any of its engines.")
 
 
@@ -196,6 +250,9 @@ class PastMove(Record):
     source_sha256: str | None
     changes: list[Change]
     undone: bool = Field(description="A rollback has undone it.")
+    forced: bool = Field(False, description="It overrode the name's protection or its gate.")
+    failures: list[str] = Field([], description="Why it did not pass the gate.")
+    evaluation_ids: list[str] = Field([], description="The comparisons that the gate went by.")
 
 
 class NameHistory(Name):

@@ -17,6 +17,7 @@ from trtbuild_api.service.problems import (
     DiskFullError,
     NotFoundError,
     UnavailableError,
+    clipped,
     printable,
 )
 from trtbuild_api.service.schemas import UNFINISHED, Build, Evaluation, Page, Status
@@ -37,6 +38,7 @@ from trtbuild_api.service.store.tables import (
 
 Record = TypeVar("Record", Build, Evaluation)
 _IS_BUILD = BuildRow.evaluated_id.is_(None)
+_LONGEST_ERROR = 4000
 _log = logging.getLogger("trtbuild_api.builds")
 
 
@@ -89,7 +91,10 @@ class Jobs(ABC, Generic[Record]):
         query = query.filter_by(**{column: value for column, value in wanted.items() if value})
         with self._database.reading() as session:
             rows, following = newest_first(session, query, BuildRow.serial, cursor, limit)
-            return Page(items=list(map(self._describe, rows)), next=following)
+            return Page(items=list(map(self._listed, rows)), next=following)
+
+    def _listed(self, row: BuildRow) -> Record:
+        return self._describe(row)
 
     @abstractmethod
     def _describe(self, row: BuildRow) -> Record: ...
@@ -213,13 +218,16 @@ def _move_name(session: Session, build: BuildRow, name: str) -> str | None:
     if not move.refused:
         make_move(session, name, build, move, "rebuild" if build.replaces and build.rebuilt_from else "build")
     said = (refusal if move.refused else announcement)(name, build.id, move)
-    if move.changes:
+    if move.changes or move.failures:
         session.add(JournalRow(build_id=build.id, kind="log", text=f"{said}\n"))
     return f"The engine was built. {said}" if move.refused else None
 
 
 def end(session: Session, build: BuildRow, status: str, error: str | None = None) -> None:
-    build.status, build.error, build.finished_at = status, error and printable(error), now(session)
+    error = error and clipped(
+        printable(error), _LONGEST_ERROR
+    )  # every listing has it, and the log has it whole
+    build.status, build.error, build.finished_at = status, error, now(session)
     for part in build.parts:
         if part.status == "running" and part.engine_id:
             leave_over(session, engine_key(part.engine_id))

@@ -84,7 +84,8 @@ def remove_engines(session: Session, engine_ids: Sequence[str]) -> None:
     """With their evaluations, and then their files."""
     for some in batches(engine_ids):
         evaluations = session.scalars(sa.select(BuildRow).where(BuildRow.evaluated_id.in_(some))).all()
-        for evaluation in evaluations:
+        comparisons = session.scalars(sa.select(BuildRow).where(BuildRow.against_id.in_(some))).all()
+        for evaluation in (*evaluations, *comparisons):
             if evaluation.status in UNFINISHED:
                 end(session, evaluation, "cancelled")
         session.flush()

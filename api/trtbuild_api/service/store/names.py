@@ -1,11 +1,13 @@
 """Names: each points at one build, and remembers those before it."""
 
+from typing import Any, Literal
+
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, selectinload
 
 from trtbuild_api.service.ids import check_name, is_well_formed
 from trtbuild_api.service.problems import ConflictError, NotFoundError, printable
-from trtbuild_api.service.schemas import Cause, MovedName, Name, NameHistory, Page, PastMove
+from trtbuild_api.service.schemas import Cause, Gate, MovedName, Name, NameHistory, Page, PastMove
 from trtbuild_api.service.store.builds import build_row
 from trtbuild_api.service.store.database import Database, newest_first, revise
 from trtbuild_api.service.store.history import UNDOABLE, check_expected, make_move, plan_move, refusal
@@ -25,20 +27,24 @@ class Names:
         build_id: str | None,
         protected: bool | None = None,
         *,
+        gate: Gate | Literal[False] | None = None,
         expected: str | None = None,
         force: bool = False,
         dry_run: bool = False,
     ) -> MovedName:
-        """What is `None` stays as it is. The protection that the name had decides about this move."""
+        """What is `None` stays as it is. The move must pass the protection and gate that the name had, and `gate`."""
         check_name(name)
         with self._database.writing() as session:
             check_expected(session, name, expected)
             build = _name_row(session, name).build if build_id is None else build_row(session, build_id)
-            moved = _move(session, name, build, "put", force, dry_run)
+            moved = _move(session, name, build, "put", force, dry_run, gate or None)
             if protected is not None:
                 moved.protected = protected
-                if not dry_run:
-                    _name_row(session, name).protected = protected
+            if gate is not None:
+                moved.gate = gate or None
+            if not dry_run:
+                row = _name_row(session, name)
+                row.protected, row.gate = moved.protected, moved.gate.model_dump() if moved.gate else None
             return moved
 
     def roll_back(
@@ -67,27 +73,34 @@ class Names:
             row, moves = _name_row(session, name), sa.select(MoveRow).filter_by(name=name)
             rows, following = newest_first(session, moves, MoveRow.serial, cursor, limit)
             history = [x.to(PastMove) for x in rows]
-            return NameHistory(**dict(_name(name, row.build, row.protected)), history=history, next=following)
+            return NameHistory(**dict(_name(name, row.build, row)), history=history, next=following)
 
     def page(self, cursor: str | None, limit: int) -> Page[Name]:
         query = sa.select(NameRow).where(NameRow.name > printable(cursor or "")).order_by(NameRow.name)
         query = query.limit(limit + 1).options(selectinload(NameRow.build).selectinload(BuildRow.engines))
         with self._database.reading() as session:
-            items = [_name(row.name, row.build, row.protected) for row in session.scalars(query)]
+            items = [_name(row.name, row.build, row) for row in session.scalars(query)]
         return Page(items=items[:limit], next=items[limit - 1].name if len(items) > limit else None)
 
     def delete(self, name: str, *, expected: str | None = None, force: bool = False) -> None:
         with self._database.writing() as session:
             row = _name_row(session, name)
             check_expected(session, name, expected)
-            if row.protected and not force:
-                raise ConflictError(f"The name {name} is protected. To delete it, add ?force=true.")
+            if (row.protected or row.gate) and not force:
+                guard = "is protected" if row.protected else "has a gate"
+                raise ConflictError(f"The name {name} {guard}. To delete it, add ?force=true.")
             session.delete(row)
             revise(session)
 
 
 def _move(
-    session: Session, name: str, build: BuildRow, cause: Cause, force: bool, dry_run: bool
+    session: Session,
+    name: str,
+    build: BuildRow,
+    cause: Cause,
+    force: bool,
+    dry_run: bool,
+    new_gate: Gate | None = None,
 ) -> MovedName:
     if not build.engines:
         reason = "its engine was deleted" if build.status == "succeeded" else f"its status is {build.status}"
@@ -96,12 +109,12 @@ def _move(
         raise ConflictError(
             f"Build {build.id} has no engine for {', '.join(lost)} any more. Submit it again."
         )
-    move, row = plan_move(session, name, build, force), session.get(NameRow, name)
+    move, row = plan_move(session, name, build, force, new_gate), session.get(NameRow, name)
     if not dry_run:
         if move.refused:
             raise ConflictError(refusal(name, build.id, move, cause == "rollback"))
         make_move(session, name, build, move, cause)
-    return MovedName(**dict(_name(name, build, bool(row and row.protected))), **dict(move))
+    return MovedName(**dict(_name(name, build, row)), **dict(move))
 
 
 def _lost_targets(build: BuildRow) -> list[str]:
@@ -117,5 +130,6 @@ def _name_row(session: Session, name: str) -> NameRow:
     return row
 
 
-def _name(name: str, build: BuildRow, protected: bool) -> Name:
-    return Name(name=name, build_id=build.id, engine_ids=[x.id for x in build.engines], protected=protected)
+def _name(name: str, build: BuildRow, row: NameRow | None) -> Name:
+    guards: dict[str, Any] = {"protected": row.protected, "gate": row.gate} if row else {}
+    return Name(name=name, build_id=build.id, engine_ids=[x.id for x in build.engines], **guards)

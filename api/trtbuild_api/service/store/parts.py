@@ -15,6 +15,7 @@ from trtbuild_api.service.problems import UnavailableError
 from trtbuild_api.service.schemas import Score
 from trtbuild_api.service.store.builds import changing, end, leave_over, settle
 from trtbuild_api.service.store.database import Database, now
+from trtbuild_api.service.store.evaluations import abridged
 from trtbuild_api.service.store.files import Files, engine_key, uploads_key
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, PartRow
 
@@ -101,7 +102,7 @@ class Parts:
     def finish_evaluation(self, claim: Claim, score: Score) -> None:
         with changing(self._database, self._files) as session:
             if part := session.scalar(sa.select(PartRow).where(_held(claim))):
-                part.status, part.build.score = "done", score.model_dump(mode="json")
+                part.status, part.build.score = "done", abridged(score).model_dump(mode="json")
                 end(session, part.build, "succeeded")
 
     def fail(self, claim: Claim, error: str) -> None:

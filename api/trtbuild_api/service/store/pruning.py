@@ -53,8 +53,9 @@ def prune(store: Store, rule: PruneRule, *, dry_run: bool = False) -> Pruned:
 
 def _busy_engines(session: Session) -> set[str]:
     """Those being evaluated, and those that an unfinished build has made or found."""
-    evaluated = sa.select(BuildRow.evaluated_id).where(BuildRow.status.in_(UNFINISHED))
-    wanted = sa.or_(EngineRow.id.in_(evaluated), EngineRow.key.in_(sa.select(PartRow.key)))
+    scored = (BuildRow.evaluated_id, BuildRow.against_id)
+    evaluated = (EngineRow.id.in_(sa.select(x).where(BuildRow.status.in_(UNFINISHED))) for x in scored)
+    wanted = sa.or_(*evaluated, EngineRow.key.in_(sa.select(PartRow.key)))
     return set(session.scalars(sa.select(EngineRow.id).where(wanted)))
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,13 +20,32 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        code = getattr(getattr(error, "orig", None), "sqlite_errorname", None)
-        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        if is_full or code in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
-            raise DiskFullError(
-                f"The disk that holds {folder} is full. Delete or prune engines, or free other space on it."
-            ) from error
+        if is_full(error):
+            raise full_disk(folder) from error
         raise
+
+
+def is_full(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    code = getattr(getattr(error, "orig", None), "sqlite_errorname", None)
+    return code in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
+
+
+def full_disk(folder: Path) -> DiskFullError:
+    return DiskFullError(
+        f"The disk that holds {folder} is full. Delete or prune engines, or free other space on it."
+    )
+
+
+def has_room(folder: Path) -> bool:
+    """By writing, since the count of free bytes knows of neither quotas nor inodes."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(os.urandom(_STEP_BYTES))
+    except OSError as error:
+        return not is_full(error)
+    return True
 
 
 class Reserve:

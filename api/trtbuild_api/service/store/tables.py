@@ -72,6 +72,8 @@ class BuildRow(Base):
     """If set, the name moves only if it is still where this says."""
     move: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
     evaluated_id: Mapped[str | None] = mapped_column(index=True)
+    against_id: Mapped[str | None]
+    """The engine that an evaluation compares with."""
     score: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
     tags: Mapped[list["TagRow"]] = relationship(cascade="all, delete-orphan")
     engines: Mapped[list[EngineRow]] = relationship(secondary=build_engines, order_by=EngineRow.serial)
@@ -121,6 +123,7 @@ class NameRow(Base):
     build_id: Mapped[str] = mapped_column(sa.ForeignKey("builds.id"), index=True)
     build: Mapped[BuildRow] = relationship()
     protected: Mapped[bool] = mapped_column(default=False, server_default=sa.false())
+    gate: Mapped[dict[str, Any] | None] = mapped_column(sa.JSON(none_as_null=True))
 
 
 class MoveRow(Base):
@@ -136,6 +139,9 @@ class MoveRow(Base):
     source_sha256: Mapped[str | None]
     cause: Mapped[str]
     changes: Mapped[list[dict[str, Any]]] = mapped_column(sa.JSON)
+    failures: Mapped[list[str]] = mapped_column(sa.JSON, server_default="[]")
+    evaluation_ids: Mapped[list[str]] = mapped_column(sa.JSON, server_default="[]")
+    forced: Mapped[bool] = mapped_column(server_default=sa.false())
     undone: Mapped[bool] = mapped_column(default=False)
     moved_at: Mapped[datetime]
 
