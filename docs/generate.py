@@ -103,14 +103,15 @@ def commands() -> str:
             else:
                 own[_term(flag)] = _description(flag)
             described.add((flag.name, flag.help))
-        shared += [f"the [{name} options](options.md#{name}-options)"] * takes_options
         arguments = (_term(each) for each in command.params if each.param_type_name == "argument")
         summary = f"`{' '.join(['trtbuild', name, *arguments])}`: {command.help.splitlines()[0]}"
-        blocks += [f"## {name}", summary + f" Takes {', '.join(shared)}." * bool(shared), _entries(own)]
+        others = f" Shares {', '.join(shared)}." * bool(shared)
+        others += f" Takes the [{name} options](options.md#{name}-options)." * takes_options
+        blocks += [f"## {name}", summary + others, _entries(own)]
     return _page(
         "Commands",
-        "Progress goes to stderr and results to stdout. A flag with no description is an earlier command's, "
-        "an [option](options.md) or a [setting](settings.md).",
+        "Progress goes to stderr and results to stdout. A shared flag is described under an earlier command, "
+        "or as an [option](options.md) or a [setting](settings.md).",
         *blocks,
     )
 
