@@ -1,15 +1,18 @@
 """What the server keeps: lists, names, downloads and pruning."""
 
 import hashlib
+import json
 import os
 import secrets
 import zipfile
 import zlib
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from trtbuild_client import errors
+from trtbuild_client.jobs import Jobs
+from trtbuild_client.progress import Report
 from trtbuild_client.records import (
     Build,
     Engine,
@@ -22,14 +25,14 @@ from trtbuild_client.records import (
     PastMove,
     Pruned,
 )
-from trtbuild_client.session import AnyRecord, Calls, given, segment
+from trtbuild_client.session import AnyRecord, given, segment, understanding
 from trtbuild_client.uploads import one_or_many
 
 AnyPage = TypeVar("AnyPage", bound=Page[Any] | NameHistory)
 _PAGE_SIZE = 100
 
 
-class Catalog(Calls):
+class Catalog(Jobs):
     def builds(
         self,
         *,
@@ -145,26 +148,49 @@ class Catalog(Calls):
                 digest = hashlib.file_digest(content, "sha256").hexdigest()
             return stored is not None and digest == stored.sha256
 
-        return await self._download(f"/v1/engines/{segment(engine.id)}/plan", {"file": file}, path, is_whole)
+        route = f"/v1/engines/{segment(engine.id)}/plan"
+        return (await self._download(route, {"file": file}, path, is_whole))[0]
 
     async def download_bundle(
         self, ref: str, path: str | os.PathLike[str], *, target: str | None = None
     ) -> Path:
         """Save the bundle as a zip, which `trtbuild.load` takes as it is."""
-        return await self._download(
-            f"/v1/engines/{segment(ref)}/bundle", {"target": target}, path, _is_whole_zip
-        )
+        route = f"/v1/engines/{segment(ref)}/bundle"
+        return (await self._download(route, {"target": target}, path, _is_whole_zip))[0]
+
+    async def download_export(
+        self,
+        ref: str,
+        format: Literal["ultralytics", "deepstream"],
+        path: str | os.PathLike[str],
+        *,
+        target: str | None = None,
+        progress: Report | bool = True,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """Save Ultralytics' `.engine` or a zip for DeepStream, built first if need be. Returns notes on using it."""
+        engine = await self.get_engine(ref, target=target)
+        route = f"/v1/engines/{segment(engine.id)}/exports/{segment(format)}"
+        is_whole = _is_whole_zip if format == "deepstream" else Path.exists
+        try:
+            _, headers = await self._download(route, {}, path, is_whole)
+        except errors.ConflictError:
+            await self._submit(Build, route, [], {}, True, progress, timeout)
+            _, headers = await self._download(route, {}, path, is_whole)
+        with understanding():
+            return list(json.loads(headers.get("Trtbuild-Notes", "[]")))
 
     async def _download(
         self, route: str, query: dict[str, Any], to: str | os.PathLike[str], is_whole: Callable[[Path], bool]
-    ) -> Path:
+    ) -> tuple[Path, Mapping[str, str]]:
+        """With the answer's headers."""
         path, session = Path(to).expanduser(), self._session
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Give the path of the file to write.")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
 
-        async def attempt() -> None:
+        async def attempt() -> Mapping[str, str]:
             with partial.open("wb") as file:
                 async with session.open("GET", route, query) as response:
                     async for chunk in session.wire.chunks(response):
@@ -173,10 +199,11 @@ class Catalog(Calls):
                 await session.wire.run(lambda: os.fsync(file.fileno()))
             if not await session.wire.run(lambda: is_whole(partial)):
                 raise errors.TransportError(f"The download arrived damaged, so {path} was not written.")
+            return response.headers
 
         try:
-            await session.retrying(attempt, repeatable=True)
-            return partial.replace(path)
+            headers = await session.retrying(attempt, repeatable=True)
+            return partial.replace(path), headers
         finally:
             partial.unlink(missing_ok=True)
 

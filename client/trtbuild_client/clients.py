@@ -8,13 +8,13 @@ from trtbuild_client.blocking import call, each, finish
 from trtbuild_client.catalog import Catalog
 from trtbuild_client.frames import AsyncStream
 from trtbuild_client.inference import FrameOptions, Inference
-from trtbuild_client.jobs import AnyJob, Jobs
+from trtbuild_client.jobs import AnyJob
 from trtbuild_client.progress import Report
 from trtbuild_client.session import Calls
 from trtbuild_client.wires import AsyncWire, BlockingWire
 
 
-class AsyncClient(Jobs, Catalog, Inference):
+class AsyncClient(Catalog, Inference):
     """A trtbuild service, for asyncio."""
 
     _wire = AsyncWire
@@ -78,6 +78,7 @@ class Client(Calls):
     delete_engine = call(AsyncClient.delete_engine)
     download_plan = call(AsyncClient.download_plan)
     download_bundle = call(AsyncClient.download_bundle)
+    download_export = call(AsyncClient.download_export)
     prune = call(AsyncClient.prune)
     close = call(AsyncClient.close)
 

@@ -268,3 +268,14 @@ def test_a_folder_gives_the_same_zip_each_time_with_its_links_followed(tmp_path)
     before = zipped_folder()
     os.utime(tmp_path / "elsewhere/a.jpg", (0, 0))
     assert zipped_folder() == before
+
+
+def test_an_export_is_built_if_the_server_has_none(ask, server, tmp_path):
+    manifest = {"task": "detect", "flavor": "tensorrt", "tensorrt_version": "10", "options": {}, "files": {}}
+    manifest |= {field: [] for field in ("targets", "names", "inputs", "outputs")}
+    engine = {"id": "eng_1", "names": [], "created_at": QUEUED["created_at"], "manifest": manifest}
+    saved = reply(b"plan", headers={"Trtbuild-Notes": '["It needs sm89."]'})
+    script = reply(engine), reply({"detail": "Build it first."}, 409), reply(BUILT, 202), saved
+    notes = ask(lambda client: client.download_export("live", "ultralytics", tmp_path / "a.engine"), *script)
+    assert (notes, [file.read_bytes() for file in tmp_path.iterdir()]) == (["It needs sm89."], [b"plan"])
+    assert [path for path, _ in server.seen[1:]] == ["/v1/engines/eng_1/exports/ultralytics"] * 3

@@ -75,10 +75,9 @@ class Child:
                 await asyncio.wait_for(process.wait(), _POLL_SECONDS)
         if process.returncode:
             error = _failure(self.job, process.returncode, noun)
-            # On a full disk the child cannot write why it failed.
-            if os.strerror(errno.ENOSPC) in str(error) or not await asyncio.to_thread(
-                has_room, self.job.path
-            ):
+            # On a full disk the child cannot write why it failed, unless it has removed what did not fit.
+            has_said_so = isinstance(error, InputError) and os.strerror(errno.ENOSPC) in str(error)
+            if has_said_so or not await asyncio.to_thread(has_room, self.job.path):
                 raise full_disk(limits.data_dir.absolute()) from error
             raise error
 
