@@ -1,9 +1,12 @@
 """Clients that send too much or stop reading, and streams that are open when the server stops."""
 
+import asyncio
+import gc
 import json
 import select
 import socket
 import threading
+import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,15 +14,20 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 import psutil
 import pytest
+import uvloop
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import Frame, Opcode
 from websockets.sync.client import connect
 
 import trtbuild_client
+from tests.api.test_connection import connect as connect_http
+from tests.api.test_connection import listening
 from tests.api.test_processes import process_of
 from tests.support import shapes, videos
 from tests.support.load import post
 from tests.support.server import Server, paused, wait_for
+from trtbuild_api.http.app import Application
+from trtbuild_api.service.settings import Settings
 
 MIB, LIMIT_MB = 1 << 20, 16
 PNG = shapes.encode(next(iter(videos.moving(1))))
@@ -125,7 +133,7 @@ def test_sockets_share_the_memory_limit_and_outlive_a_refused_frame(server):
             server.http.get("/healthz").raise_for_status()
             peak = max(peak, process.memory_info().rss)
     assert Counter(status for x in senders for status in x.result()).keys() == {200, 429}
-    assert peak - before < 4 * LIMIT_MB * MIB  # the allocator keeps some; a frame from each would be 96
+    assert peak - before < 3 * LIMIT_MB * MIB  # one frame alone counts as 24 MiB, and one from each is 96
     assert use_socket() == [200] * 3
 
 
@@ -175,6 +183,49 @@ def test_an_unread_answer_and_long_headers_count_against_the_limit(server):
         refused = select.select([long_head() for _ in range(2 * LIMIT_MB)], [], [], 120)[0]
         assert refused[0].recv(12) == b"HTTP/1.1 429"
     wait_for(lambda: not is_full())
+
+
+def test_a_request_leaves_nothing_for_the_collector_which_a_server_seldom_runs(live):
+    padding = bytes(4 * MIB)
+    good, large = PNG + padding, shapes.encode(np.zeros((1500, 1500, 3), np.uint8)) + padding
+
+    def use(port):
+        def frame(content):
+            with connect(f"ws://127.0.0.1:{port}{STREAM}", proxy=None) as connection:
+                connection.recv(120)
+                connection.send(content)
+                return json.loads(connection.recv(120)).get("status", 200)
+
+        def form(*images, cut=None):
+            part = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n%b\r\n'
+            body = b"".join(part % image for image in images) + b"--b--\r\n"
+            with connect_http(port) as (client, answer):
+                client.sendall(
+                    post("/v1/engines/live/predict", body[:cut], "multipart/form-data; boundary=b")
+                )
+                return answer()[0]
+
+        assert form(PNG) == 200
+        tracemalloc.start()
+        assert [frame(x) for x in (good, large, padding)] == [200, 200, 422]
+        assert [form(good), form(large), form(good, padding, padding), form(good, cut=-9)] == [
+            200,
+            200,
+            422,
+            400,
+        ]
+        wait_for(lambda: tracemalloc.get_traced_memory()[0] < len(padding), 10)
+
+    async def scenario():
+        async with listening(Application(Settings(access_log=False), [live])) as port:
+            await asyncio.to_thread(use, port)
+
+    gc.disable()
+    try:
+        uvloop.run(scenario())
+    finally:
+        gc.enable()
+        tracemalloc.stop()
 
 
 def test_clients_that_stop_reading_do_not_delay_the_stop(server, endless):

@@ -115,8 +115,15 @@ def describe_faults(faults: Iterable[Mapping[str, Any]], within: str = "") -> st
     return "; ".join(f"{within}{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults)
 
 
+def forget_frames(error: BaseException) -> None:
+    """An expected error's traceback often leads back to it, and keeps its request in memory until a collection."""
+    if isinstance(error, TrtbuildError):
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 def problem_for(error: Exception) -> Problem:
     """An error that nobody expected is logged, and the client is told only its type."""
+    forget_frames(error)
     if isinstance(error, OverloadError):
         return Problem.of(429, f"{error} Try again shortly.", retry_seconds=1)
     if isinstance(error, UnavailableError) and not isinstance(error, DamagedError):

@@ -107,8 +107,11 @@ def _from_form(body: bytes, content_type: bytes, limits: Limits) -> list[ImageFi
         parser = FormParser(
             "multipart/form-data", on_text, on_file, lambda: ended.append(True), boundary, config=in_memory
         )
-        for start in range(0, len(body), MIB):
-            parser.write(body[start : start + MIB])
+        try:
+            for start in range(0, len(body), MIB):
+                parser.write(body[start : start + MIB])
+        finally:
+            parser.parser = None  # a cycle, which would keep the images until a collection
     except FormParserError as error:
         raise MalformedError(f"The multipart body is malformed: {str(error)[:200]}.") from None
     if body and not ended:

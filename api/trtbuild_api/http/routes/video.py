@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import io
 import itertools
 import tempfile
 import time
@@ -38,6 +37,7 @@ _BODY = {
 }
 _HOW_TO_SEND = "With curl, write --data-binary @clip.mp4, or -F video=@clip.mp4. No URL or path is read."
 _TOO_BIG = 1009
+_BYTES_FOR_A_PIECE = 64  # or a message in tiny fragments would take far more than was counted
 
 
 class VideoQuery(ImageQuery, frozen=True):
@@ -154,7 +154,7 @@ async def _answer_frames(socket: WebSocket, stream: FrameStream) -> None:
 async def _receive_frame(socket: WebSocket, stream: FrameStream, label: str) -> ImageFile | Exception:
     """The next message, or why it cannot be used. What is raised ends the stream."""
     limits, size, has_more = stream.limits, 0, True
-    content: io.BytesIO | Exception = io.BytesIO()
+    pieces: list[bytes] | Exception = []
     while has_more:
         try:
             async with asyncio.timeout(limits.max_quiet_seconds):
@@ -170,12 +170,12 @@ async def _receive_frame(socket: WebSocket, stream: FrameStream, label: str) -> 
         size += len(piece)
         limits.check("max_frame_mb", -(-size // MIB), "The message has at least {} MiB")
         if message.get("text") is not None:
-            content = InputError(f"{label} is text. Send an image file's bytes: no URL or path is read.")
-        elif isinstance(content, io.BytesIO):
+            pieces = InputError(f"{label} is text. Send an image file's bytes: no URL or path is read.")
+        elif piece and isinstance(pieces, list):
             try:
-                stream.admission.hold(len(piece))
-                content.write(piece)
+                stream.admission.hold(2 * len(piece) + _BYTES_FOR_A_PIECE)  # joining needs it again
+                pieces.append(piece)
             except OverloadError as error:  # the rest is read and dropped
-                content = error.with_traceback(None)
+                pieces = error.with_traceback(None)
                 stream.admission.release_memory()
-    return ImageFile(content.getvalue(), label) if isinstance(content, io.BytesIO) else content
+    return ImageFile(b"".join(pieces), label) if isinstance(pieces, list) else pieces

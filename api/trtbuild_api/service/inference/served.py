@@ -24,6 +24,7 @@ from trtbuild_api.service.inference.images import ImageFile, naming_the_limit
 from trtbuild_api.service.inference.oip import Tensors
 from trtbuild_api.service.inference.semaphore import FairSemaphore
 from trtbuild_api.service.inference.threads import ThreadPools
+from trtbuild_api.service.problems import forget_frames
 from trtbuild_api.service.settings import Limits
 
 ORDINARY_PIXELS = 2_200_000
@@ -163,6 +164,9 @@ class Served:
             session.submit([decoded], request, answer, client, start)
             results: list[Result] = await answer.future
             return results[0]
+        except Exception as error:
+            forget_frames(error)
+            raise
         finally:
             self._load[index] -= 1
 

@@ -116,11 +116,13 @@ class InferenceService:
         try:
             if len(images) == 1:
                 return [await served.predict(images[0], request, client, usage)]
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(served.predict(image, request, client, usage)) for image in images]
-            return [task.result() for task in tasks]
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            # Not a TaskGroup, whose errors are cycles that would keep the images in memory.
+            tasks = [asyncio.create_task(served.predict(image, request, client, usage)) for image in images]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                while tasks:
+                    tasks.pop().cancel()
         finally:
             self.engines.release(served)
 
