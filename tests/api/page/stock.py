@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from trtbuild_api.service.ids import new_id
-from trtbuild_api.service.store.tables import BuildRow, EngineRow
+from trtbuild_api.service.store.tables import BuildRow, EngineRow, TagRow
 
 
 class Stock:
@@ -19,13 +19,23 @@ class Stock:
     def close(self):
         self._database.dispose()
 
-    def engine(self, name=None, filename="best.pt", variants=({},), has_files=True, bundle=None, **changes):
+    def engine(
+        self,
+        name=None,
+        filename="best.pt",
+        variants=({},),
+        has_files=True,
+        bundle=None,
+        wanted=None,
+        **changes,
+    ):
         """A build of the bundle with `changes` to its manifest. Returns its first engine's id."""
         files = bundle.files() if bundle else self._files
         manifest = json.loads(files["manifest.json"]) | changes
         engines = [self._engine(manifest | variant, has_files and files) for variant in variants]
         engine_id = engines[0].id
-        build_id = self.job(status="succeeded", filename=filename, engines=engines)
+        tags = [TagRow(tag=f"for={wanted}")] if wanted else []
+        build_id = self.job(status="succeeded", filename=filename, engines=engines, tags=tags)
         if name:
             self._server.http.put(f"/v1/names/{name}", json={"build_id": build_id}).raise_for_status()
         return engine_id

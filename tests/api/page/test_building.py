@@ -212,6 +212,7 @@ def test_a_wrong_field_is_pointed_at_in_the_pages_words(browser, server, stock, 
             ("size", "<i>max_batch</i>", "Size: '<i>max_batch</i>' is not a size"),
             ("max_batch", "0", "Largest batch must be a whole number"),
             ("opt_batch", "8", "Usual batch 8 is above “Largest batch” 1"),  # which is folded away
+            ("mean", "grey", "Mean should be a valid number, not 'grey'"),
             ("name", "my model", "'my model' is not a valid name"),
         ]:
             page.locator(f"#build-{name}").evaluate("(field, value) => (field.value = value)", value)

@@ -1,11 +1,25 @@
 """The page follows what other clients do to the server, and never acts on what it saw earlier."""
 
+import re
 from contextlib import ExitStack
 
+import numpy as np
 from playwright.sync_api import expect
 
-from tests.api.page.visitor import DESKTOP, PHONE, assert_revealed, leave, press, screenshot, visit
+from tests.api.page.visitor import (
+    BOXES,
+    DESKTOP,
+    LABELS,
+    PHONE,
+    PHOTO,
+    assert_revealed,
+    leave,
+    press,
+    screenshot,
+    visit,
+)
 from tests.support import shapes
+from trtbuild_api.service.store.bundles import zipped
 
 
 def test_running_builds_stay_first_and_their_names_are_not_taken_unasked(browser, server, stock):
@@ -102,3 +116,33 @@ def test_a_tab_that_is_out_of_date_shows_the_present_before_it_moves_a_name(brow
         press(dialog, "Delete")
         expect(dialog).to_contain_text("week-6.pt")
         assert live() == sixth
+
+
+def test_a_gate_gives_its_reasons_and_a_forced_move_is_marked(browser, server, stock):
+    stock.engine("gated", "good.pt")
+    server.http.put("/v1/names/gated", json={"gate": {"max_class_drop": 0.1}}).raise_for_status()
+    worse = stock.engine(filename="confused.pt", wanted="gated", names=["square", "circle", "triangle"])
+    rows = np.hstack([(BOXES[:, :2] + BOXES[:, 2:]) / 2, BOXES[:, 2:] - BOXES[:, :2]]) / ([640, 480] * 2)
+    labels = "\n".join(" ".join(map(str, [label, *row])) for label, row in zip(LABELS, rows, strict=True))
+    files = {"images/val/a.png": PHOTO["buffer"], "labels/val/a.txt": labels.encode()}
+    files["data.yaml"] = f"val: images/val\nnames: {list(shapes.NAMES)}".encode()
+    form = {"files": {"dataset": zipped(files)}, "data": {"against": "gated", "data": "data.yaml"}}
+    score = server.http.post(f"/v1/engines/{worse}/evaluations?wait=true", **form).json()["score"]
+    for width in (PHONE, DESKTOP):
+        with visit(browser, server, engine=worse, width=width) as page:
+            expect(page.locator("#accuracy")).to_contain_text(
+                f"{-score['comparison']['change']:.3f} on the same data"
+            )
+            expect(page.locator("#accuracy")).to_contain_text("The classes that lost most: square")
+            press(page.locator("#builds li", has_text=stock.build_of(worse)), "Make live")
+            expect(page.get_by_role("dialog")).to_contain_text(
+                re.compile("The gate holds it back. .* of circle fell")
+            )
+            screenshot(page, "gate")
+            if width == DESKTOP:
+                press(page, "Move it anyway")
+                expect(page.locator("#versions li").first).to_contain_text(
+                    re.compile("confused.pt.*by force")
+                )
+                expect(page.locator("#versions")).to_contain_text("0.1 for any class")
+                screenshot(page, "forced")

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.support import shapes
 
 KEY = "open-sesame"
-PATIENCE_MS = int(os.environ.get("PAGE_PATIENCE", 180_000))
+PATIENCE_MS = 180_000
 DESKTOP, PHONE = 1280, 360
 RECTANGLES = """all => all.map((each) => {
     const { left, top, right, bottom } = each.getBoundingClientRect();

@@ -5,7 +5,6 @@ import { view } from "./viewer.js";
 
 const [HEIGHT, PADDING, LONGEST] = [17, 8, 220]; // as in style.css
 const MOST_COVER = 0.15;
-const SMALLEST_IN_A_CROWD = 24;
 const ruler = Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), { font: "12px system-ui, sans-serif" });
 let [captions, pointer] = [[], null];
 
@@ -34,7 +33,7 @@ function layOut() {
   const placed = new Map();
   for (const caption of seen) {
     if (room <= 0) break;
-    if (isCrowd && area(caption.box) < SMALLEST_IN_A_CROWD ** 2) continue;
+    if (isCrowd && caption.width > 2 * (caption.box[2] - caption.box[0])) continue; // it could be any neighbour's
     const spot = spotsFor(caption).find((each) => ![...placed.values()].some((taken) => overlap(each, taken)));
     if (!spot) continue;
     placed.set(caption, spot);

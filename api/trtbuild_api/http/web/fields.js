@@ -36,8 +36,15 @@ const LABELS = {
 };
 
 // How the server's errors speak of the fields that they do not name.
-const SUBJECTS = { name: /^The name |is not a valid name/, tags: /is not a valid tag/, size: /^The size /, classes: /model's class names/ };
+const SUBJECTS = { name: /^The name |is not a valid name/, tags: /is not a valid tag/, size: /^The size | in size is /, classes: /model's class names/ };
+const PHRASES = [
+  [": Input should", " should"],
+  [/, unable to parse string as an? \w+/, ""],
+  ["needs calibration: a folder or a zip of images, or of tensors,", "needs “Sample images or tensors”"],
+  [/Give calibration (images|tensors)/, "Build it again, and under “Sample images or tensors” give $1"],
+];
 
+export const rephrased = (text) => PHRASES.reduce((done, phrase) => done.replace(...phrase), text);
 const spelled = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 const labelOf = (name) => LABELS[name] ?? spelled(name);
 const worded = (value) => (typeof value === "boolean" ? (value ? "yes" : "no") : String(value));
@@ -88,10 +95,10 @@ export function inPageWords(error, form) {
     return at === 0 ? `${labelOf(name)}${equals ? " " : ""}` : `“${labelOf(name)}”${equals ? " set to " : ""}`;
   };
   // What is in quotes is the user's own text.
-  const lines = faults.map((fault) => fault.replaceAll(/(?<!\w)'[^']*'|(?<![\w./-])([a-z_]+)(=)?/g, reword).replace(": Input should", " should"));
+  const lines = faults.map((fault) => fault.replaceAll(/(?<!\w)'[^']*'|(?<![\w./-])([a-z_]+)(=)?/g, reword)).map(rephrased);
   // A build's options are all refused at once, before any file is read. Other faults only mention options.
   const isAboutField = /^(Invalid build options|query\.)/.test(error.message) || named[0]?.name === error.message.match(/^\w*/)[0];
   const subject = Object.keys(SUBJECTS).find((name) => SUBJECTS[name].test(error.message));
   const control = isAboutField ? named[0] : subject && controlOf(subject);
-  return Object.assign(new Error(lines.join("\n")), { control });
+  return Object.assign(new Error([...new Set(lines)].join("\n")), { control });
 }

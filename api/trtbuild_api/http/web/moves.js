@@ -36,7 +36,7 @@ async function move(name, method, route, target, question) {
 }
 
 async function agreesTo(plan, question, notice) {
-  const { name, changes, failures = [], unloadable, refused } = plan;
+  const { name, changes, failures, unloadable, refused } = plan;
   const same = changes.length || !plan.previous_build_id ? "" : " The task, classes, tensors, thresholds and preprocessing stay the same.";
   return confirmed({
     question,

@@ -1,6 +1,7 @@
 // What is known about an engine: its accuracy first, then how it was built and checked.
 
 import { $, counted, element, fill, fillList, setText } from "./dom.js";
+import { rephrased } from "./fields.js";
 
 const METRICS = { map50_95: "mAP50-95", map50: "mAP50", top1: "top-1", top5: "top-5", miou: "mIoU" };
 
@@ -31,9 +32,6 @@ function quantizationFigure({ agreement, metric, share, held_out_images: images 
   return [`${agreement.toFixed(3)} agreement with FP32`, `Simulated on ${counted(images, `held-out ${kind}`)} (${metric}). ${amount}`];
 }
 
-// The server's last note is the reason. It asks for "calibration" data, which the form calls samples.
-const inFormWords = (note) => note.replace(/Give calibration (images|tensors)/, "Build it again, and under “Sample images or tensors” give $1");
-
 export function showReport({ manifest, evaluation, unloadable }) {
   const { task, options, inputs, verification, flavor, tensorrt_version, targets, quantization, self_check } = manifest;
   setText("unloadable", unloadable ? `This server cannot load this engine. ${unloadable} Rebuild it with trtbuild upgrade.` : "");
@@ -49,7 +47,7 @@ export function showReport({ manifest, evaluation, unloadable }) {
   setText("verdict", verification.status);
   $("verdict").className = `badge ${verification.status}`;
   const isInconclusive = verification.status === "inconclusive";
-  const [doubt = "Nothing could be compared.", ...others] = verification.notes.toReversed().map(inFormWords);
+  const [doubt = "Nothing could be compared.", ...others] = verification.notes.toReversed().map(rephrased); // the reason comes last
   setText("doubt", isInconclusive ? doubt : "");
   fillList("doubt-notes", isInconclusive ? others : []);
   const later = self_check ? "It checks itself when it first loads on each kind of GPU." : "It keeps no answers to check itself against.";

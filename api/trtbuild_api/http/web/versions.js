@@ -22,17 +22,12 @@ export function showVersions() {
   });
 }
 
-function gateText({ max_drop: overall, max_class_drop: ofClass }) {
-  const limits = [overall != null && `${overall} overall`, ofClass != null && `${ofClass} for any class`];
-  return `A move may lose at most ${limits.filter(Boolean).join(", and ")}.`;
-}
-
 function section({ id: name, gate, isProtected, mayChange, canRollBack }) {
   return element(
     "section",
     {},
     element("h3", {}, `Versions of ${name} `, isProtected && badge("protected"), " ", gate && badge("gate")),
-    gate && element("small", {}, gateText(gate)),
+    gate && element("small", {}, `A move may lose at most ${gate.max_drop} of the score, and ${gate.max_class_drop} for any class.`),
     element("ol", { className: "entries" }),
     mayChange && element("div", { className: "row" }, canRollBack && action("Roll back", () => rollBack(name)), action("Delete name", () => deleteName(name))),
   );

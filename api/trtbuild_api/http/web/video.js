@@ -7,7 +7,7 @@ import { showResult, whereItRan } from "./result.js";
 import { decoded, showImage } from "./viewer.js";
 
 const MOST_FRAMES = 3000; // every frame and result stays in the tab
-const WAIT_MS = 40;
+const [WAIT_MS, LOOP_PAUSE_MS] = [40, 300];
 const position = $("position");
 let [clip, run] = [null, { results: [] }];
 let [turn, timer, isPlaying] = [0, 0, false];
@@ -91,21 +91,24 @@ function setPlaying(wanted) {
   if (wanted) advance(performance.now());
 }
 
-// It waits for a frame or a result that has not come yet. `shownAt` is when the present frame was due.
+// It waits for a frame or a result that has not come yet, and skips frames that a slow browser is too late for.
+// `shownAt` is when the present frame was due.
 function advance(shownAt) {
-  const [{ frames, hasEnded }, number] = [clip, position.valueAsNumber];
-  const next = hasEnded && number + 1 === frames.length ? 0 : number + 1;
-  if (!frames[next] || !(run.results[next] || run.hasEnded)) {
-    timer = setTimeout(() => advance(shownAt), WAIT_MS);
+  const [{ frames, hasEnded }, number, now] = [clip, position.valueAsNumber, performance.now()];
+  const isReady = (index) => frames[index] && (run.results[index] || run.hasEnded);
+  const dueOf = (index) => shownAt + (index ? 1000 * (frames[index].time - frames[number].time) : LOOP_PAUSE_MS);
+  let next = hasEnded && number + 1 === frames.length ? 0 : number + 1;
+  if (!isReady(next)) {
+    timer = setTimeout(() => advance(performance.now()), WAIT_MS);
     return;
   }
-  const [from, to] = next ? [number, next] : [Math.max(number - 1, 0), number];
-  const due = Math.max(shownAt + (1000 * (frames[to].time - frames[from].time) || WAIT_MS), performance.now());
+  while (next && isReady(next + 1) && dueOf(next + 1) < now) next++;
+  const due = dueOf(next);
   const own = (timer = setTimeout(async () => {
     position.value = next;
     await show();
     if (isPlaying && timer === own) advance(due);
-  }, due - performance.now()));
+  }, due - now));
 }
 
 $("play").onclick = () => setPlaying(!isPlaying);
