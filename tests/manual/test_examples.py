@@ -43,6 +43,7 @@ def follow(heading):
         if program == "python":
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(sys, "argv", arguments[1:])
+                patch.delitem(sys.modules, arguments[1], raising=False)  # runpy warns if it is imported
                 runpy.run_module(arguments[1], run_name="__main__")
         else:
             done = run_command(command)
