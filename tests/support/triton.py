@@ -38,7 +38,7 @@ def add_python_model(folder: Path, execute: str) -> None:
 
 
 @contextmanager
-def triton_server(repository: Path, *flags: str) -> Iterator[Running]:
+def triton_server(repository: Path, *flags: str, grpc_port: int | None = None) -> Iterator[Running]:
     backend = repository.with_name("backends") / "python"
     shutil.copytree(_SERVER / "backends/python", backend)
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -47,7 +47,9 @@ def triton_server(repository: Path, *flags: str) -> Iterator[Running]:
     libraries = [sysconfig.get_config_var("LIBDIR"), str(FOLDER / "nvidia_pytriton.libs")]
     command = [
         *(str(_SERVER / "bin/tritonserver"), "--model-repository", str(repository)),
-        *("--backend-directory", str(backend.parent), "--allow-grpc", "false", "--allow-metrics", "false"),
+        *("--backend-directory", str(backend.parent), "--allow-metrics", "false"),
+        *("--allow-grpc", str(bool(grpc_port)).lower(), "--grpc-address", "127.0.0.1"),
+        *(("--grpc-port", str(grpc_port)) if grpc_port else ()),
         *(*flags, "--http-address", "127.0.0.1", "--http-port"),
     ]
     environment = {"LD_LIBRARY_PATH": ":".join(libraries), "PYTHONHOME": sys.base_prefix}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trtbuild_api.grpc.connection import Connection
 
 Headers = list[tuple[bytes, bytes]]
-FRAME_BYTES = 1 << 18
+FRAME_BYTES = 1 << 20
 _PREFIX = struct.Struct(">BI")
 _HEAD = [(b":status", b"200"), (b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"identity")]
 _SMALL_BYTES = 1 << 14
@@ -81,10 +81,11 @@ class Call:
                     self._connection.flush()
                     await self._wait()
                     continue
-                h2.send_data(self._id, piece := part[:room])
-                part = part[room:]
-                if len(piece) >= _SMALL_BYTES:
-                    self._connection.flush()
+                piece, part = part[:room], part[room:]
+                if len(piece) < _SMALL_BYTES:
+                    h2.send_data(self._id, piece)
+                else:
+                    self._connection.write_data(self._id, piece)
 
     def end(self, trailers: Headers) -> None:
         if self.is_over:

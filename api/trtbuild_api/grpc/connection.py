@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import socket
+import struct
 import time
 from contextlib import suppress
 from typing import Any, cast
@@ -30,8 +31,9 @@ _SETTINGS = {
     SettingCodes.MAX_HEADER_LIST_SIZE: H2Connection.DEFAULT_MAX_HEADER_LIST_SIZE,
 }
 _WINDOW = 1 << 30  # the connection's: each call's own window is what holds a client back
-_MOST_UNPARSED_BYTES = _MOST_UNSENT_BYTES = 1 << 20
+_MOST_UNPARSED_BYTES, _MOST_UNSENT_BYTES = FRAME_BYTES + 1024, 2 * FRAME_BYTES
 _GOODBYE_SECONDS = 2
+_DATA_HEAD = struct.Struct(">IxI")  # three bytes of length, the type 0, no flags, and the stream
 _READ = memoryview(bytearray(FRAME_BYTES))  # each read is parsed before the next, so connections share it
 
 # h2 takes each frame's repr for a log that is off, and a data frame's turns all of its bytes to hexadecimal.
@@ -59,17 +61,23 @@ class Connection(asyncio.BufferedProtocol):
 
     def flush(self) -> bool:
         """Whether there was anything to send."""
-        if (frames := self.h2.data_to_send()) and not (self._is_ending or self._transport.is_closing()):
-            self._transport.write(frames)
+        self._write(frames := self.h2.data_to_send())
         return bool(frames)
+
+    def write_data(self, stream_id: int, piece: memoryview) -> None:
+        """h2's `send_data` and a flush, with one copy where that has five. A view would keep a whole answer alive."""
+        self.h2.outbound_flow_control_window -= len(piece)
+        self.h2.streams[stream_id].outbound_flow_control_window -= len(piece)
+        head = _DATA_HEAD.pack(len(piece) << 8, stream_id)
+        self._write(b"".join([self.h2.data_to_send(), head, piece]))
 
     def shutdown(self) -> None:
         """Finish the calls in progress, and have the client make any others elsewhere. uvicorn calls it."""
-        if not (self._is_draining or self._transport.is_closing()):
+        if not self._is_draining:
             self._is_draining = True
             self.flush()
             # h2 would send nothing more after a GOAWAY of its own.
-            self._transport.write(GoAwayFrame(last_stream_id=self.h2.highest_inbound_stream_id).serialize())
+            self._write(GoAwayFrame(last_stream_id=self.h2.highest_inbound_stream_id).serialize())
             self._end_if_drained()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -115,6 +123,10 @@ class Connection(asyncio.BufferedProtocol):
             or self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES
         ):
             self._abort()
+
+    def _write(self, frames: bytes) -> None:
+        if frames and not (self._is_ending or self._transport.is_closing()):
+            self._transport.write(frames)
 
     def _handle(self, event: events.Event) -> None:
         match event:
