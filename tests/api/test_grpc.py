@@ -121,6 +121,8 @@ def wait_for_requests(server, count):
 class Bare:
     """A client that can stop anywhere. It reads only when told to, and keeps what each stream was answered."""
 
+    makes_room = True
+
     def __init__(self, server):
         host, port = server.grpc_address.split(":")
         self.socket, self.h2 = socket.create_connection((host, int(port)), 120), h2.connection.H2Connection()
@@ -151,20 +153,20 @@ class Bare:
                 self.read()
         self.socket.sendall(self.h2.data_to_send())
 
-    def read(self, make_room=True):
+    def read(self):
         self.socket.sendall(self.h2.data_to_send())
         for event in self.h2.receive_data(received := self.socket.recv(MIB)):
             if isinstance(event, h2.events.DataReceived):
                 self.bodies.setdefault(event.stream_id, bytearray()).extend(event.data)
-                if make_room:
+                if self.makes_room:
                     self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
             elif b"grpc-status" in (headers := dict(getattr(event, "headers", ()))):
                 self.trailers[event.stream_id] = headers
         return received
 
-    def code(self, stream, make_room=True):
+    def code(self, stream):
         while stream not in self.trailers:
-            assert self.read(make_room), "the connection has closed"
+            assert self.read(), "the connection has closed"
         return next(x for x in Code if x.value[0] == int(self.trailers[stream][b"grpc-status"]))
 
 
@@ -310,23 +312,24 @@ def test_many_large_messages_share_the_memory_limit_with_http(server):
     before = process.memory_info().rss
     with closing(Bare(server)) as bare:
         streams = [bare.start(message, 0.99)[0] for _ in range(64)]  # 128 MiB, under a limit of 16
-        assert {bare.code(stream) for stream in streams[8:]} == {Code.UNAVAILABLE}
+        assert {bare.code(stream) for stream in streams[7:]} == {Code.UNAVAILABLE}
         assert b"TRTBUILD_MAX_QUEUED_MB" in bare.trailers[streams[-1]][b"grpc-message"]
         assert process.memory_info().rss - before < 40 * MIB
-        assert server.http.post("/v2/models/relu/infer", content=bytes(MIB)).status_code == 429
+        assert server.http.post("/v2/models/relu/infer", content=bytes(2 * MIB)).status_code == 429
         bare.h2.reset_stream(streams[0])
         bare.send(streams[0], b"")
-        wait_for_requests(server, 7)
+        wait_for_requests(server, 6)
     wait_for_requests(server, 0)
     call(server, message)
 
 
 def test_answers_that_are_not_read_count_too(server):
     with closing(Bare(server)) as bare:
-        for count in range(1, 4):  # each holds 2 MiB, and as much for its answer
-            bare.start(raw_request(), 1)
-            wait_for_requests(server, count)
-            bare.h2.acknowledge_received_data = lambda *_: None
+        bare.makes_room, encoded = False, 'stage_seconds_count{stage="encode"}'
+        before = metric(server, encoded)
+        for _ in range(3):  # each holds 2 MiB, and as much for its answer
+            bare.start(raw_request())
+        wait_for(lambda: metric(server, encoded) == before + 3)
         assert bare.code(bare.start(raw_request())[0]) == Code.UNAVAILABLE
     wait_for_requests(server, 0)
 
@@ -420,8 +423,9 @@ def test_two_processes_answer_and_drain(bundles, tmp_path):
 def test_a_client_that_stalls_or_idles_is_let_go(bundles, tmp_path):
     with Server(tmp_path, bundles[0], grpc_port=0, max_quiet_seconds=1) as server:
         with closing(Bare(server)) as bare:
+            bare.makes_room = False
             streams = [bare.start(raw_request(), 0.5)[0], bare.start(raw_request(ROWS[:1]))[0]]
-            assert [bare.code(x, make_room=False) for x in streams] == [Code.DEADLINE_EXCEEDED] * 2
+            assert [bare.code(x) for x in streams] == [Code.DEADLINE_EXCEEDED] * 2
             while bare.read():
                 pass
             assert bare.was_told_to_go
@@ -429,7 +433,7 @@ def test_a_client_that_stalls_or_idles_is_let_go(bundles, tmp_path):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu(simulated, bundles, tmp_path):
+def test_on_a_gpu(bundles, tmp_path):
     path = trtbuild.build(bundles[0].with_suffix(".onnx"), precision="fp32", verify=False, max_batch=8)
     with Server(tmp_path, path.save(tmp_path / "relu.trt"), grpc_port=0) as server:
         answer = result_of(call(server, raw_request()))

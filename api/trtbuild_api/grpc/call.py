@@ -3,10 +3,10 @@
 import asyncio
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trtbuild import InputError, TrtbuildError
+from trtbuild import InputError
 from trtbuild_api.service.problems import MalformedError
 
 if TYPE_CHECKING:
@@ -52,9 +52,8 @@ class Call:
             await self._wait()
         return bytes(self._early[:size])
 
-    async def read_into(self, buffer: memoryview, count: Callable[[int], None]) -> None:
-        """`count` is told each piece's size first, and may refuse it."""
-        early, self._early, self._space, self._count = self._early, bytearray(), buffer, count
+    async def read_into(self, buffer: memoryview) -> None:
+        early, self._early, self._space = self._early, bytearray(), buffer
         try:
             self._fill(early)
             if self._space and not self._has_ended:
@@ -105,7 +104,7 @@ class Call:
             return self.wake()
         try:
             self._fill(piece)
-        except TrtbuildError as error:
+        except MalformedError as error:
             self.fail(error)
 
     def end_request(self) -> None:
@@ -126,7 +125,6 @@ class Call:
         assert self._space is not None
         if len(piece) > len(self._space):
             raise MalformedError("This method takes one message, and the call has more.")
-        self._count(len(piece))
         self._space[: len(piece)] = piece
         self._space = self._space[len(piece) :]
         if self._waiter:

@@ -82,8 +82,8 @@ def _trailers(problem: Problem | None) -> Headers:
 
 async def _infer(service: InferenceService, call: Call, admission: Admission) -> Parts:
     admission.enter_queue()
-    buffer = await _room_for(service, call)
-    await call.read_into(buffer.data, admission.hold)
+    buffer = await _room_for(service, call, admission)
+    await call.read_into(buffer.data)
     started, message = time.perf_counter(), InferMessage(buffer)
     engine = await service.resolve(message.name, message.version or "1", admission)
     admission.hold(size := message.bytes_to_decode())
@@ -113,12 +113,13 @@ async def _infer(service: InferenceService, call: Call, admission: Admission) ->
     return parts
 
 
-async def _room_for(service: InferenceService, call: Call) -> Bytes:
+async def _room_for(service: InferenceService, call: Call, admission: Admission) -> Bytes:
     """Where to receive an inference request. Large raw tensors go where the engine reads them."""
     size = await call.message_size()
     service.settings.check("max_tensor_mb", -(-size // MIB), "The message has {} MiB")
     if size > _MOST_MESSAGE_BYTES:
         raise LimitError("The message is over protobuf's limit of 2 GiB. Use HTTP.")
+    admission.hold(size)
     if size > _LARGE_BYTES and (found := name_and_raw_offset(await call.peek(_SMALL_BYTES))):
         name, start = found[0], -found[1] % ALIGNMENT
         return (await service.input_buffer(await service.resolve(name), start + size))[start:]
@@ -134,7 +135,8 @@ class _Method(NamedTuple):
 async def _describe(service: InferenceService, call: Call, admission: Admission, method: _Method) -> Parts:
     if (size := await call.message_size()) > _SMALL_BYTES:
         raise LimitError(f"The message has {size:,} bytes, over this method's limit of {_SMALL_BYTES:,}.")
-    await call.read_into(memoryview(message := bytearray(size)), admission.hold)
+    admission.hold(size)
+    await call.read_into(memoryview(message := bytearray(size)))
     fields = await method.run(service, parse(method.request, bytes(message)))
     response = ParseDict(fields, MESSAGES[method.response]()).SerializeToString()
     if len(response) > _SMALL_BYTES:

@@ -87,7 +87,7 @@ class Settings(Limits):
     )
     data_dir: Path = Field(
         default_factory=_default_data_dir,
-        description="The store. In a cluster, only scratch space and the cache.",
+        description="The store. In a cluster, only scratch space. Default: ~/.local/share/trtbuild.",
     )
     device: str = Field(
         "auto", description="auto and cuda use every GPU, cuda:1 uses one, and cpu none. cuda requires a GPU."
@@ -108,7 +108,7 @@ class Settings(Limits):
     )
     allow_unauthenticated: bool = Field(False, description="Listen beyond loopback without keys.")
     allowed_hosts: str = Field("", description="Host names to accept when there are no keys.")
-    database_url: str = Field("", repr=False, description="PostgreSQL. Default: SQLite.")
+    database_url: str = Field("", repr=False, description="A postgresql:// URL. Default: SQLite.")
     storage_url: str = Field(
         "",
         repr=False,
