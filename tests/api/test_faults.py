@@ -127,7 +127,7 @@ def test_a_full_disk_still_starts_serves_and_deletes(small_disk, tmp_path, tmp_p
     Store(Settings(data_dir=source)).close()
     shutil.copytree(source, disk / "data")
     fill()
-    monkeypatch.setattr("tests.support.server.COMMAND", [*entering, *COMMAND])
+    monkeypatch.setattr(Server, "command", [*entering, *COMMAND])
     with Server(tmp_path) as server:
         assert infer(server, "double").json()["outputs"][0]["data"] == [2, -4]
         (engine_id,) = server.http.get("/v1/names/bright").json()["engine_ids"]

@@ -160,7 +160,7 @@ def test_an_evaluation_on_a_full_disk_names_the_folder(
     shutil.copytree(source, disk / "data")
     with zipfile.ZipFile(content := io.BytesIO(greys.dataset()), "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("larger than the disk", bytes(9 << 20))
-    monkeypatch.setattr("tests.support.server.COMMAND", [*entering, *COMMAND])
+    monkeypatch.setattr(Server, "command", [*entering, *COMMAND])
     with Server(tmp_path) as server:
         failed = evaluate(server, "old", content.getvalue()).json()
         assert f"The disk that holds {server.data_dir} is full" in failed["error"]
