@@ -102,11 +102,11 @@ def assemble(
 
 def _channels(layers: list[Module]) -> int:
     """Of the image, by the first filter."""
-    for layer in layers[:2]:
-        for module in layer.walk():
-            if (weight := module.tensors.get("weight")) is not None and weight.ndim == 4:
-                grouped = module.attrs.get("groups", 1) != 1
-                return 3 if grouped else int(weight.shape[1]) // (4 if layer.kind == "Focus" else 1)
+    first = next((layer for layer in layers if layer.kind not in ("Identity", "Silence")), layers[0])
+    for module in first.walk():
+        if (weight := module.tensors.get("weight")) is not None and weight.ndim == 4:
+            grouped = module.attrs.get("groups", 1) != 1
+            return 3 if grouped else int(weight.shape[1]) // (4 if first.kind == "Focus" else 1)
     return 3
 
 
