@@ -65,7 +65,7 @@ def cpu_rows(bundle, image):
 
 def serve(runtime, bundle, image, monkeypatch, python_path=""):
     """The server's answer, and the modules that it imported."""
-    monkeypatch.setattr("tests.support.server.COMMAND", runtime.command)
+    monkeypatch.setattr(Server, "command", runtime.command)
     server = Server(bundle.parent, bundle, grpc_port=0)
     server.environment |= {"PYTHONPATH": python_path, "PYTHONPROFILEIMPORTTIME": "1"}
     with server:
