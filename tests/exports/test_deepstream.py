@@ -6,8 +6,10 @@ import pytest
 
 import trtbuild
 from tests.exports import support
+from tests.support import shapes
 from tests.support.detections import rows
 from tests.support.invented import PICTURES, SIZE, invent
+from trtbuild.builder.exports.deepstream import DeepStream
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 
@@ -35,3 +37,20 @@ def test_the_boxes_of_predict(ultralytics, simulated, tmp_path, config, as_onnx,
         expected = rows(model.predict(frame)[0])
     assert len(expected)
     np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def test_an_8_bit_model_keeps_its_scales_and_is_verified_on_the_users_images(
+    simulated, tmp_path, monkeypatch
+):
+    simulated.change(tensorrt=True)
+    scenes = [shapes.scene(seed)[0] for seed in range(8)]
+    options = shapes.OPTIONS | {"precision": "int8", "min_agreement": 0, "nms": "kernel", "verify": False}
+    bundle = trtbuild.build(shapes.WEIGHTS, calibration=scenes, **options)
+    (photo := tmp_path / "a.png").write_bytes(shapes.encode(scenes[0]))
+    built, files = [], DeepStream.files
+    monkeypatch.setattr(DeepStream, "files", lambda *given: built.append(given[1]) or files(*given))
+    support.invoke(
+        "export-deepstream", bundle.save(tmp_path / "best.trt"), tmp_path / "out", "--calibration", photo
+    )
+    assert built[0].quantization == bundle.manifest.quantization
+    assert built[0].verification.status == "passed" and built[0].verification.samples.startswith("1 ")

@@ -35,10 +35,16 @@ def test_an_export_is_built_once_by_a_job_and_then_downloaded(simulated, tmp_pat
         assert http.get("/v1/engines/yard").json()["id"] == named["engine_ids"][0] == first["rebuilt_from"]
         assert_problem(http.get("/v1/engines/yard/exports/ultralytics"), 409)
         download = http.get(path)
+        http.post("/v1/engines/yard/exports/ultralytics?wait=true").raise_for_status()
+        engine = http.get("/v1/engines/yard/exports/ultralytics")
 
         http.delete(f"/v1/engines/{first['engine_ids'][0]}").raise_for_status()
         assert_problem(http.get(path), 409)
 
+    assert engine.headers["content-disposition"] == 'attachment; filename="yard.engine"'
+    assert (
+        json.loads(engine.content[4 : 4 + int.from_bytes(engine.content[:4], "little")])["task"] == "detect"
+    )
     assert download.headers["content-disposition"] == 'attachment; filename="yard-deepstream.zip"'
     assert "its GPU must be sm89" in json.loads(download.headers["trtbuild-notes"])[0]
     zipfile.ZipFile(io.BytesIO(download.content)).extractall(folder := tmp_path / "out")

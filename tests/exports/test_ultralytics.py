@@ -6,17 +6,18 @@ import pytest
 import trtbuild
 from tests.api.test_ultralytics_client import IMAGES, NAMES, QUIET, assert_same
 from tests.exports.support import invoke, torch_on_the_simulated_device
-from tests.support.invented import SIZE, invent
+from tests.support import shapes
+from tests.support.invented import PICTURES, SIZE, invent
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 QUICK = {
     "pose": ("yolov8n-pose", {"names": NAMES, "max_batch": 2}),
-    "obb": ("yolov8n-obb", {"nms": "native"}),
     "segment": ("yolov8n-seg", {"input": "uint8_bgr"}),
     "classify": ("yolov8n-cls", {}),
     "obb-rows": ("yolo26n-obb", {"head": "one2one"}),
 }
 OTHERS = {
+    "obb": ("yolov8n-obb", {"nms": "native"}),
     "detect": ("yolo26n", {"nms": "none"}),
     "detect-rows": ("yolov10n", {"head": "one2one"}),
     "segment-rows": ("yolo26n-seg", {"head": "one2one"}),
@@ -32,13 +33,15 @@ AS_THEY_ARE = ("classify", "segment-onnx", "classify-onnx")
 
 @pytest.fixture
 def exported(ultralytics, simulated, tmp_path, monkeypatch):
-    """From a source and build options, the model that Ultralytics loads, and what the command said."""
+    """From a source and build options, the model that Ultralytics loads."""
     simulated.change(tensorrt=True)
+    # Invented weights are stable only on images like those that they were made with.
+    (photo := tmp_path / "a.png").write_bytes(shapes.encode(PICTURES[0]))
 
     def export(source, **options):
         bundle = trtbuild.build(source, verify=False, **options).save(tmp_path / "best.trt")
-        said = invoke("export-ultralytics", bundle, tmp_path / "best.engine").stderr
-        return ultralytics.YOLO(tmp_path / "best.engine"), said
+        invoke("export-ultralytics", bundle, tmp_path / "best.engine", "--calibration", photo)
+        return ultralytics.YOLO(tmp_path / "best.engine")
 
     with torch_on_the_simulated_device(monkeypatch):
         yield export
@@ -52,7 +55,7 @@ def test_every_task_at_any_thresholds(ultralytics, exported, tmp_path, full, nam
     local = ultralytics.YOLO(source := invent(f"{config}.yaml", tmp_path))
     if name.endswith("onnx"):
         source = ultralytics.YOLO(source).export(format="onnx", imgsz=SIZE, nms=nms)
-    engine, _ = exported(source, size=SIZE, precision="fp32", **options)
+    engine = exported(source, size=SIZE, precision="fp32", **options)
     for asked in ({"conf": 0.18}, {"conf": 0.12, "iou": 0.3}):
         expected = local.predict(IMAGES, imgsz=SIZE, rect=False, nms=nms, **asked, **QUIET)
         assert_same(found := engine.predict(IMAGES, **asked, **QUIET), expected)
@@ -70,7 +73,7 @@ def test_the_checkpoints_own_defaults(ultralytics, exported, data, coco, full, n
     if name != "yolov8n" and not full:
         pytest.skip("only with --full")
     local, photos = ultralytics.YOLO(path := data / f"weights/{name}.pt"), coco[22:25]
-    engine, _ = exported(path, precision="fp32", **options)
+    engine = exported(path, precision="fp32", **options)
     for given in (*photos, photos[:2]):
         assert_same(found := engine.predict(given, **QUIET), local.predict(given, **QUIET))
     assert found[0].names == local.names

@@ -9,6 +9,8 @@ from trtbuild_api.cli.flags import BundlePath
 from trtbuild_api.cli.progress import show_progress
 from trtbuild_api.output import say, tell
 
+Images = Annotated[list[Path] | None, typer.Option(help="Images to verify a new plan on.")]
+
 
 def export_triton(
     bundle: BundlePath,
@@ -37,24 +39,26 @@ def export_triton(
 def export_ultralytics(
     bundle: BundlePath,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file, such as best.engine.")],
+    calibration: Images = None,
 ) -> None:
     """Write an engine that Ultralytics' YOLO() loads."""
     from trtbuild.builder.exports.writing import export_to_ultralytics
 
     with show_progress(verbose=False):
-        exported = export_to_ultralytics(bundle, file)
+        exported = export_to_ultralytics(bundle, file, calibration or ())
     _report(*exported)
 
 
 def export_deepstream(
     bundle: BundlePath,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go. It is made if need be.")],
+    calibration: Images = None,
 ) -> None:
     """Write a detector's plan, nvinfer config and labels for DeepStream."""
     from trtbuild.builder.exports.writing import export_to_deepstream
 
     with show_progress(verbose=False):
-        exported = export_to_deepstream(bundle, folder)
+        exported = export_to_deepstream(bundle, folder, calibration or ())
     _report(*exported)
 
 

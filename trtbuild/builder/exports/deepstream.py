@@ -54,7 +54,8 @@ class DeepStream(Export):
             yield f"The parser reads {_MOST_ROWS} boxes, so max_det is that, and not {original.options.max_det}."
         if preprocess.fit != "stretch" and (preprocess.fill or original.options.rect):
             yield (
-                "DeepStream pads with black, to all of {}x{}. So scores differ a little from those of predict."
+                "DeepStream pads with black, to all of {}x{}. So scores differ from those of predict, "
+                "and a weak box can come or go."
             ).format(*preprocess.size)
         lines = list(map(_label, exported.names))
         if changed := [x for x, name in enumerate(exported.names) if name and lines[x] != name]:

@@ -17,7 +17,7 @@ from trtbuild.core.tasks.task import Array
 from trtbuild.runtime.selfcheck.compare import Outputs
 
 INPUT = "images"
-_NO_DETECTION = "The drawn images had no detection to compare, so try the export on images of your own."
+_NO_DETECTION = "No sample had a detection. The export command's --calibration takes images of your objects."
 
 
 class Export(ABC):
