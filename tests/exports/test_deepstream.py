@@ -1,6 +1,5 @@
 """Real detectors, from each kind of source, as DeepStream's config and parser would use them."""
 
-import cv2
 import numpy as np
 import pytest
 
@@ -10,6 +9,7 @@ from tests.support import shapes
 from tests.support.detections import rows
 from tests.support.invented import PICTURES, SIZE, invent
 from trtbuild.builder.exports.deepstream import DeepStream
+from trtbuild.core.images.preprocessing import preprocessed
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 
@@ -28,7 +28,9 @@ def test_the_boxes_of_predict(ultralytics, simulated, tmp_path, config, as_onnx,
         source = ultralytics.YOLO(source).export(format="onnx", imgsz=SIZE, dynamic=True)
     bundle = trtbuild.build(source, size=SIZE, precision="fp32", conf=0.15, verify=False, **options)
     support.invoke("export-deepstream", bundle.save(tmp_path / "best.trt"), folder := tmp_path / "out")
-    config, frame = support.nvinfer_config(folder), cv2.resize(PICTURES[0], SIZE[::-1])
+    # Padded already, as the images were that the invented weights are stable on.
+    (planes,) = preprocessed(PICTURES[:1], bundle.manifest.letterbox.at(SIZE))[0]
+    config, frame = support.nvinfer_config(folder), (planes.transpose(1, 2, 0) * 255).round().astype(np.uint8)
     found = support.parsed_rows(
         config, support.nvinfer_outputs(folder, [support.nvinfer_input(config, frame)[0]])
     )

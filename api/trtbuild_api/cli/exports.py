@@ -54,7 +54,7 @@ def export_deepstream(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go. It is made if need be.")],
     calibration: Images = None,
 ) -> None:
-    """Write a detector's plan, nvinfer config and labels for DeepStream."""
+    """Write a plan, config and labels for DeepStream."""
     from trtbuild.builder.exports.writing import export_to_deepstream
 
     with show_progress(verbose=False):
