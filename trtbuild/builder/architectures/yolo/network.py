@@ -102,7 +102,7 @@ def assemble(
 
 def _channels(layers: list[Module]) -> int:
     """Of the image, by the first filter."""
-    first = next((layer for layer in layers if layer.kind not in ("Identity", "Silence")), layers[0])
+    first = next((layer for layer in layers if layer.kind != "Identity"), layers[0])
     for module in first.walk():
         if (weight := module.tensors.get("weight")) is not None and weight.ndim == 4:
             grouped = module.attrs.get("groups", 1) != 1
