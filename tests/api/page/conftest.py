@@ -43,7 +43,9 @@ def width(request):
 
 @pytest.fixture(scope="package")
 def server(browser, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("page"), api_keys=f"{KEY},guest:infer,maker:build") as running:
+    with Server(
+        tmp_path_factory.mktemp("page"), api_keys=f"{KEY},guest:infer,maker:build", max_video_frames=8
+    ) as running:
         running.http.headers["Authorization"] = f"Bearer {KEY}"
         yield running
 

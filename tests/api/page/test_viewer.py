@@ -275,3 +275,7 @@ def test_the_server_gives_a_videos_frames_upright_and_at_their_shape(server, tmp
     assert image.size == (384, 1280)
     assert np.abs(np.asarray(image, int) - cv2.resize(np.rot90(large[1]), image.size)).mean() < 5
     assert_problem(server.http.post("/v1/videos/decode", content=b"text"), 422, "not an MP4")
+
+    longer = videos.write(tmp_path / "b.mp4", videos.moving(FRAMES + 1)).read_bytes()
+    *frames, last = map(json.loads, server.http.post("/v1/videos/decode", content=longer).iter_lines())
+    assert len(frames) == FRAMES and last["status"] == 413 and "TRTBUILD_MAX_VIDEO_FRAMES" in last["error"]

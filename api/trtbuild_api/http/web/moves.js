@@ -46,7 +46,7 @@ async function agreesTo(plan, question, notice) {
       notice,
       ...changes.map(({ message }) => message),
       plan.protected && changes.length && `${name} is protected against such changes.`,
-      ...failures.map((failure) => `The gate holds it back. ${failure}`),
+      ...failures.map((failure, index) => (index ? failure : `The gate holds it back. ${failure}`)),
       unloadable && `This server cannot load it. ${unloadable}`,
       ...buildingUnder(name).map(({ filename }) => `${filename} is still building under this name, and will take it when it ends.`),
     ],

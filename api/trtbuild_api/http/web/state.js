@@ -6,6 +6,7 @@ import { setText } from "./dom.js";
 const EVERY_MS = 2000;
 const REST = 10; // times as long as a reading took, so that an open page is no load on a large store
 const [PATIENCE_MS, LONGEST_REST_MS] = [60_000, 15_000];
+const BUILDS_LISTED = 100; // the most that the list shows of an engine's builds
 export const BUILDS_STEP = 5;
 
 // `histories` are of the names that the chosen engine has or had. `awaited` has, by id, who waits for a build to end.
@@ -36,7 +37,8 @@ export async function choose(engineId) {
 async function read(isRepeat) {
   const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
   const builds = session.mayBuild ? await readBuilds(options) : { builds: [] };
-  const { items: engines } = await allPages("v1/engines", options);
+  const whole = (engine) => (engine.build_ids.length < BUILDS_LISTED ? engine : json(`v1/engines/${engine.id}`, options));
+  const engines = await Promise.all((await allPages("v1/engines", options)).items.map(whole));
   const same = () => engines.find(({ id }) => id === state.chosen?.id);
   const chosen = () => same() ?? engines.find(({ names }) => names.length) ?? engines[0];
   const earlier = state.histories.filter((record) => hasHad(record, chosen())).map(({ name }) => name);
