@@ -76,7 +76,7 @@ def peer(device: str, has_network: bool, clip: Path) -> Streamer:
     from ultralytics import YOLO
 
     model = YOLO(weights())
-    settings: dict[str, Any] = {"rect": False, "verbose": False, "device": device, "conf": 0.25}
+    settings: dict[str, Any] = {"verbose": False, "device": device}
     settings["tracker"] = "bytetrack.yaml"  # from the start: a change would make it build a new predictor
     settings |= {} if device == "cpu" else {"half": True, "batch": 8}
     if not has_network:

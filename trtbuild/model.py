@@ -107,7 +107,7 @@ class Model:
         wanted |= {"agnostic": agnostic, "multi_label": multi_label}
         session, request = (
             self._open_session(),
-            Request.of(self.manifest, size, tile, overlap, channels, **wanted),
+            Request.of(self.manifest, size, tile, overlap, channels, track, **wanted),
         )
         request = self._with_secondary(request, secondary, secondary_classes)
         return Streams(session, request, sources_of(source, reconnect), track=track).results(with_frames)

@@ -6,6 +6,7 @@ import shutil
 import socket
 from contextlib import contextmanager
 
+import cv2
 import numpy as np
 import pytest
 from starlette.testclient import TestClient
@@ -83,6 +84,16 @@ def test_an_upload_gives_a_line_for_each_frame(server, clip, model):
     assert sorted(ids_by_name(lines[0]).values()) == [1, 2]
     for line, result in zip(lines, model.predict(videos.read(clip)), strict=True):
         np.testing.assert_allclose([x["box"] for x in line["detections"]], result.boxes, atol=0.02)
+
+
+def test_a_weak_detection_continues_a_track(server, model):
+    clear, faint = (cv2.imencode(".png", x[..., ::-1])[1].tobytes() for x in videos.fading(model))
+    for query, last in (("", [1]), ("?conf=0.25", [])):
+        with stream(server, f"live/stream{query}") as connection:
+            connection.next()
+            for image, ids in ((clear, [1]), (faint, last)):
+                connection.send(image)
+                assert [x["track_id"] for x in connection.next()["detections"]] == ids
 
 
 def test_an_upload_may_be_a_form_and_takes_thresholds(server, clip):

@@ -140,8 +140,6 @@ def test_a_call_finds_what_the_one_beside_it_finds(ultralytics, both, tmp_path, 
         (expected,) = eval(their_line, {"model": theirs, "cv2": cv2})
         (found,) = eval(our_line, {"model": ours, "cv2": cv2})
     if expected.boxes.is_track:
-        assert found.scores.min() < 0.25
-        found = found[found.track_ids > 0]
         assert found.track_ids.tolist() == expected.boxes.id.tolist()
     assert len(found) > 0
     np.testing.assert_allclose(found.scores, expected.boxes.conf, atol=0.002)

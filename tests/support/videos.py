@@ -23,6 +23,20 @@ def moving(count, shapes=(0, 1), height=HEIGHT, width=WIDTH, sway=20):
         yield picture
 
 
+def fading(model):
+    """An image of a circle, and one in which it is so faint that it scores between 0.1 and 0.25."""
+    clear, empty = next(moving(1, (0,))), next(moving(1, ()))
+    low, high = 0, 1
+    for _ in range(12):
+        share = (low + high) / 2
+        faint = cv2.addWeighted(clear, share, empty, 1 - share, 0)
+        score = model.predict(faint, conf=0.01)[0].scores.max(initial=0)
+        if 0.12 < score < 0.23:
+            return clear, faint
+        low, high = (share, high) if score < 0.2 else (low, share)
+    raise AssertionError("no blend is faint enough")
+
+
 def write(
     path,
     pictures,

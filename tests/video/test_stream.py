@@ -58,6 +58,13 @@ def test_results_equal_predict_on_a_gpu(bundle, clip):
                 np.testing.assert_allclose(np.sort(ours.boxes, 0), np.sort(theirs.boxes, 0), atol=0.5)
 
 
+@pytest.mark.parametrize("keywords, last", [({}, [1]), ({"conf": 0.25}, [])])
+def test_a_weak_detection_is_reported_only_if_it_continues_a_track(model, keywords, last):
+    clear, faint = videos.fading(model)
+    results = model.stream([faint, clear, clear, faint], track=True, **keywords)
+    assert [x.track_ids.tolist() for x in results] == [[], [-1], [1], last]
+
+
 def test_an_iterable_may_refill_one_buffer(model):
     frames, buffer = list(videos.moving(9)), np.empty((videos.HEIGHT, videos.WIDTH, 3), np.uint8)
 

@@ -1,6 +1,7 @@
 """What a caller wants done with each of its images."""
 
 import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from trtbuild.core.bundle.manifest import Manifest
@@ -17,6 +18,9 @@ from trtbuild.core.tasks.thresholds import Thresholds
 if TYPE_CHECKING:
     from trtbuild.runtime.secondary import Secondary
 
+# As in Ultralytics' `track`: ByteTrack needs the weak detections, to follow an object that is partly hidden.
+_USUAL_CONF, _TRACKING_CONF = 0.25, 0.1
+
 
 class Request(NamedTuple):
     preprocess: Preprocess
@@ -26,6 +30,8 @@ class Request(NamedTuple):
     bgr: bool
     """The order of the channels in its arrays."""
     secondary: "Secondary | None" = None
+    untracked_conf: float | None = None
+    """What a detection that continues no track must score, where tracking has lowered `conf`."""
 
     def place(self, image: Image) -> tuple[Preprocess, Placement]:
         """The input that this image gets, whatever shares its batch, and where it lies in it."""
@@ -39,6 +45,7 @@ class Request(NamedTuple):
         tile: Any = None,
         overlap: Any = None,
         channels: str = "rgb",
+        track: bool = False,
         **thresholds: Any,
     ) -> Self:
         """From `predict`'s keywords. Raises `InputError` for one that this bundle cannot honour."""
@@ -52,12 +59,15 @@ class Request(NamedTuple):
             raise InputError(f"channels must be 'rgb' or 'bgr', not {channels!r:.40}.")
         if tiling and not task_for(manifest).has_boxes:
             raise InputError(f"tile is for models that find boxes, and this one is for {manifest.task}.")
+        can_lower = manifest.head_outputs is not None and thresholds.get("conf") is None
+        lowers = track and can_lower and wanted.conf == _USUAL_CONF
         return cls(
             manifest.letterbox if size is None else _at_size(manifest, manifest.letterbox, size),
-            wanted,
+            replace(wanted, conf=_TRACKING_CONF) if lowers else wanted,
             tiling,
             bool(manifest.options.rect),
             channels == "bgr",
+            untracked_conf=_USUAL_CONF if lowers else None,
         )
 
 

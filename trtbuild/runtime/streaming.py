@@ -67,7 +67,7 @@ class Streams:
         ahead = max(-(-to_fill_every_slot // max(len(sources), 1)), 2)
         self._share = 1 / max(len(sources), 1) if runner.gpu and not request.tiling else 0
         self._feeds = [
-            _Feed(key, source, Tracker(session.manifest) if track else None, ahead)
+            _Feed(key, source, Tracker(session.manifest, request.untracked_conf) if track else None, ahead)
             for key, source in sources.items()
         ]
         self._ready: queue.SimpleQueue[_Feed] = queue.SimpleQueue()

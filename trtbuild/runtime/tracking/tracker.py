@@ -37,10 +37,11 @@ _TRACK = np.dtype(
 class Tracker:
     """For one source. Give it the results in order."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, untracked_conf: float | None = None) -> None:
         if not task_for(manifest).has_boxes:
             raise InputError("Tracking needs boxes, and this model gives none. Turn track off.")
         require_extra("video", "Tracking", "lap")
+        self._untracked_conf = untracked_conf
         self._tracks, self._last_id, self._is_first_frame = np.zeros(0, _TRACK), 0, True
 
     def update(self, result: Result) -> Result:
@@ -68,7 +69,10 @@ class Tracker:
 
         ids = np.full(len(result), -1, np.int64)
         ids[rows[seen]] = tracks["id"][owners[seen]]
-        return dataclasses.replace(result, track_ids=ids)
+        result = dataclasses.replace(result, track_ids=ids)
+        if self._untracked_conf is None:
+            return result
+        return result[(ids > 0) | (result.scores > self._untracked_conf)]
 
 
 def _associate(

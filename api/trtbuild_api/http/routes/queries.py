@@ -63,7 +63,7 @@ class ImageQuery(BaseModel, frozen=True):
             raise InputError(describe_faults(error.errors(), within="query.")) from None
 
     def request(
-        self, service: InferenceService, engine: Engine
+        self, service: InferenceService, engine: Engine, track: bool = False
     ) -> AbstractAsyncContextManager[tuple[Request, str | None]]:
         """With the secondary engine's id, if there is one."""
         manifest = engine.manifest
@@ -72,6 +72,7 @@ class ImageQuery(BaseModel, frozen=True):
             "iou": self.iou,
             "max_det": self.max_det,
             "agnostic": self.agnostic,
+            "track": track,
         }
         wanted = Request.of(
             manifest, self.size, self.tile, self.overlap, classes=_split(self.classes, manifest), **own

@@ -64,7 +64,7 @@ class _VideoResponse(Response):
         engine = await service.resolve(request.path_params["ref"], admission=admission)
         try:
             async with (
-                query.request(service, engine) as (wanted, secondary_id),
+                query.request(service, engine, bool(query.track)) as (wanted, secondary_id),
                 service.stream(engine, wanted, admission, bool(query.track)) as stream,
                 _uploaded(request) as file,
                 aclosing(stream.predict_video(file)) as results,
@@ -120,7 +120,7 @@ async def frames(socket: WebSocket) -> None:
         query = VideoQuery.read(socket.scope["query_string"])
         engine = await service.resolve(socket.path_params["ref"])
         async with (
-            query.request(service, engine) as (wanted, secondary_id),
+            query.request(service, engine, query.track is not False) as (wanted, secondary_id),
             service.stream(engine, wanted, admission, query.track is not False) as stream,
         ):
             with suppress(WebSocketDisconnect):

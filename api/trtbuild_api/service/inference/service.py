@@ -154,7 +154,7 @@ class InferenceService:
     ) -> AsyncIterator[FrameStream]:
         """For a video or live frames. It keeps this engine, even if its name moves."""
         async with self.streaming(admission):
-            tracker = Tracker(engine.manifest) if track else None
+            tracker = Tracker(engine.manifest, request.untracked_conf) if track else None
             served = await self.engines.acquire(engine.id)
             try:
                 yield FrameStream(
