@@ -120,6 +120,15 @@ def test_a_model_that_lost_a_class_fails_against_the_old_one(folder, bundle):
     assert run("eval", BUNDLE, "coco.json", "--against", "new.trt").exit_code == 0
 
 
+def test_a_model_that_reports_nothing_at_its_conf_fails(folder, bundle):
+    options = bundle.manifest.options.model_copy(update={"conf": 0.9999})
+    replace(bundle, manifest=bundle.manifest.model_copy(update={"options": options})).save("new.trt")
+    done = run("eval", "new.trt", ".", "--against", BUNDLE, "--json")
+    gate = json.loads(done.stdout)["gate"]
+    assert (done.exit_code, gate["score"]) == (3, gate["baseline"])
+    assert "above each model's conf, mAP50-95 of all classes fell" in gate["failures"][0]
+
+
 def test_bundles_are_compared_only_at_one_conf(folder, bundle):
     trtbuild.Bundle(bundle.manifest, bundle.plan, bundle.source).save("old.trt")
     with pytest.raises(trtbuild.InputError, match=r"old\.trt drops.*Add --conf 0\.25"):

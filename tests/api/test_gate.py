@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import trtbuild
 import trtbuild_client as tc
 from tests.api.test_faults import small_disk  # noqa: F401
 from tests.cluster.farm import Farm
+from tests.frontends.onnx.models import model
 from tests.store.test_store import built
 from tests.support import greys
 from tests.support.manual import examples
@@ -27,6 +29,7 @@ from trtbuild_api.service.store.bundles import zipped
 MODELS = {
     "old": (greys.detector(0.82), {}),
     "blind": (greys.detector(1, blind_to=["person"]), {}),
+    "unsure": (greys.detector(1, unsure_of=["person"]), {}),
     "better": (greys.detector(0.92), {}),
     "best": (greys.detector(1), {}),
     "timid": (greys.detector(0.82), {"conf": 0.9}),
@@ -63,6 +66,9 @@ def site(request, bundles, tmp_path_factory):
             servers = [farm.replica(), farm.replica()]
             farm.wait_for_workers(servers[0])
         yield SimpleNamespace(server=servers[0], servers=servers, ids=ids)
+
+
+once = pytest.mark.parametrize("site", ["processes"], indirect=True)
 
 
 def put(server, name, query="", **body):
@@ -104,8 +110,8 @@ def test_of_two_moves_at_once_one_is_judged_against_the_other(site):
             jobs = (client.evaluate(ref, greys.dataset(), against="shop") for ref in ("better", "best"))
             return await asyncio.gather(*jobs)
 
-    def move(server, model):
-        return put(server, "shop", build_id=site.ids[model])
+    def move(server, name):
+        return put(server, "shop", build_id=site.ids[name])
 
     assert [x.score.value for x in asyncio.run(compare())] == pytest.approx([0.9, 1])
     with ThreadPoolExecutor(2) as people:
@@ -119,24 +125,51 @@ def test_of_two_moves_at_once_one_is_judged_against_the_other(site):
             site.server.http.post("/v1/names/shop/rollback?force=true").raise_for_status()
 
 
+@once
 def test_a_protected_name_refuses_another_conf(site):
     put(site.server, "kept", build_id=site.ids["old"], protected=True).raise_for_status()
     assert_problem(put(site.server, "kept", build_id=site.ids["timid"]), 409, "conf changes from 0.25 to 0.9")
     assert put(site.server, "kept", build_id=site.ids["best"]).json()["changes"] == []
 
 
-def test_unreadable_images_are_a_count_and_a_few_examples(site, full):
+@pytest.fixture(scope="module")
+def untidy(site, full):
+    """A comparison on data that lacks the last class and has unreadable images, and how many of those."""
     count = 5000 if full else 200
-    done = evaluate(site.server, "timid", greys.dataset(unreadable=count)).json()
+    return evaluate(site.server, "unsure", greys.dataset(range(9), count), against="old").json(), count
+
+
+@once
+def test_unreadable_images_are_a_count_and_a_few_examples(site, untidy):
+    done, count = untidy
     score = done["score"]
-    assert (score["images"], score["skipped_count"], len(score["skipped"])) == (10, count, 5)
-    assert len(site.server.http.get("/v1/engines?name=timid").content) < 10_000
+    assert (score["images"], score["skipped_count"], len(score["skipped"])) == (9, count, 5)
+    assert len(site.server.http.get("/v1/engines?name=unsure").content) < 12_000
     assert site.server.http.get(f"/v1/evaluations/{done['id']}/log").text.count("/bad-") == count
 
 
+@once
+def test_a_class_that_is_found_only_under_conf_is_lost(site, untidy):
+    score = untidy[0]["score"]
+    assert [x["change"] for x in score["comparison"]["classes"]] == pytest.approx([0.3] * 9)
+    assert "The data has no labels of 'thing 9', so a loss there would not show." in score["notes"]
+    put(site.server, "sure", build_id=site.ids["old"], gate={}).raise_for_status()
+    refused = put(site.server, "sure", build_id=site.ids["unsure"])
+    assert_problem(refused, 409, "above each model's conf, mAP50-95 of person fell from 0.7000 to 0.0000")
+
+
+@once
+def test_an_upgrade_needs_no_comparison(site):
+    put(site.server, "upgraded", build_id=site.ids["old"], gate={}, protected=True).raise_for_status()
+    build = site.server.http.post("/v1/names/upgraded/upgrade?wait=true").json()
+    assert (build["status"], build["cached"], build["move"]["forced"]) == ("succeeded", False, False)
+    assert site.server.http.post("/v1/names/upgraded/rollback").json()["build_id"] == site.ids["old"]
+
+
+@once
 def test_a_wrong_baseline_or_gate_is_refused_at_once(site):
     assert_problem(evaluate(site.server, "old", greys.dataset(), against="absent"), 404, "absent")
-    for gate in (True, {"max_drop": 5}, {"max_loss": 0.1}):
+    for gate in (True, 0, {"max_drop": 5}, {"max_loss": 0.1}):
         assert_problem(put(site.server, "old", gate=gate), 422, "gate")
 
 
@@ -152,9 +185,7 @@ def test_two_engines_are_scored_on_a_gpu_only_if_it_loads_both():
         place([new], [old], "cuda", queues)
 
 
-def test_an_evaluation_on_a_full_disk_names_the_folder(
-    bundles, small_disk, tmp_path, tmp_path_factory, monkeypatch
-):
+def test_a_job_on_a_full_disk_names_the_folder(bundles, small_disk, tmp_path, tmp_path_factory, monkeypatch):
     entering, disk = small_disk
     stock(Settings(data_dir=(source := tmp_path_factory.mktemp("source"))), {"old": bundles["old"]})
     shutil.copytree(source, disk / "data")
@@ -163,5 +194,11 @@ def test_an_evaluation_on_a_full_disk_names_the_folder(
     monkeypatch.setattr(Server, "command", [*entering, *COMMAND])
     with Server(tmp_path) as server:
         failed = evaluate(server, "old", content.getvalue()).json()
+        assert f"The disk that holds {server.data_dir} is full" in failed["error"]
+        # The upload fits, and the bundle, which has the weights twice, does not.
+        (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - (1200 << 10)))
+        weights = np.random.default_rng(0).random((256, 512), np.float32)
+        wide = model("(float[1,256] x) => (float[1,512] y) { y = MatMul(x, w) }", w=weights)
+        failed = server.submit(("a.onnx", wide.SerializeToString()), precision="fp32", verify=False).json()
         assert f"The disk that holds {server.data_dir} is full" in failed["error"]
         assert not list(disk.glob("data/scratch/*/*"))

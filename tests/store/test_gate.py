@@ -13,7 +13,7 @@ import trtbuild
 from tests.release.answers import ARCHIVE, RELEASES
 from tests.store.test_store import built, settings, store  # noqa: F401
 from tests.support import greys
-from trtbuild.core.bundle.manifest import Manifest
+from trtbuild.core.bundle.manifest import Manifest, Quantization
 from trtbuild.evaluation.gate import judge
 from trtbuild_api.service.ids import new_id
 from trtbuild_api.service.jobs.scoring import _comparison
@@ -156,6 +156,58 @@ def test_what_a_score_cannot_show_does_not_pass(store, build, live):
     assert "no class named 'thing 9'" in failures(store, renamed)
 
 
+def test_a_flawed_comparison_still_shows_a_loss(store, build, live):
+    compare(store, new := build(), BLIND, live, skipped=["a.png is no image."])
+    compare(store, new, BETTER, live, dataset="1")
+    assert "person fell" in failures(store, new)
+
+
+def test_data_in_which_neither_finds_anything_proves_nothing(store, build, live):
+    compare(store, new := build(), [0] * 10, live, [0] * 10)
+    assert "both engines score 0" in failures(store, new)
+
+
+@pytest.mark.parametrize("is_baseline", [True, False])
+def test_data_that_drops_a_measured_class_hides_no_loss(store, build, live, is_baseline):
+    compare(store, *((build(), BETTER, live) if is_baseline else (live, FAIR, build())))
+    compare(store, new := build(), BETTER[1:], live, FAIR[1:], names=greys.NAMES[1:], dataset="1")
+    assert "the box score of 'person'" in failures(store, new)
+    store.names.point("live", None, gate=Gate(dataset_sha256="1" * 64))
+    assert not failures(store, new)
+    store.names.point("live", None, gate=Gate())
+    compare(store, new, BETTER[:1], live, FAIR[:1], dataset="2")
+    assert not failures(store, new)
+
+
+def test_only_a_rebuild_that_changes_nothing_needs_no_comparison(store, build, live):
+    def rebuild(**edits):
+        made = build(**edits)
+        with store.database.writing() as session:
+            session.scalar(sa.select(BuildRow).filter_by(id=made.id)).rebuilt_from = live.engine_ids[0]
+        return made
+
+    same = rebuild()
+    assert not failures(store, same)
+    compare(store, same, BLIND, live)
+    assert "person fell" in failures(store, same)
+    assert "No evaluation" in failures(store, rebuild(**{"options.max_det": 1}))
+    calibrated = dict.fromkeys(Quantization.model_fields, 1) | {
+        "metric": "",
+        "size": None,
+        "scales": {"a": 1},
+    }
+    calibrated |= {"sensitive_layers": [], "unsuited_layers": []}
+    assert "No evaluation" in failures(store, rebuild(quantization=calibrated))
+
+
+def test_no_listing_grows_with_resubmissions(store, build, monkeypatch):
+    monkeypatch.setattr("trtbuild_api.service.store.engines._MOST_BUILDS_LISTED", 2)
+    ids = [build(name, "same").id for name in ("early", None, None)]
+    (listed,) = store.engines.page(None, 9).items
+    assert (listed.build_ids, listed.names) == (ids[1:], ["early"])
+    assert store.engines.get(listed.id).build_ids == ids
+
+
 def test_classes_are_paired_by_name():
     old, new = (
         metrics([0.1, 0.2, 0.3, 0.4], ["a_b", "x", "x", "gone"]),
@@ -242,8 +294,9 @@ def test_a_new_field_is_a_change_until_it_is_listed(bundle, monkeypatch):
         assert hasattr(getattr(bundle.manifest, part) if part else bundle.manifest, key), path
 
 
-def test_a_rebuild_of_a_released_bundle_is_no_change(tmp_path):
-    shutil.unpack_archive(RELEASES[-1] / ARCHIVE, tmp_path, filter="data")
-    folder = tmp_path / "bundles/onnx-detector"
+@pytest.mark.parametrize(("release", "name"), [(RELEASES[0], "segment"), (RELEASES[1], "onnx-detector")])
+def test_a_rebuild_of_a_released_bundle_is_no_change(tmp_path, release, name):
+    shutil.unpack_archive(release / ARCHIVE, tmp_path, filter="data")
+    folder = tmp_path / "bundles" / name
     rebuilt = trtbuild.build(folder, target="sm89", verify=False).manifest
     assert changes_between(json.loads((folder / "manifest.json").read_bytes()), edited(rebuilt, {})) == []

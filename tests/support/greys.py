@@ -27,11 +27,11 @@ def _grey(label):
     return 20 + 24 * label
 
 
-def detector(overlap, blind_to=()):
+def detector(overlap, blind_to=(), unsure_of=()):
     """An ONNX file. Its boxes overlap the true ones by `overlap`: 0.82 gives an AP of 0.7, and 1 gives 1."""
     boxes, seen = np.ones((1, 4, _ANCHORS), np.float32), np.zeros((1, len(NAMES), _ANCHORS), np.float32)
     boxes[0, :, 0] = 16, 16, 16 * overlap, 16
-    seen[0, :, 0] = [name not in blind_to for name in NAMES]
+    seen[0, :, 0] = [0 if name in blind_to else 0.1 if name in unsure_of else 1 for name in NAMES]
     greys = np.float32(_grey(np.arange(len(NAMES))) / 255).reshape(1, -1, 1)
     numbers = {"reach": np.float32([0.047]), "steepness": np.float32([200])}
     return model(_GRAPH, boxes=boxes, seen=seen, greys=greys, **numbers).SerializeToString()

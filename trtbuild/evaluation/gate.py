@@ -3,14 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trtbuild.core.errors import InputError
 from trtbuild.evaluation.classes import plain_name
 
+if TYPE_CHECKING:
+    from trtbuild.evaluation.scoring import Report
+
 Metrics = Mapping[str, Mapping[str, Any]]
 """As `Report.metrics` gives them."""
 MAX_CLASS_DROP = 0.05
+AS_SERVED = "Counting only detections above each model's conf, "
 _ROUNDING = 1e-9
 _MAIN_FIGURES = {"map50_95": "mAP50-95", "top1": "Top-1", "miou": "mIoU"}
 
@@ -33,6 +37,18 @@ class Verdict:
     classes: list[Change] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """None if it passed."""
+    served: "Verdict | None" = None
+    """For detectors: the same comparison, of only what each reports at its own `conf`."""
+
+
+def judge_reports(
+    report: "Report", baseline: "Report | None", minimum: float | None = None, **drops: float
+) -> Verdict:
+    verdict = judge(report.metrics(), baseline.metrics() if baseline else None, minimum=minimum, **drops)
+    if baseline and report.served and baseline.served:
+        verdict.served = judge(report.served.metrics(), baseline.served.metrics(), **drops)
+        verdict.failures = verdict.failures or [AS_SERVED + x for x in verdict.served.failures]
+    return verdict
 
 
 def judge(

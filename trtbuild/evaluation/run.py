@@ -14,7 +14,7 @@ from trtbuild.core.errors import InputError
 from trtbuild.core.tasks import task_for
 from trtbuild.core.tasks.pose import Pose
 from trtbuild.core.tasks.results import Result
-from trtbuild.evaluation.dataset import Example, ModelInfo
+from trtbuild.evaluation.dataset import Example, ModelInfo, some
 from trtbuild.evaluation.formats import read_dataset
 from trtbuild.evaluation.scoring import Report, score
 from trtbuild.runtime.request import Request
@@ -30,6 +30,7 @@ def evaluate(
     split: str | None = None,
     images: Path | None = None,
     strict: bool = False,
+    comparing: bool = False,
     plots: bool = False,
     thresholds: Mapping[str, Any] | None = None,
     tile: Any = None,
@@ -39,7 +40,8 @@ def evaluate(
 ) -> Report:
     """`start` loads the bundle, once every label has been checked. It is told the folder of the images.
 
-    It gives a function that takes images, thresholds and tiles as `Model.predict` does.
+    It gives a function that takes images, thresholds and tiles as `Model.predict` does. `comparing` adds what
+    `judge` needs of each side: a model can rank its detections well, and yet score them all under its `conf`.
     """
     bundle = Bundle.open(path)
     model_info, options = _model_info(bundle.manifest, path), bundle.manifest.options
@@ -63,7 +65,13 @@ def evaluate(
     folder = os.path.commonpath([example.image.absolute().parent for example in dataset.examples])
     with start(bundle, folder) as predict:
         batch = options.max_batch if tile is None else 1  # one large image's tiles fill the batches
-        return score(functools.partial(predict, **given), dataset, model_info, batch=batch, track=track)
+        predict, conf = functools.partial(predict, **given), options.conf if comparing else None
+        report = score(predict, dataset, model_info, batch=batch, served_conf=conf, track=track)
+    if comparing:
+        scored = {x["label"] for metric in report.metrics().values() for x in metric["classes"]}
+        if absent := [repr(name) for label, name in enumerate(model_info.names) if label not in scored]:
+            report.notes.append(f"The data has no labels of {some(absent)}, so a loss there would not show.")
+    return report
 
 
 def check_comparable(path: Path, other: Path, conf: float | None) -> None:

@@ -36,6 +36,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """Why each image that could not be scored was not."""
+    served: "Report | None" = None
+    """The scores of only those detections that are above `served_conf`."""
 
     def metrics(self) -> dict[str, Any]:
         """Each metric's overall figures, with its `classes`."""
@@ -80,13 +82,14 @@ def score(
     model_info: ModelInfo,
     *,
     batch: int = 1,
+    served_conf: float | None = None,
     track: Callable[[Sequence[Example]], Iterable[Example]] = iter,
 ) -> Report:
     """`track` wraps the examples, for a progress bar. No image or bitmap outlives its batch."""
     report = Report(dataset.names, notes=list(dataset.notes))
     task = model_info.detector
     kind, overlap = _comparison(task, dataset, model_info, report) if task else ("", "")
-    truth, found, unscored = [], [], set(map(id, dataset.examples))
+    truth, found, served, unscored = [], [], [], set(map(id, dataset.examples))
     noted: dict[str, list[str]] = defaultdict(list)
     for example, result in _results(predict, track(dataset.examples), batch, report):
         if example.mask:
@@ -105,7 +108,9 @@ def score(
             except InputError as error:
                 report.skipped.append(str(error))
                 continue
-            found.append(Objects(labels=result.labels, scores=result.scores, **task.scored(result, overlap)))
+            found.append(_objects(task, result, overlap))
+            if served_conf is not None:
+                served.append(_objects(task, result.filter(conf=served_conf), overlap))
         unscored.remove(id(example))
         for note in result.notes:
             noted[note].append(example.image.name)
@@ -124,10 +129,17 @@ def score(
         else:
             truth.append(missed_objects(example, overlap))
             found.append(NOTHING)
+            served.append(NOTHING)
     if truth:
         comparisons: dict[str, Overlap] = {"box": "bbox", kind: overlap}
         report.scores = {name: average_precision(truth, found, by) for name, by in comparisons.items()}
+        if served_conf is not None:
+            report.served = Report(dataset.names, scores={kind: average_precision(truth, served, overlap)})
     return report
+
+
+def _objects(task: Detect, result: Result, overlap: Overlap) -> Objects:
+    return Objects(labels=result.labels, scores=result.scores, **task.scored(result, overlap))
 
 
 def _comparison(task: Detect, dataset: Dataset, model_info: ModelInfo, report: Report) -> tuple[str, Overlap]:

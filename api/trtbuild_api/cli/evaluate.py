@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import trtbuild
-from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge
+from trtbuild.evaluation.gate import MAX_CLASS_DROP, Verdict, judge_reports
 from trtbuild_api.cli import flags
 from trtbuild_api.cli.progress import with_progress
 from trtbuild_api.output import describe_device, one_line, say, tell
@@ -110,6 +110,7 @@ def evaluate(
         split=split,
         images=images,
         strict=strict,
+        comparing=against is not None,
         plots=bool(plot),
         warn=warn,
         track=with_progress,
@@ -120,9 +121,7 @@ def evaluate(
         report.notes += [f"For {against}: {note}" for note in baseline.notes if note not in report.notes]
     if baseline or min_map is not None:
         allowed = {name: value for name, value in drops.items() if value is not None}
-        verdict = judge(
-            report.metrics(), baseline.metrics() if baseline else None, minimum=min_map, **allowed
-        )
+        verdict = judge_reports(report, baseline, min_map, **allowed)
     for note in report.notes:
         tell(f"Note: {one_line(note)}")
     outcome = "Its labels count as missed" if strict else "It is not in the figures"

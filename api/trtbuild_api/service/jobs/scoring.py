@@ -12,7 +12,7 @@ import trtbuild
 from trtbuild import InputError
 from trtbuild.core.bundle.files import read_manifest
 from trtbuild.core.tasks import task_for
-from trtbuild.evaluation.gate import Verdict, judge
+from trtbuild.evaluation.gate import Verdict, judge_reports
 from trtbuild.evaluation.run import evaluate, shared_conf
 from trtbuild.evaluation.scoring import Report
 from trtbuild_api.output import describe_device, one_line
@@ -74,6 +74,7 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
                 split=options.split,
                 images=within(folder, options.images) if options.images else None,
                 strict=options.strict,
+                comparing="against" in order,
                 thresholds={"conf": conf},
                 warn=warnings.append,
                 track=track,
@@ -97,21 +98,22 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
     notes, skipped = ([one_line(tidied(x)) for x in texts] for texts in (report.notes, report.skipped))
     for remark in notes + skipped:
         logging.getLogger("trtbuild.evaluation").warning("%s", remark)
-    verdict = judge(metrics := report.metrics(), baselines[0].metrics() if baselines else None)
+    verdict = judge_reports(report, baselines[0] if baselines else None)
     return Score(
         metric=f"{verdict.metric}.{verdict.figure}",
         value=verdict.score,
-        metrics=metrics,
+        metrics=report.metrics(),
         images=report.images,
         notes=notes,
         skipped=skipped,
         comparison=_comparison(verdict),
+        served_comparison=_comparison(verdict.served),
         **about,
     )
 
 
-def _comparison(verdict: Verdict) -> Comparison | None:
-    if verdict.baseline is None:
+def _comparison(verdict: Verdict | None) -> Comparison | None:
+    if verdict is None or verdict.baseline is None:
         return None
     classes = [
         ClassChange(name=x.name, value=x.score, baseline=x.baseline, change=x.score - x.baseline)

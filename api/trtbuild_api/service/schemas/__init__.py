@@ -7,7 +7,7 @@ beside it. An answer's new field needs a default, with which the client reads an
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from ..schema_base import Aspect, ImageResult, Manifest, Record
 from ..schema_base import Cause as Cause
@@ -145,6 +145,9 @@ class Score(Record):
     skipped: list[str] = Field(description="Why images could not be scored: the first few. The log has all.")
     skipped_count: int | None = Field(default=None, description="How many could not be.")
     comparison: Comparison | None = Field(default=None, description="With `against`.")
+    served_comparison: Comparison | None = Field(
+        default=None, description="For detectors: the same, of only what each reports at its own `conf`."
+    )
 
 
 class Evaluation(Job):
@@ -159,7 +162,9 @@ class Engine(Record):
     names: list[str]
     created_at: datetime
     manifest: Manifest
-    build_ids: list[str] = Field([], description="The builds that have it, oldest first.")
+    build_ids: list[str] = Field(
+        [], description="The builds that have it, oldest first. Lists show only the latest 100."
+    )
     tags: list[str] = Field([], description="Those builds' tags.")
     evaluation: Evaluation | None = Field(None, description="The latest that gave a score.")
     unloadable: str | None = Field(None, description=f"{_UNLOADABLE} it.")
@@ -220,6 +225,13 @@ class NameTarget(Expectation):
         None,
         description="What this move and later ones must pass, unless they are forced. `false` removes it.",
     )
+
+    @field_validator("gate", mode="before")
+    @classmethod
+    def _is_no_number(cls, gate: Any) -> Any:
+        if isinstance(gate, int | float) and gate is not False:  # 0 would be read as false
+            raise ValueError('give limits, as in {"max_drop": 0}, or false to remove the gate')
+        return gate
 
     @model_validator(mode="after")
     def _asks_for_something(self) -> Self:

@@ -212,7 +212,7 @@ def _move_name(session: Session, build: BuildRow, name: str) -> str | None:
     try:
         check_expected(session, name, build.replaces)
     except ConflictError as error:
-        build.move = move.model_dump() | {"refused": True}
+        build.move = move.model_dump() | {"refused": True, "forced": False}
         return f"The engine was built. {error}"
     build.move = move.model_dump()
     if not move.refused:

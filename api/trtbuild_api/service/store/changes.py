@@ -19,6 +19,7 @@ _NO_SETTINGS = {
     "records of the build": "requested defaults assumptions notes verification self_check files objects_covered "
     "options.verify",
     "part of the model, as its weights are": "quantization options.family head.boxes head.bins head.logits head.direct",
+    "a later release's correction, which no build can decline": "head.keeps_empty_masks",
     "resolved into another field": "options.names options.size options.min_size options.max_size options.max_batch "
     "options.shapes options.input options.inputs options.outputs options.head options.fit options.channels "
     "options.divide_by options.mean options.std adapter.classes",

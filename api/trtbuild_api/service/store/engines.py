@@ -17,6 +17,8 @@ from trtbuild_api.service.store.files import Files, engine_key
 from trtbuild_api.service.store.tables import BuildRow, EngineRow, NameRow, TagRow, build_engines
 from trtbuild_api.service.targets import engine_for_target
 
+_MOST_BUILDS_LISTED = 100
+
 
 class Needs(NamedTuple):
     """What a plan needs of the machine that loads it."""
@@ -47,7 +49,7 @@ class Engines:
             query = query.where(EngineRow.id.in_(had))
         with self._database.reading() as session:
             rows, following = newest_first(session, query, EngineRow.serial, cursor, limit)
-            return Page(items=_describe(session, rows), next=following)
+            return Page(items=_describe(session, rows, _MOST_BUILDS_LISTED), next=following)
 
     def needs(self, engine_ids: Collection[str] | None = None) -> dict[str, Needs]:
         """Of those engines, or of all."""
@@ -106,7 +108,7 @@ def _engine_rows(session: Session, ref: str) -> list[EngineRow]:
     raise NotFoundError(f"There is no engine with the id or name {ref[:80]!r}. GET /v1/engines lists them.")
 
 
-def _describe(session: Session, rows: Sequence[EngineRow]) -> list[Engine]:
+def _describe(session: Session, rows: Sequence[EngineRow], most_builds: int | None = None) -> list[Engine]:
     ids, links = [row.id for row in rows], build_engines.c
     builds, names, tags = defaultdict(list), defaultdict(set), defaultdict(set)
     query = (
@@ -120,14 +122,15 @@ def _describe(session: Session, rows: Sequence[EngineRow]) -> list[Engine]:
     ):
         builds[engine_id].append(build_id)
         names[engine_id].add(name)
-        tags[engine_id].add(tag)
+        tags[build_id].add(tag)
+    shown = {own: list(dict.fromkeys(builds[own]))[-(most_builds or 0) :] for own in ids}
     scores = latest_scores(session, ids)
     return [
         row.to(
             Engine,
             names=sorted(filter(None, names[row.id])),
-            build_ids=list(dict.fromkeys(builds[row.id])),
-            tags=sorted(filter(None, tags[row.id])),
+            build_ids=shown[row.id],
+            tags=sorted({tag for build in shown[row.id] for tag in tags[build] if tag}),
             evaluation=scores.get(row.id),
         )
         for row in rows

@@ -76,7 +76,7 @@ def abridged(score: Score) -> Score:
 
 
 def _tables(score: Score) -> list[Metric | Comparison]:
-    return [*score.metrics.values(), *filter(None, [score.comparison])]
+    return [*score.metrics.values(), *filter(None, [score.comparison, score.served_comparison])]
 
 
 def _describe(row: BuildRow) -> Evaluation:

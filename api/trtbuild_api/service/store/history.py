@@ -37,7 +37,7 @@ def plan_move(
     old = row.build.engines
     changes = changes_between(old[0].manifest, build.engines[0].manifest) if old else []
     gates = [Gate.model_validate(gate) for gate in (row.gate, new_gate) if gate]
-    failures, evaluation_ids = judge_move(session, gates, row.build, build)
+    failures, evaluation_ids = judge_move(session, gates, row.build, build, bool(changes))
     is_held = bool(failures or (changes and row.protected))
     return Move(
         previous_build_id=row.build_id,
