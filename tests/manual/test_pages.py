@@ -50,6 +50,10 @@ def test_a_broken_link_is_found(tmp_path):
     assert list(broken_links(page)) == ["a.md#c", "gone.png"]
 
 
+def test_the_manual_is_short_enough_to_finish():
+    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) <= 26_000
+
+
 def test_the_generated_files_are_current():
     stale = [path.name for path, text in generate.files().items() if path.read_text("utf-8") != text]
     assert stale == [], "run `make docs`"
