@@ -5,7 +5,7 @@ import functools
 import itertools
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import IO
 
@@ -25,11 +25,12 @@ from trtbuild_api.http.errors import error_message
 from trtbuild_api.http.routes.common import FILE, returns
 from trtbuild_api.http.routes.queries import ImageQuery
 from trtbuild_api.service.inference.images import ImageFile
-from trtbuild_api.service.inference.videos import FrameStream
+from trtbuild_api.service.inference.videos import FrameStream, jpeg_lines
 from trtbuild_api.service.problems import OverloadError, StalledError, StoppingError
 
 router = APIRouter(prefix="/v1", tags=["predict"])
 _JSON_LINES = "application/x-ndjson"
+_HEADERS = {"content-type": _JSON_LINES, "x-accel-buffering": "no"}  # or nginx would hold the lines back
 _FORM = {"type": "object", "required": ["video"], "properties": {"video": FILE}}
 _BODY = {
     "required": True,
@@ -52,30 +53,47 @@ class VideoQuery(ImageQuery, frozen=True):
 )
 async def video() -> Response:
     """Run the engine on every frame of a video: a line of JSON for each, and then one with `done` or `error`."""
-    return _VideoResponse()
+    return _FrameLines(_results)
 
 
-class _VideoResponse(Response):
+@router.post(
+    "/videos/decode",
+    response_class=Response,
+    responses=returns(_JSON_LINES),
+    openapi_extra={BODY_LIMIT: "max_video_mb", "requestBody": _BODY},
+)
+async def decode_video() -> Response:
+    """A video as `video` sees it: a line of JSON for each frame, and then one with `done` or `error`.
+
+    A frame has its number `frame`, its `time`, and `jpeg`: an upright image in base64, up to 1280 pixels across.
+    """
+    return _FrameLines(_images)
+
+
+_Write = Callable[[bytes, dict[str, str]], Awaitable[None]]
+"""Sends a frame's line. The first line's headers are the answer's."""
+
+
+class _FrameLines(Response):
     """Does the work as it is sent. It begins with the first frame's line, so an earlier error has its own status."""
 
+    def __init__(self, work: Callable[[Request, _Write], Awaitable[None]]) -> None:
+        super().__init__()
+        self._work = work
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, query, count = Request(scope, receive), VideoQuery.read(scope["query_string"]), 0
-        service, admission = context_of(request).service, context_of(request).admission
-        engine = await service.resolve(request.path_params["ref"], admission=admission)
+        count = 0
+
+        async def write(line: bytes, headers: dict[str, str]) -> None:
+            nonlocal count
+            if not count:
+                encoded = [(name.encode(), value.encode()) for name, value in (_HEADERS | headers).items()]
+                await send({"type": "http.response.start", "status": 200, "headers": encoded})
+            count += 1
+            await send({"type": "http.response.body", "body": line + b"\n", "more_body": True})
+
         try:
-            async with (
-                query.request(service, engine, bool(query.track)) as (wanted, secondary_id),
-                service.stream(engine, wanted, admission, bool(query.track)) as stream,
-                _uploaded(request) as file,
-                aclosing(stream.predict_video(file)) as results,
-            ):
-                with WhileConnected(request):
-                    async for frame, result in results:
-                        line = await stream.as_json(result, frame.number, frame.time)
-                        if not count:
-                            await _begin(send, engine.id, result.device, secondary_id)
-                        count += 1
-                        await send({"type": "http.response.body", "body": line + b"\n", "more_body": True})
+            await self._work(Request(scope, receive), write)
             last = {"done": True, "frames": count}
         except Exception as error:
             if not count:
@@ -84,12 +102,33 @@ class _VideoResponse(Response):
         await send({"type": "http.response.body", "body": to_json(last) + b"\n"})
 
 
-async def _begin(send: Send, engine_id: str, device: str, secondary_id: str | None) -> None:
-    headers = {"content-type": _JSON_LINES, "x-engine-id": engine_id, "x-device": device}
-    headers |= {"x-secondary-id": secondary_id} if secondary_id else {}
-    headers |= {"x-accel-buffering": "no"}  # or nginx would hold the lines back
-    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+async def _results(request: Request, write: _Write) -> None:
+    query = VideoQuery.read(request.scope["query_string"])
+    service, admission = context_of(request).service, context_of(request).admission
+    engine = await service.resolve(request.path_params["ref"], admission=admission)
+    async with (
+        query.request(service, engine, bool(query.track)) as (wanted, secondary_id),
+        service.stream(engine, wanted, admission, bool(query.track)) as stream,
+        _uploaded(request) as file,
+        aclosing(stream.predict_video(file)) as results,
+    ):
+        headers = {"x-engine-id": engine.id} | ({"x-secondary-id": secondary_id} if secondary_id else {})
+        with WhileConnected(request):
+            async for frame, result in results:
+                line = await stream.as_json(result, frame.number, frame.time)
+                await write(line, headers | {"x-device": result.device})
+
+
+async def _images(request: Request, write: _Write) -> None:
+    service, admission = context_of(request).service, context_of(request).admission
+    async with (
+        service.streaming(admission),
+        _uploaded(request) as file,
+        aclosing(jpeg_lines(file, service.threads, service.settings, admission)) as lines,
+    ):
+        with WhileConnected(request):
+            async for line in lines:
+                await write(line, {})
 
 
 @asynccontextmanager

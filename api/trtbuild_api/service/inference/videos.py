@@ -1,19 +1,24 @@
-"""One client's frames through one engine: those of an uploaded video, or live ones."""
+"""One client's frames, of an uploaded video or live: through one engine, or back as images."""
 
 import asyncio
+import base64
 import dataclasses
+import functools
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import aclosing
 from typing import IO
 
+import numpy as np
+import PIL.Image
 from pydantic_core import to_json
 
 from trtbuild import InputError, Result
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.errors import LimitError
+from trtbuild.core.images.draw import encode_jpeg
 from trtbuild.core.images.image import HostImage, Image
 from trtbuild.core.tasks import gives_maps, task_for
 from trtbuild.runtime.batching import Client
@@ -29,6 +34,7 @@ from trtbuild_api.service.settings import Limits
 
 MAP_BYTES_PER_PIXEL = 4
 _MOST_PIXELS_AHEAD = 8 * ORDINARY_PIXELS
+_LONGEST_JPEG_SIDE = 1280
 _DECODERS_FRAMES = 12  # about what a decoder keeps, in RGB frames
 
 
@@ -63,20 +69,17 @@ class FrameStream:
 
     async def predict_video(self, file: IO[bytes]) -> AsyncGenerator[tuple[Frame, Result], None]:
         """Each frame with its result, in order. A fault in the video is raised after the frames before it."""
-        frames = VideoSource(Address.of_upload(file, self.limits.max_pixels)).frames(
-            self.served.runner_for_video()
+        source = VideoSource(Address.of_upload(file, self.limits.max_pixels))
+        frames = _decoded(
+            source.frames(self.served.runner_for_video()), self.threads, self.limits, self.client
         )
-        decoder = ThreadPoolExecutor(1, "video")
         running: deque[tuple[Frame, asyncio.Future[Result]]] = deque()
         fault, held = None, 0
         try:
             while True:
-                # Until a frame has shown its size, the decoder may be taking the most that is allowed.
-                room = nullcontext() if held else self.threads.room_for(self.limits.max_pixels, self.client)
                 try:
-                    async with room:
-                        if not (frame := await self._next_frame(frames, decoder)):
-                            break
+                    if not (frame := await anext(frames, None)):
+                        break
                 except InputError as error:
                     fault = error
                     break
@@ -98,17 +101,53 @@ class FrameStream:
         finally:
             for _, task in running:
                 task.cancel()
-            decoder.submit(frames.close)  # after the frame that it may be decoding
-            decoder.shutdown(wait=False)
+            await frames.aclose()
 
-    async def _next_frame(self, frames: Iterator[Frame], decoder: ThreadPoolExecutor) -> Frame | None:
+
+async def jpeg_lines(
+    file: IO[bytes], threads: ThreadPools, limits: Limits, admission: Admission
+) -> AsyncGenerator[bytes, None]:
+    """A line of JSON for each frame, with its image at the shape that a player gives it."""
+    source, held = VideoSource(Address.of_upload(file, limits.max_pixels)), 0
+
+    def encode(frame: Frame) -> bytes:
+        image = PIL.Image.fromarray(frame.image)
+        sides = (image.width * float(source.pixel_aspect), image.height)
+        width, height = (max(round(side * min(_LONGEST_JPEG_SIDE / max(sides), 1)), 1) for side in sides)
+        jpeg = encode_jpeg(np.asarray(image.resize((width, height), PIL.Image.Resampling.BILINEAR)))
+        return to_json({"frame": frame.number, "time": frame.time, "jpeg": base64.b64encode(jpeg).decode()})
+
+    async with aclosing(_decoded(source.frames(), threads, limits, Client())) as frames:
+        async for frame in frames:
+            if (needed := frame.image.nbytes * _DECODERS_FRAMES) > held:
+                admission.hold(needed - held)
+                held = needed
+            yield await threads.run(functools.partial(encode, frame))
+
+
+async def _decoded(
+    frames: Generator[Frame, None, None], threads: ThreadPools, limits: Limits, client: Client
+) -> AsyncGenerator[Frame, None]:
+    """`frames`, from a thread of their own and within the limits."""
+    decoder = ThreadPoolExecutor(1, "video")
+
+    async def next_frame() -> Frame | None:
         try:
             with naming_the_limit():
-                async with asyncio.timeout(self.limits.max_quiet_seconds):
-                    frame = await asyncio.get_running_loop().run_in_executor(decoder, next, frames, None)
+                async with asyncio.timeout(limits.max_quiet_seconds):
+                    return await asyncio.get_running_loop().run_in_executor(decoder, next, frames, None)
         except TimeoutError:
-            limit = self.limits.describe("max_quiet_seconds")
+            limit = limits.describe("max_quiet_seconds")
             raise LimitError(f"Decoding a frame took more seconds than {limit}.") from None
-        if frame:
-            self.limits.check("max_video_frames", frame.number + 1, "The video has at least {} frames")
-        return frame
+
+    try:
+        # Until a frame has shown its size, the decoder may be taking the most that is allowed.
+        async with threads.room_for(limits.max_pixels, client):
+            frame = await next_frame()
+        while frame:
+            limits.check("max_video_frames", frame.number + 1, "The video has at least {} frames")
+            yield frame
+            frame = await next_frame()
+    finally:
+        decoder.submit(frames.close)  # after the frame that it may be decoding
+        decoder.shutdown(wait=False)
