@@ -50,11 +50,14 @@ def bundles(tmp_path_factory):
     copies = "\n".join(f"{name}_out = Identity({name}_in)" for name in VALUES)
     models = {
         "relu": (f"(float[n,{WIDTH}] x) => (float[n,{WIDTH}] y) {{ y = Relu(x) }}", {"max_batch": 8}),
+        "half": ("(float16[3] x) => (float16[3] y) { y = Identity(x) }", {"precision": "fp16"}),
         "types": (f"({inputs}) => ({outputs}) {{ {copies} }}", {}),
     }
     for name, (text, options) in models.items():
         (source := folder / f"{name}.onnx").write_bytes(model(text).SerializeToString())
-        trtbuild.build(source, precision="fp32", verify=False, **options).save(folder / f"{name}.trt")
+        trtbuild.build(source, target="portable", verify=False, **{"precision": "fp32"} | options).save(
+            folder / f"{name}.trt"
+        )
     return [folder / f"{name}.trt" for name in models]
 
 
@@ -169,6 +172,10 @@ class Bare:
             assert self.read(), "the connection has closed"
         return next(x for x in Code if x.value[0] == int(self.trailers[stream][b"grpc-status"]))
 
+    def output(self, stream):
+        assert self.code(stream) == Code.OK
+        return result_of(bytes(self.bodies[stream][5:])).as_numpy("y")
+
 
 def test_each_field_is_numbered_as_in_nvidias_messages():
     def assert_within(ours, theirs):
@@ -214,7 +221,7 @@ def test_health_metadata_and_config_are_those_of_http(server, client):
     asked = [
         ("relu", ""),
         ("relu", "1"),
-        ("relu", index["models"][0]["version"]),
+        ("relu", next(x["version"] for x in index["models"] if x["name"] == "relu")),
         ("relu", "2"),
         ("other", ""),
     ]
@@ -239,6 +246,9 @@ def test_every_datatype_raw_and_typed(server, client):
     for answer in (client.infer("types", sent, headers=KEY), result_of(call(server, typed_request()))):
         for name, x in VALUES.items():
             np.testing.assert_array_equal(answer.as_numpy(f"{name}_out"), x, strict=True)
+    half = np.float16([1.5, -65504, 6e-8])  # the protocol has no typed contents for it
+    answer = client.infer("half", inputs(x=half), headers=KEY)
+    np.testing.assert_array_equal(answer.as_numpy("y"), half, strict=True)
     wanted = ["bool_out", "int_out"]
     answer = client.infer("types", sent, outputs=list(map(triton.InferRequestedOutput, wanted)), headers=KEY)
     assert [y.name for y in answer.get_response().outputs] == wanted
@@ -286,7 +296,7 @@ REFUSALS = {
     "a million inputs": (b"\x2a\0" * MIB, {}, Code.INVALID_ARGUMENT, "not tensor data"),
     "oversized": (raw_request(np.tile(ROWS, 2)), {}, Code.RESOURCE_EXHAUSTED, "TRTBUILD_MAX_TENSOR_MB"),
     "oversized probe": (bytes(MIB), {"headers": {}, "method": "ServerLive"}, Code.RESOURCE_EXHAUSTED, "4,096"),
-    "compressed": (bytes(64 * MIB), {"compression": grpc.Compression.Gzip}, Code.UNIMPLEMENTED, "Compressed"),
+    "compressed": (bytes(4 * MIB), {"compression": grpc.Compression.Gzip}, Code.UNIMPLEMENTED, "Compressed"),
     "unknown method": (b"", {"method": "ModelStreamInfer"}, Code.UNIMPLEMENTED, "There are ModelInfer"),
 }  # fmt: skip
 
@@ -345,6 +355,15 @@ def test_calls_count_among_the_requests_in_progress(server):
     wait_for_requests(server, 0)
 
 
+def test_a_client_that_says_goodbye_still_gets_its_answer(server):
+    """As Node's does when it is closed. h2 itself would end the call, and checks here that no window is overrun."""
+    with closing(Bare(server)) as bare:
+        stream, rest = bare.start(raw_request(), 0.5)
+        bare.socket.sendall(GoAwayFrame().serialize())
+        bare.send(stream, rest)
+        np.testing.assert_array_equal(bare.output(stream), np.maximum(ROWS, 0))
+
+
 def test_what_is_not_grpc_is_hung_up_on(server):
     endless_frame = b"\xff\xff\xff\0\0\0\0\0\1" + bytes(2 * MIB)
     with closing(Bare(server)) as bare, pytest.raises(ConnectionError):
@@ -364,14 +383,14 @@ def test_a_damaged_message_is_read_or_refused(bundles, data):
     name_and_raw_offset(bytes(message))
     try:
         read = InferMessage(np.frombuffer(message, np.uint8))
-        tensors = read.tensors(trtbuild.Bundle.open(bundles[1]).manifest)
+        tensors = read.tensors(trtbuild.Bundle.open(bundles[-1]).manifest)
     except trtbuild.TrtbuildError:
         return
     assert sum(x.nbytes for x in tensors.values()) <= read.bytes_to_decode()
 
 
 def test_long_and_unpacked_integers_are_read_as_protobuf_reads_them(bundles):
-    random, manifest = np.random.default_rng(0), trtbuild.Bundle.open(bundles[1]).manifest
+    random, manifest = np.random.default_rng(0), trtbuild.Bundle.open(bundles[-1]).manifest
     x = random.integers(-(2**63), 2**63, 50_000) >> random.integers(0, 64, 50_000)
     tensor = service_pb2.ModelInferRequest.InferInputTensor(
         name="int64_in", datatype="INT64", shape=[len(x) + 2], contents={"int64_contents": x}
@@ -413,9 +432,8 @@ def test_two_processes_answer_and_drain(bundles, tmp_path):
             while not bare.was_told_to_go:
                 assert bare.read()
             bare.send(stream, rest)
-            assert bare.code(stream) == Code.OK
-            answer = result_of(bytes(bare.bodies[stream][5:]))
-            np.testing.assert_array_equal(answer.as_numpy("y"), np.maximum(ROWS, 0))
+            np.testing.assert_array_equal(bare.output(stream), np.maximum(ROWS, 0))
+        stack.close()
         server.process.wait(120)
         assert not re.search("Traceback|timeout graceful", server.log.read_text())
 
@@ -426,9 +444,14 @@ def test_a_client_that_stalls_or_idles_is_let_go(bundles, tmp_path):
             bare.makes_room = False
             streams = [bare.start(raw_request(), 0.5)[0], bare.start(raw_request(ROWS[:1]))[0]]
             assert [bare.code(x) for x in streams] == [Code.DEADLINE_EXCEEDED] * 2
+            while not bare.was_told_to_go:
+                assert bare.read()
+            unsent = bare.h2.data_to_send()  # so this call sets off as if the GOAWAY were still on its way
+            late, _ = bare.start(raw_request(ROWS[:1, :9], model_name="other"))
+            bare.socket.sendall(unsent)
+            assert bare.code(late) == Code.NOT_FOUND  # an answer, and not a refused stream
             while bare.read():
                 pass
-            assert bare.was_told_to_go
         wait_for_requests(server, 0)
 
 

@@ -14,7 +14,7 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import DataFrame, GoAwayFrame
+from hyperframe.frame import Frame, GoAwayFrame
 from uvicorn.server import ServerState
 
 from trtbuild_api.grpc.call import FRAME_BYTES, Call
@@ -32,12 +32,9 @@ _SETTINGS = {
 }
 _WINDOW = 1 << 30  # the connection's: each call's own window is what holds a client back
 _MOST_UNPARSED_BYTES, _MOST_UNSENT_BYTES = FRAME_BYTES + 1024, 2 * FRAME_BYTES
-_GOODBYE_SECONDS = 2
+_GOODBYE_SECONDS, _HIGHEST_STREAM_ID = 2, 2**31 - 1
 _DATA_HEAD = struct.Struct(">IxI")  # three bytes of length, the type 0, no flags, and the stream
 _READ = memoryview(bytearray(FRAME_BYTES))  # each read is parsed before the next, so connections share it
-
-# h2 takes each frame's repr for a log that is off, and a data frame's turns all of its bytes to hexadecimal.
-DataFrame.__repr__ = object.__repr__  # type: ignore[method-assign]
 
 
 async def serve_grpc(
@@ -47,17 +44,35 @@ async def serve_grpc(
     return await asyncio.get_running_loop().create_server(connection, sock=listener, backlog=2048)
 
 
+class _DrainingH2(H2Connection):
+    """h2, with what it has no public way to do. It ends every stream at a GOAWAY, where HTTP/2 lets them finish."""
+
+    def goaway_frame(self, last_stream_id: int) -> bytes:
+        """What is waiting to be sent, and then the frame."""
+        return self.data_to_send() + GoAwayFrame(last_stream_id=last_stream_id).serialize()
+
+    def data_frame(self, stream_id: int, piece: memoryview) -> bytes:
+        """Likewise. It makes one copy where `send_data` makes five. A view would keep a whole answer alive."""
+        self.outbound_flow_control_window -= len(piece)
+        self.streams[stream_id].outbound_flow_control_window -= len(piece)
+        return b"".join([self.data_to_send(), _DATA_HEAD.pack(len(piece) << 8, stream_id), piece])
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
+        return [], []  # the client closes the connection once it has its answers
+
+
 class Connection(asyncio.BufferedProtocol):
     """Each call runs as a task, which is cancelled if its client gives up."""
 
     def __init__(self, service: InferenceService, server: ServerState) -> None:
         self._service, self._server, self._loop = service, server, asyncio.get_running_loop()
-        self.h2 = H2Connection(_CONFIG)
+        self.h2 = _DrainingH2(_CONFIG)
         self.h2.local_settings = Settings(client=False, initial_values=_SETTINGS)
         self.h2.max_inbound_frame_size = FRAME_BYTES
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}
         self.is_behind = self._is_draining = self._is_ending = False
         self._unparsed_bytes, self._idle_since = 0, time.monotonic()
+        self._warned_at: float | None = None
 
     def flush(self) -> bool:
         """Whether there was anything to send."""
@@ -65,20 +80,18 @@ class Connection(asyncio.BufferedProtocol):
         return bool(frames)
 
     def write_data(self, stream_id: int, piece: memoryview) -> None:
-        """h2's `send_data` and a flush, with one copy where that has five. A view would keep a whole answer alive."""
-        self.h2.outbound_flow_control_window -= len(piece)
-        self.h2.streams[stream_id].outbound_flow_control_window -= len(piece)
-        head = _DATA_HEAD.pack(len(piece) << 8, stream_id)
-        self._write(b"".join([self.h2.data_to_send(), head, piece]))
+        self._write(self.h2.data_frame(stream_id, piece))
 
     def shutdown(self) -> None:
-        """Finish the calls in progress, and have the client make any others elsewhere. uvicorn calls it."""
-        if not self._is_draining:
-            self._is_draining = True
+        """Finish the calls in progress, and have the client make any others elsewhere. uvicorn calls it.
+
+        Calls that are already on their way arrive before the ping's answer. Clients do not send a large one again.
+        """
+        if self._warned_at is None:
+            self._warned_at = time.monotonic()
+            self._write(self.h2.goaway_frame(_HIGHEST_STREAM_ID))
+            self.h2.ping(b"draining")
             self.flush()
-            # h2 would send nothing more after a GOAWAY of its own.
-            self._write(GoAwayFrame(last_stream_id=self.h2.highest_inbound_stream_id).serialize())
-            self._end_if_drained()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -149,8 +162,14 @@ class Connection(asyncio.BufferedProtocol):
                 self._cancel(stream_id)
             case events.WindowUpdated() | events.RemoteSettingsChanged():
                 self._wake_senders()
-            case events.ConnectionTerminated():
-                self._abort()
+            case events.PingAckReceived():
+                self._refuse_further_calls()
+
+    def _refuse_further_calls(self) -> None:
+        if not self._is_draining:
+            self._is_draining = True
+            self._write(self.h2.goaway_frame(self.h2.highest_inbound_stream_id))
+            self._end_if_drained()
 
     def _wake_senders(self) -> None:
         for call, _ in self._calls.values():
@@ -194,5 +213,8 @@ class Connection(asyncio.BufferedProtocol):
         if self._is_ending:
             if self._idle_since < now - _GOODBYE_SECONDS:
                 self._transport.abort()
+        elif self._warned_at is not None:
+            if self._warned_at < now - _GOODBYE_SECONDS:
+                self._refuse_further_calls()
         elif not self._calls and self._idle_since < long_ago:
             self.shutdown()
