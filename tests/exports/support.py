@@ -2,6 +2,7 @@
 
 import configparser
 import ctypes
+import json
 import logging
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
@@ -28,6 +29,11 @@ def invoke(*arguments):
         logging.getLogger("trtbuild.build").handlers.clear()
     assert done.exit_code == 0, done.output
     return done
+
+
+def stated_in(engine):
+    """The metadata at the start of an Ultralytics `.engine` file."""
+    return json.loads(engine[4 : 4 + int.from_bytes(engine[:4], "little")])
 
 
 def nvinfer_config(folder):
@@ -85,6 +91,14 @@ def parsed_rows(config, buffers):
     rows = np.column_stack([boxes.reshape(-1, 4), scores, labels])[:count]
     kept = rows[:, 4] >= config["class-attrs-all"].getfloat("pre-cluster-threshold")
     return rows[kept & (rows[:, 5] < config["property"].getint("num-detected-classes"))][:200]
+
+
+def attached_boxes(config, rows, scale, offset, frame):
+    """The boxes that nvinfer attaches to a frame. One that passes the lower edge is dropped, unless it is cropped."""
+    boxes = (rows[:, :4] - offset) / scale
+    if config["property"].getint("crop-objects-to-roi-boundary", 0):
+        return np.minimum(boxes, frame.shape[1::-1] * 2)
+    return boxes[boxes[:, 3] <= len(frame)]
 
 
 def nvinfer_labels(folder):

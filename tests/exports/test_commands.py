@@ -1,6 +1,5 @@
 """Both commands on the simulated device, and DeepStream's contract without DeepStream."""
 
-import json
 import shlex
 from dataclasses import replace
 
@@ -9,9 +8,9 @@ import pytest
 
 import trtbuild
 from tests.exports import support
-from tests.exports.support import invoke
+from tests.exports.support import invoke, stated_in
 from tests.support import shapes
-from trtbuild import InputError, VerificationError
+from trtbuild import Bundle, InputError, VerificationError
 from trtbuild.builder.exports import EXPORTS, deepstream, ultralytics, writing
 from trtbuild.core.files import write_new
 from trtbuild.core.images.preprocessing import preprocessed
@@ -78,6 +77,13 @@ def test_deepstream_reads_the_boxes_of_predict_after_the_advised_rebuild(gpu, tm
         np.testing.assert_allclose(boxes, expected.boxes[wanted], atol=0.5)
         np.testing.assert_allclose(rows[found, 4], expected.scores[wanted], atol=0.02)
 
+    # A wide frame that ends just above an object's foot, as a camera's does for a person near it.
+    frame = SQUARES[0][: int(results[0].boxes[:, 3].max()) - 4]
+    pixels, scale, offset = support.nvinfer_input(config, frame)
+    rows = support.parsed_rows(config, support.nvinfer_outputs(folder, [pixels]))
+    assert ((rows[:, :4] - offset) / scale)[:, 3].max() > len(frame), "no box reaches into the padding"
+    assert len(support.attached_boxes(config, rows, scale, offset, frame)) == len(rows)
+
 
 @pytest.mark.parametrize(
     "letterbox",
@@ -96,10 +102,30 @@ def test_the_config_prepares_a_frame_as_the_bundle_does(bundle, tmp_path, letter
     np.testing.assert_allclose(pixels, preprocessed([frame], preprocess)[0][0], atol=1e-5)
 
 
+def test_deepstream_says_when_it_scales_frames_in_another_way(saved):
+    for antialias in (True, False):
+        manifest = Bundle.open(saved({"fit": "stretch", "antialias": antialias})).manifest
+        assert ("antialias" in " ".join(EXPORTS["deepstream"].notes(manifest, manifest))) == antialias
+
+
+@pytest.mark.parametrize(("stride", "step"), [(16, 32), (64, 64)])
+def test_a_dynamic_engine_takes_every_size_that_ultralytics_pads_to(stride, step, bundle):
+    """That is a checkpoint's stride, which is at least 32, and in `val()` one stride more than 640."""
+    export, sizes = EXPORTS["ultralytics"], dict.fromkeys(["size", "min_size", "max_size"], (640, 640))
+    changes = {
+        "options": bundle.manifest.options.model_copy(update=sizes | {"rect": True}),
+        "letterbox": bundle.manifest.letterbox.model_copy(update={"stride": stride}),
+        "targets": ("sm89",),
+    }
+    manifest = bundle.manifest.model_copy(update=changes)
+    assert export.rebuild_options(manifest)["max_size"] == (640 + step, 640 + step)
+    assert stated_in(export.files(manifest, b"")["model.engine"])["stride"] == step
+    assert "give it rect=False" in " ".join(export.notes(manifest, manifest))
+
+
 def test_an_engine_file_with_edited_names(gpu, saved, tmp_path):
     done = invoke("export-ultralytics", saved(names=tuple(NAMES)), file := tmp_path / "new/best.engine")
-    content = file.read_bytes()
-    stated = json.loads(content[4 : 4 + int.from_bytes(content[:4], "little")])
+    stated = stated_in(file.read_bytes())
     assert stated["names"] == {str(label): name for label, name in enumerate(NAMES)}
     assert (stated["task"], stated["batch"], stated["imgsz"]) == ("detect", 1, [shapes.SIZE] * 2)
     assert "args" not in stated and "one at a time" in done.stderr and "rect=False" in done.stderr

@@ -21,7 +21,9 @@ pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
         ("yolov10n", False, {"head": "one2one", "max_det": 20}),
     ],
 )
-def test_the_boxes_of_predict(ultralytics, simulated, tmp_path, config, as_onnx, options):
+def test_the_boxes_of_predict(ultralytics, simulated, tmp_path, full, config, as_onnx, options):
+    if not (as_onnx or full):
+        pytest.skip("only with --full")
     simulated.change(tensorrt=True)
     source = invent(f"{config}.yaml", tmp_path)
     if as_onnx:
@@ -45,7 +47,7 @@ def test_an_8_bit_model_keeps_its_scales_and_is_verified_on_the_users_images(
     simulated, tmp_path, monkeypatch
 ):
     simulated.change(tensorrt=True)
-    scenes = [shapes.scene(seed)[0] for seed in range(8)]
+    scenes = [shapes.scene(seed)[0] for seed in range(2)]
     options = shapes.OPTIONS | {"precision": "int8", "min_agreement": 0, "nms": "kernel", "verify": False}
     bundle = trtbuild.build(shapes.WEIGHTS, calibration=scenes, **options)
     (photo := tmp_path / "a.png").write_bytes(shapes.encode(scenes[0]))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trtbuild.core.bundle.manifest import Manifest
 
-_REVERIFY = "Rebuild it on the GPU, with verify on and calibration samples."
+REVERIFY = "Rebuild it on the GPU, with verify on and calibration samples."
 
 
 class Exported(NamedTuple):
@@ -44,7 +44,7 @@ def rebuild_advice(manifest: Manifest, path: Path, runtime: str) -> str:
     )
 
 
-def caveats(manifest: Manifest, runtime: str, remedy: str = _REVERIFY) -> Iterator[str]:
+def caveats(manifest: Manifest, runtime: str, remedy: str = REVERIFY) -> Iterator[str]:
     report, (target,) = manifest.verification, manifest.targets
     yield f"{runtime} must have TensorRT {manifest.tensorrt_version}, and its GPU must be {target}."
     advice = " To check the model on its GPU, run `trtbuild bench` on the bundle there."

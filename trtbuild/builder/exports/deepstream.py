@@ -57,6 +57,8 @@ class DeepStream(Export):
                 "DeepStream pads with black, to all of {}x{}. So scores differ from those of predict, "
                 "and a weak box can come or go."
             ).format(*preprocess.size)
+        if preprocess.filter not in ("linear", "nearest"):
+            yield "DeepStream does not antialias a frame as predict does, so scores differ."
         lines = list(map(_label, exported.names))
         if changed := [x for x, name in enumerate(exported.names) if name and lines[x] != name]:
             yield f"{LABELS} cannot hold a semicolon or a control character, so {_classes(changed)} escapes."
@@ -103,6 +105,8 @@ def _config(manifest: Manifest) -> str:
             "offsets": ";".join(f"{mean * preprocess.divide_by:.9g}" for mean in means),
             "maintain-aspect-ratio": keeps_proportions,
             "symmetric-padding": is_centred,
+            # Otherwise nvinfer drops every box that passes the frame's lower edge, into the padding.
+            "crop-objects-to-roi-boundary": 1,
             "scaling-filter": _FILTERS[preprocess.filter],
             "network-type": 0,
             "num-detected-classes": len(manifest.names),

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from trtbuild.builder.exports.common import caveats, unloadable
+from trtbuild.builder.exports.common import REVERIFY, caveats, unloadable
 from trtbuild.builder.graph import Graph, Value
 from trtbuild.builder.passes.detection import default_candidates
 from trtbuild.core.bundle.files import Bundle
@@ -53,8 +53,8 @@ class Export(ABC):
         return options if manifest.is_onnx else options | {"input": "float32", "plugins": "off"}
 
     def notes(self, original: Manifest, exported: Manifest) -> list[str]:
-        is_rebuilt = self.plan_file in exported.files and exported.verification.detections == 0
-        general = caveats(exported, self.runtime, *[_NO_DETECTION] * is_rebuilt)
+        found_nothing = self.plan_file in exported.files and exported.verification.detections == 0
+        general = caveats(exported, self.runtime, _NO_DETECTION if found_nothing else REVERIFY)
         return [*general, *self._differences(original, exported)]
 
     @abstractmethod

@@ -12,6 +12,7 @@ from trtbuild.builder.graph import Graph, Value
 from trtbuild.builder.passes.detection import decoded, plain_nms
 from trtbuild.core.bundle.manifest import Manifest
 from trtbuild.core.bundle.preprocess import Preprocess
+from trtbuild.core.images.placement import padding_step
 from trtbuild.core.tasks.classify import PROBABILITIES
 from trtbuild.core.tasks.task import Array
 from trtbuild.runtime.selection.rows import as_outputs, kernel_head
@@ -39,16 +40,17 @@ class Ultralytics(Export):
 
     def _suits(self, manifest: Manifest) -> bool:
         image, preprocess = manifest.inputs[0], manifest.letterbox
-        is_sized = -1 not in image.shape or _pads_to_stride(manifest)
-        takes = image.name == INPUT and is_sized and not image_obstacle(manifest, preprocess)
+        takes = image.name == INPUT and -1 not in image.shape and not image_obstacle(manifest, preprocess)
         return takes and gives_the_layout(manifest) and not manifest.plugins
 
     def _shape_options(self, manifest: Manifest) -> dict[str, Any]:
         """`YOLO()` pads to the stride for every dynamic engine, so one that cannot take that has no dynamic axis."""
-        if _pads_to_stride(manifest):
-            return {}
-        fixed = {"size": manifest.options.size, "max_batch": 1}
-        return fixed if manifest.options.size == _DYNAMIC_SIZE else fixed | {"rect": False}
+        size = manifest.options.size
+        if size != _DYNAMIC_SIZE:
+            return {"size": size, "max_batch": 1, "rect": False}
+        if manifest.options.rect:
+            return {"size": size, "max_size": _largest_input(manifest)}
+        return {"size": size, "max_batch": 1}  # with a head plan, it may pad to the stride after all
 
     def _differences(self, original: Manifest, exported: Manifest) -> Iterator[str]:
         options = original.options
@@ -57,6 +59,8 @@ class Ultralytics(Export):
                 "YOLO() runs a dynamic engine at 640, whatever its size. So this one is fixed at {}x{}, and pads to "
                 "all of that, as the checkpoint does with rect=False.".format(*options.size or ())
             )
+        if exported.options.rect and exported.options.max_size != _largest_input(exported):
+            yield "val() pads to more than this engine takes, so give it rect=False."
         if options.max_batch > 1 and exported.options.max_batch == 1:
             yield "YOLO() would resize images wrongly for a dynamic batch of this model, so it runs one at a time."
         elif options.max_batch > 1:
@@ -111,23 +115,32 @@ class Ultralytics(Export):
             yield "best scores", logits_of(found[:, :count, 4]), logits_of(truth[:, :count, 4])
             return
         (boxes, scores, extras), expected = _columns(manifest, found), _columns(manifest, truth)
-        centres = np.tile(
-            expected[0][..., :2], 2
-        )  # so that an error counts against the boxes' size, not the image's
+        # So that an error counts against the boxes' size, not the image's.
+        centres = np.tile(expected[0][..., :2], 2)
         yield "every box", _corners(boxes) - centres, _corners(expected[0]) - centres
         yield "every score", logits_of(scores), logits_of(expected[1])
         if manifest.head.extra:
             yield f"all {manifest.head.extra}", extras, expected[2]
 
     def files(self, manifest: Manifest, plan: bytes) -> Mapping[str, bytes]:
+        stated = metadata(manifest)
         # Without `dynamic`, it splits a list of images into batches of one, and still pads to the stride.
-        batches = {"args": {"dynamic": True}} if manifest.options.max_batch > 1 else {}
-        header = json.dumps(metadata(manifest) | batches).encode()
+        if manifest.options.max_batch > 1:
+            stated["args"] = {"dynamic": True}
+        if manifest.options.rect:  # a checkpoint's is never under 32, but an engine's is taken as it is
+            stated["stride"] = padding_step(stated["stride"])
+        header = json.dumps(stated).encode()
         return {"model.engine": len(header).to_bytes(4, "little") + header + plan}
 
 
-def _pads_to_stride(manifest: Manifest) -> bool:
-    return bool(manifest.options.rect) and manifest.options.size == _DYNAMIC_SIZE
+def _largest_input(manifest: Manifest) -> tuple[int, ...]:
+    """The bundle's own, or that of `val()`, which pads by one more stride than `predict()`."""
+    preprocess, most = manifest.letterbox, manifest.options.max_size
+    assert preprocess and most
+    return tuple(
+        max(own, side + padding_step(preprocess.stride))
+        for own, side in zip(most, _DYNAMIC_SIZE, strict=True)
+    )
 
 
 def _probabilities(manifest: Manifest) -> str:
