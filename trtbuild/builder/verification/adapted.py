@@ -80,7 +80,7 @@ class AdaptedVerifier:
                 self._expected[key] = self._selected(inputs, self.reference(inputs))
             actual, expected = self._selected(inputs, run(inputs)), self._expected[key]
             steady = {x: expected[x] for x in self._steady(actual, self.jumps.tensors)}
-            slack = self._slack(inputs, steady) if tipping else {}
+            slack = self._slack(inputs, steady) if tipping else _sigmoid_rounding(steady)
             for row in range(len(inputs[self._input])):
                 own = row_of(slack, row)
                 for name, truth in row_of(steady, row).items():
@@ -164,6 +164,11 @@ class AdaptedVerifier:
             chosen = [images[(start + row) % len(images)] for row in range(rows)]
             yield {self._input: preprocessed(chosen, preprocess.at(size))[0]}
             start += rows
+
+
+def _sigmoid_rounding(expected: Outputs) -> Outputs:
+    """ONNX Runtime's sigmoid is no finer near 0 than FP32 is near 1, which shows in the logits of an empty scene."""
+    return {x: 2.0**-23 * (1 + np.exp(-expected[x])) for x in (CLASS_SCORES, BEST_SCORES) if x in expected}
 
 
 def _probe(image: Pixels, answers: Outputs, slack: Outputs) -> Probe:
