@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from trtbuild.core.aliases import explains_aliases
+from trtbuild.core.aliases import explains_aliases, explains_attributes
 from trtbuild.core.bundle.files import Bundle
 from trtbuild.core.errors import InputError
 from trtbuild.core.images.decode import ImageInput
@@ -30,6 +30,12 @@ from trtbuild.runtime.tensors import TensorLike, cuda_interface
 from trtbuild.runtime.video.sources import RECONNECT_SECONDS, sources_of
 
 
+@explains_attributes(
+    names="model.manifest.names",
+    task="model.manifest.task",
+    track="model.stream(source, track=True), whose source may be a generator of frames",
+    val="the command `trtbuild eval`",
+)
 class Model:
     """Made by `load`. Safe to share between threads."""
 

@@ -2,8 +2,10 @@
 
 import re
 import sys
+from typing import TYPE_CHECKING
 
-import trtbuild
+if TYPE_CHECKING:
+    from trtbuild.core.bundle.manifest import Manifest
 
 # With Unicode's line breaks, and the marks that reorder what follows them.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,13 +30,16 @@ def tell(text: str) -> None:
     print(plain(text), file=sys.stderr)
 
 
-def describe_device(
-    device: str, options: "trtbuild.BuildOptions | None" = None, *, onnx: bool = False
-) -> str:
+def describe_device(device: str, manifest: "Manifest | None" = None) -> str:
+    """With no manifest, for a server, whose models may be of any kind."""
+    if manifest is None:
+        on_cpu = "cpu (the reference executor or ONNX Runtime, not the TensorRT engine)"
+        return on_cpu if device == "cpu" else device
+    precision = manifest.options.precision.upper()
     if device != "cpu":
-        return f"{device} (the {options.precision.upper()} TensorRT engine)" if options else device
-    if onnx:
+        return f"{device} (the {precision} TensorRT engine)"
+    if manifest.is_onnx:
         return "cpu (ONNX Runtime on the stored model, not the TensorRT engine)"
-    if options and options.is_quantized:
-        return f"cpu (the reference executor simulating {options.precision.upper()}, not the TensorRT engine)"
+    if manifest.options.is_quantized:
+        return f"cpu (the reference executor simulating {precision}, not the TensorRT engine)"
     return "cpu (the FP32 reference executor, not the TensorRT engine)"

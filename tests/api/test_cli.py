@@ -4,6 +4,7 @@ import subprocess
 import sys
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import pytest
@@ -15,7 +16,7 @@ from tests.support.detections import assert_finds, json_rows
 from tests.support.server import cli
 from trtbuild.core.plots import check_plot_path, save_figure
 from trtbuild_api.cli import app
-from trtbuild_api.output import one_line, say
+from trtbuild_api.output import describe_device, one_line, say
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +152,30 @@ def test_ultralytics_keywords_are_answered_with_ours(folder):
         for call in (model.predict, model.stream):
             with pytest.raises(TypeError, match=r"no keyword 'imgsz'\. Use size\."):
                 call([], imgsz=320)
+
+
+def test_ultralytics_attributes_are_answered_with_ours(folder, tmp_path):
+    with trtbuild.load(folder / "shapes.trt") as model:
+        (result,) = model.predict(folder / "scene.jpg")
+        for owner, theirs, advice in [
+            (model, "names", "Use model.manifest.names"),
+            (model, "track", "Use model.stream"),
+            (result, "plot", "Use result.draw"),
+            (result, "other", "^'Result' object has no attribute 'other'$"),
+        ]:
+            with pytest.raises(AttributeError, match=advice):
+                getattr(owner, theirs)
+        for name in ("clip.mp4", "clip.mkv"):
+            with pytest.raises(trtbuild.InputError, match=r"For a video, use model\.stream"):
+                model.predict(videos.write(tmp_path / name, videos.moving(1)))
+
+
+def test_what_ran_on_the_cpu_is_named_truly(folder):
+    manifest = trtbuild.Bundle.open(folder / "shapes.trt").manifest
+    assert "FP32 reference executor" in describe_device("cpu", manifest)
+    onnx = SimpleNamespace(options=manifest.options, is_onnx=True)
+    assert "(ONNX Runtime on" in describe_device("cpu", onnx)
+    assert "reference executor or ONNX Runtime" in describe_device("cpu")
 
 
 def test_predict_names_the_videos_in_a_folder_and_saves_only_into_one(folder, tmp_path):

@@ -1,12 +1,13 @@
-"""Ultralytics' names for our options, so that the error for one can say what to write in its place."""
+"""Ultralytics' names for our options and attributes, so that an error can say what to write instead."""
 
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 _Parameters = ParamSpec("_Parameters")
 _Returned = TypeVar("_Returned")
+_Class = TypeVar("_Class", bound=type)
 # Theirs, and ours in order of preference. Ours is shown with a value where the name alone would not do.
 _OURS = {
     "imgsz img img_size": "size",
@@ -28,7 +29,7 @@ _OURS = {
     "plots": "plot",
 }
 _AT_BUILD = ("size", "precision", "max_batch", "max_size", "head", "conf", "iou", "agnostic")
-_NEEDLESS = ("format", "simplify", "opset", "workspace", "retina_masks")
+_NEEDLESS = ("format", "simplify", "opset", "workspace", "retina_masks", "verbose")
 
 
 def in_place_of(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
@@ -61,3 +62,18 @@ def explains_aliases(function: Callable[_Parameters, _Returned]) -> Callable[_Pa
             raise
 
     return call
+
+
+def explains_attributes(**ours: str) -> Callable[[_Class], _Class]:
+    """The class's `AttributeError` for one of Ultralytics' attributes names ours."""
+
+    def missing(self: object, name: str) -> Any:
+        if name in ours:
+            raise AttributeError(f"A {type(self).__name__} has no attribute {name!r}. Use {ours[name]}.")
+        return object.__getattribute__(self, name)  # raises the usual error, or a property's own
+
+    def explaining(cls: _Class) -> _Class:
+        cls.__getattr__ = missing  # type: ignore[attr-defined]
+        return cls
+
+    return explaining

@@ -31,7 +31,7 @@ def bench(
     if as_json:
         print(json.dumps({"device": device, "batch": batch, "runs": runs, "stages": stages}))
         return
-    runner = describe_device(device, manifest.options, onnx=manifest.is_onnx)
+    runner = describe_device(device, manifest)
     say(f"{runner}, batch {batch}, {runs} runs")
     for stage, figures in stages.items():
         say("{:<8} median {:8.3f} ms   p99 {:8.3f} ms   {:8.1f} a second".format(stage, *figures.values()))

@@ -88,7 +88,7 @@ def evaluate(
     @contextmanager
     def start(opened: trtbuild.Bundle, folder: str) -> Iterator[Any]:
         with trtbuild.load(opened, device) as model:
-            runner = describe_device(model.device, model.manifest.options)
+            runner = describe_device(model.device, model.manifest)
             about.update(
                 device=model.device, ran_on=runner, task=model.manifest.task, padding=model.manifest.padding
             )

@@ -100,7 +100,7 @@ def predict(
         labels = YoloLabels(save_yolo, dict(paths), manifest.names) if save_yolo else None
         coco = CocoFile(save_coco, dict(paths), manifest.names) if save_coco else None
         jpegs, records = Jpegs([path for path, _ in paths]), []
-        tell(f"Running on {describe_device(model.device, manifest.options, onnx=manifest.is_onnx)}")
+        tell(f"Running on {describe_device(model.device, manifest)}")
         for path, _ in paths:
             try:
                 image = open_image(path)

@@ -27,6 +27,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _HEIC = re.compile(rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_VIDEO = re.compile(rb"....ftyp(?:iso|mp4|avc1|qt  |M4V)|\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _BYTE = np.dtype(np.uint8)
 _TOO_LARGE = "over the limit of {:,} pixels. Scale it down."
 _TIFF_KIND, _TIFF_SUBIMAGES = 254, 330
@@ -77,7 +78,8 @@ def _decoded(content: bytes, label: str, max_pixels: int) -> HostImage:
     if not _SIGNATURE.match(content):
         if _HEIC.match(content):
             raise InputError(f"{label} is HEIC, which is not supported. Convert it to JPEG or PNG.")
-        raise InputError(f"{label} is not an image in a supported format ({', '.join(_FORMATS)}).")
+        advice = " For a video, use model.stream or the route /video." if _VIDEO.match(content) else ""
+        raise InputError(f"{label} is not an image in a supported format ({', '.join(_FORMATS)}).{advice}")
     try:
         try:
             # Each reads only the header. A TIFF may be one that Pillow does not know, so it avoids `open` too.

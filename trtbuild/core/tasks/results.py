@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..aliases import explains_attributes
 from ..errors import InputError
 from .fields import BOXES, IMAGE_FIELDS, RANKING, TRACK_IDS, Column, rows_of
 from .table import TASK_FIELDS, TASKS
@@ -103,6 +104,13 @@ class BaseResult(_TaskFields):
         return np.asarray((low + high + (_CORNER_SIGNS * (high - low)) @ turns) / 2, np.float32)
 
 
+@explains_attributes(
+    plot="result.draw(image), which takes and returns RGB",
+    orig_img="your own image, or model.stream(source, with_frames=True)",
+    orig_shape="result.height and result.width",
+    probs="result.probabilities",
+    obb="result.corners",
+)
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result(BaseResult):
     """Detections, or a classifier's classes, best first. What belongs to another task is `None`."""

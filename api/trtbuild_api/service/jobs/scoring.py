@@ -47,7 +47,7 @@ def score_upload(job: JobFolder, order: Mapping[str, Any]) -> Score:
         def start(opened: trtbuild.Bundle, _: str) -> Iterator[Any]:
             confinement.close()  # the labels are read, and `track` checks the images' paths
             with trtbuild.load(opened, order["device"]) as model:
-                ran_on = describe_device(model.device, model.manifest.options)
+                ran_on = describe_device(model.device, model.manifest)
                 if not turn:
                     about.update(device=model.device, ran_on=ran_on, padding=model.manifest.padding)
                 _log.info("Running %son %s", f"{options.against} " if turn else "", ran_on)
