@@ -87,6 +87,11 @@ def test_tracking_in_a_loop_of_ones_own():
     scope["model"].close()
     tracked = scope["tracked"]
     assert (tracked.frame, sorted(tracked.track_ids), sorted(tracked.names)) == (2, [1, 2], ["car", "person"])
+    written, read = list(scope["frames"]("tracked.mp4")), list(scope["frames"]("clip.mp4"))
+    assert len(written) == len(read) == 3
+    x1, y1, x2, y2 = tracked.boxes[0].astype(int)
+    centre = (y1 + y2) // 2, (x1 + x2) // 2
+    np.testing.assert_allclose(written[2][centre], read[2][centre].astype(int), atol=20)  # not swapped
 
 
 def test_counting_in_zones(capsys):
