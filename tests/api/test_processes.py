@@ -6,7 +6,9 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -15,28 +17,44 @@ import pytest
 
 from tests.support.load import post
 from tests.support.running import MODEL, WIDTH
-from tests.support.server import Server, assert_problem, cli, wait_for
+from tests.support.server import Server, assert_problem, cli, paused, wait_for
 from trtbuild_api.http.processes.link import FIRST, Peers
 from trtbuild_api.service.problems import UnavailableError
 
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, WIDTH], "data": [-2] * WIDTH}]}
 IMPATIENT = """
-import signal, time
+import signal, threading, time
 from trtbuild_api.cli import main
 from trtbuild_api.http.processes import supervisor
 
-def compute(*_):
-    end = time.monotonic() + 2
+def compute(seconds):
+    end = time.monotonic() + seconds
     while time.monotonic() < end:
         pass
-    print("computed", flush=True)
+
+def poll():
+    while True:
+        compute(0.15)
+        time.sleep(0.5)
 
 supervisor._HUNG_SECONDS, supervisor._RESTART_SECONDS = 1, 0
-signal.signal(signal.SIGUSR1, compute)
-signal.signal(signal.SIGUSR2, lambda *_: time.sleep(900))
+signal.signal(signal.SIGUSR1, lambda *_: compute(1.5) or print("computed", flush=True))
+signal.signal(signal.SIGUSR2, lambda *_: threading.Thread(target=poll).start() or time.sleep(900))
 main()
 """
-"""The command, with less patience, and with signals that make an event loop busy or stuck."""
+"""The command, with less patience. Signals make an event loop busy, or stuck beside a thread that polls."""
+BARE = """
+import os, time
+from trtbuild_api.http.processes import supervisor
+
+supervisor._HUNG_SECONDS = 0.5
+peers, _ = supervisor.fork_processes(supervisor.Settings(processes=2), [])
+os.write(1, b"%d\\n" % os.getpid())
+while True:
+    peers.beats[peers.number] += 1
+    time.sleep(0.02)
+"""
+"""A supervisor whose processes only show that they are alive."""
 
 
 @pytest.fixture(scope="module")
@@ -110,9 +128,11 @@ def test_builds_names_and_metrics_are_one_servers(server):
     assert answered(server) == 12
 
 
-def test_another_server_cannot_join_the_port(server, tmp_path):
+def test_another_server_cannot_join_the_port_or_the_data_folder(server, tmp_path):
     done = cli("serve", "--port", server.http.base_url.port, "--processes", 2, "--data-dir", tmp_path)
     assert done.returncode and "Cannot listen" in done.stderr
+    done = cli("serve", "--port", 0, "--processes", 2, "--data-dir", server.data_dir)
+    assert done.returncode == 1 and done.stderr.count("Another trtbuild server") == 1
 
 
 def test_a_process_that_dies_is_replaced_and_its_counts_stay(server):
@@ -125,30 +145,35 @@ def test_a_process_that_dies_is_replaced_and_its_counts_stay(server):
     assert answered(server) == before + 1
 
 
-@pytest.mark.parametrize(
-    ("number", "hang"), [(1, signal.SIGSTOP), (1, signal.SIGUSR2), (FIRST, signal.SIGSTOP)]
-)
-def test_a_process_that_hangs_is_replaced_and_every_request_is_answered(server, number, hang):
-    before, hung, other = answered(server), process_of(server, number), process_of(server, 1 - number)
-    hung.send_signal(hang)
-    wait_for(lambda: has_ended(hung), 30)
+def assert_all_are_answered(server, before):
     for _ in range(20):  # each on a new connection, and the first before the replacement has started
         assert server.http.get("/readyz").status_code == 200
         assert answer(server.http) == 2
-    assert answered(server) == before + 20 and not has_ended(other)
+    assert answered(server) == before + 20
+
+
+@pytest.mark.parametrize("hang", [signal.SIGSTOP, signal.SIGUSR2])
+def test_a_process_that_hangs_is_replaced_and_every_request_is_answered(server, hang):
+    before, hung, first = answered(server), follower_of(server), process_of(server, FIRST)
+    hung.send_signal(hang)
+    wait_for(lambda: has_ended(hung), 60)
+    assert_all_are_answered(server, before)
+    assert not has_ended(first)
 
 
 def test_a_build_outlives_a_frozen_first_process_and_every_process_follows_it(server):
     older, newer = server.http.get("/v1/builds").json()["items"][::-1]
+    before, follower = answered(server), follower_of(server)
     with server.building() as builder:
         build = server.submit(
             ("a.json", MODEL.replace(b'"y"', b'"z"')), wait=False, name="next", verify=False
         )
         child, first = builder(), process_of(server, FIRST)
         first.suspend()
-        wait_for(lambda: has_ended(first) and has_ended(child), 30)
+        wait_for(lambda: has_ended(first) and has_ended(child), 60)
+    assert_all_are_answered(server, before)
     assert server.ended(build.json()["id"])["status"] == "succeeded"
-    with connected_to(server, follower_of(server)) as client:
+    with connected_to(server, follower) as client:
         for build, expected in ((older, 0), (newer, 2)):
             server.http.put("/v1/names/live", json={"build_id": build["id"]}).raise_for_status()
             assert answer(client) == expected
@@ -160,6 +185,16 @@ def test_a_process_that_is_only_busy_is_left_alone(server):
     wait_for(lambda: "computed" in server.log.read_text() or has_ended(busy))
     with connected_to(server, follower_of(server)) as client:
         assert answer(client) == 2 and not has_ended(busy)
+
+
+def test_a_pause_of_the_whole_server_kills_nothing(server):
+    server.http.get("/readyz").raise_for_status()
+    processes = [process_of(server, number) for number in range(2)]
+    with paused(processes[0].pid), paused(processes[1].pid), paused(server.process.pid):  # it wakes first
+        time.sleep(1.5)
+    for process in processes:
+        with connected_to(server, process) as client:
+            assert answer(client) == 2
 
 
 def test_stopping_finishes_requests_and_leaves_nothing(server):
@@ -181,15 +216,19 @@ def test_stopping_finishes_requests_and_leaves_nothing(server):
     assert "Traceback" not in server.log.read_text()
 
 
-def test_a_failed_start_ends_the_server_and_a_killed_one_leaves_no_process(tmp_path):
-    with Server(tmp_path, processes=2) as server:
-        done = cli("serve", "--port", 0, "--processes", 2, "--data-dir", server.data_dir)
-        assert done.returncode == 1 and done.stderr.count("Another trtbuild server") == 1
-        first, follower = process_of(server, FIRST), follower_of(server)
-        with connected_to(server, follower):
-            follower.suspend()
-        server.process.kill()
-        wait_for(lambda: has_ended(first) and has_ended(follower), 30)
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 1), (signal.SIGKILL, -signal.SIGKILL)])
+def test_frozen_processes_end_with_their_supervisor_whose_status_is_a_failure(stop, status):
+    with subprocess.Popen([sys.executable, "-c", BARE], stdout=subprocess.PIPE) as supervisor:
+        try:
+            processes = [psutil.Process(int(supervisor.stdout.readline())) for _ in range(2)]
+            with paused(supervisor.pid):
+                for process in processes:
+                    process.suspend()
+                supervisor.send_signal(stop)
+            assert supervisor.wait(60) == status
+            wait_for(lambda: all(map(has_ended, processes)), 60)
+        finally:
+            supervisor.kill()
 
 
 def test_only_the_servers_own_user_may_call_its_processes(monkeypatch):

@@ -47,7 +47,7 @@ class _Child:
     pid: int
     beats: int = STARTING
     silent_seconds: float = 0
-    """Counted in checks and not by the clock, because the whole machine may have been paused."""
+    """Idle time since its last beat. Counted in checks, because the whole machine may have been paused."""
 
 
 class _Supervisor:
@@ -117,9 +117,12 @@ class _Supervisor:
             if has_ended:
                 self._note_end(number, os.waitstatus_to_exitcode(status))
             elif child.silent_seconds < _HUNG_SECONDS:
-                earlier, child.beats = child.beats, self._beats[number]
-                is_alive = child.beats != earlier or _is_working(child)
-                child.silent_seconds = 0 if is_alive else child.silent_seconds + _CHECK_SECONDS
+                if child.beats != self._beats[number]:
+                    child.beats, child.silent_seconds = self._beats[number], 0
+                elif not _is_working(
+                    child
+                ):  # not reset, or a thread that polls would hide a stuck event loop
+                    child.silent_seconds += _CHECK_SECONDS
                 if child.silent_seconds >= _HUNG_SECONDS:
                     _log.error("Process %d has done nothing for %g s, and is killed", number, _HUNG_SECONDS)
                     os.kill(child.pid, signal.SIGKILL)
@@ -128,7 +131,8 @@ class _Supervisor:
         was_hung = self._children.pop(number).silent_seconds >= _HUNG_SECONDS
         has_served, self._beats[number] = self._beats[number] > STARTING, ABSENT
         if self._is_stopping:
-            self._exit_status = max(self._exit_status, status if number == FIRST else 0)
+            if number == FIRST and status:  # which is negative if it was killed
+                self._exit_status = 1
         elif has_served or was_hung:
             _log.error("Process %d ended with status %d, and will be started again", number, status)
             self._start_at[number] = time.monotonic() + _RESTART_SECONDS
