@@ -60,6 +60,14 @@ def server(live):
         assert "Traceback" not in running.log.read_text()
 
 
+def in_this_process(bundle, use, **settings):
+    async def scenario():
+        async with listening(Application(Settings(access_log=False, **settings), [bundle])) as port:
+            await asyncio.to_thread(use, port)
+
+    uvloop.run(scenario())
+
+
 def opened(server):
     return connect(server.url.replace("http", "ws") + STREAM, proxy=None, compression="deflate")
 
@@ -69,28 +77,24 @@ def framed(content, opcode=Opcode.BINARY):
 
 
 @contextmanager
-def deaf(server, first, repeated=b""):
-    """A client that sends, and reads nothing after its status. Gives a function that says if it is still connected."""
+def deaf(port, first, repeated=b""):
+    """A client that sends, and reads nothing after its status. Gives its address."""
 
     def keep_sending():
         with suppress(OSError):
             while repeated:
                 client.sendall(repeated)
 
-    def is_connected():
-        family = [parent := psutil.Process(server.process.pid), *parent.children()]
-        return address in [x.raddr for process in family for x in process.net_connections()]
-
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)  # the server's buffer then stays small
-        client.connect(("127.0.0.1", server.http.base_url.port))
+        client.connect(("127.0.0.1", port))
         client.sendall(first)
         assert client.recv(12) in (b"HTTP/1.1 101", b"HTTP/1.1 200")
         address, sender = client.getsockname(), threading.Thread(target=keep_sending)
         sender.start()
         try:
-            yield is_connected
+            yield address
         finally:
             with suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)
@@ -98,13 +102,13 @@ def deaf(server, first, repeated=b""):
 
 
 @contextmanager
-def deaf_clients(server, video):
+def deaf_clients(port, video):
     handshake = HANDSHAKE % (STREAM + LONG_ANSWERS).encode()
     with (
-        deaf(server, handshake) as silent,
-        deaf(server, handshake, framed(PNG)) as camera,
-        deaf(server, handshake, framed(bytes(125), Opcode.PING) * 100) as pinger,
-        deaf(server, post(VIDEO + LONG_ANSWERS, video.read_bytes(), "video/mp4")) as viewer,
+        deaf(port, handshake) as silent,
+        deaf(port, handshake, framed(PNG)) as camera,
+        deaf(port, handshake, framed(bytes(125), Opcode.PING) * 100) as pinger,
+        deaf(port, post(VIDEO + LONG_ANSWERS, video.read_bytes(), "video/mp4")) as viewer,
     ):
         yield silent, camera, pinger, viewer
 
@@ -169,7 +173,7 @@ def test_an_unread_answer_and_long_headers_count_against_the_limit(server):
         return server.predict("live", PNG.ljust(8 * MIB, b"\0")).status_code == 429
 
     noise = shapes.encode(np.random.default_rng(0).integers(0, 256, (1000, 1000, 3), np.uint8), "BMP")
-    with deaf(server, post("/v1/images/decode", noise, "image/bmp")):
+    with deaf(server.http.base_url.port, post("/v1/images/decode", noise, "image/bmp")):
         assert is_full()
     wait_for(lambda: not is_full())
 
@@ -216,28 +220,29 @@ def test_a_request_leaves_nothing_for_the_collector_which_a_server_seldom_runs(l
         ]
         wait_for(lambda: tracemalloc.get_traced_memory()[0] < len(padding), 10)
 
-    async def scenario():
-        async with listening(Application(Settings(access_log=False), [live])) as port:
-            await asyncio.to_thread(use, port)
-
     gc.disable()
     try:
-        uvloop.run(scenario())
+        in_this_process(live, use)
     finally:
         gc.enable()
         tracemalloc.stop()
 
 
 def test_clients_that_stop_reading_do_not_delay_the_stop(server, endless):
-    with deaf_clients(server, endless):
+    with deaf_clients(server.http.base_url.port, endless):
         server.process.terminate()
         server.process.wait(90)
 
 
-def test_clients_that_stop_reading_are_closed(live, endless, tmp_path):
-    with Server(tmp_path, live, max_quiet_seconds=1) as server, deaf_clients(server, endless) as clients:
-        wait_for(lambda: not any(is_connected() for is_connected in clients), 60, every=0.2)
-    assert "Traceback" not in server.log.read_text()
+def test_clients_that_stop_reading_are_closed(live, endless, caplog):
+    def use(port):
+        with deaf_clients(port, endless) as addresses:
+            wait_for(
+                lambda: {x.raddr for x in psutil.Process().net_connections()}.isdisjoint(addresses), 60, 0.2
+            )
+
+    in_this_process(live, use, max_quiet_seconds=1)
+    assert not any(record.exc_info for record in caplog.records)
 
 
 def test_a_stopping_server_answers_the_frames_that_it_has_and_says_why_it_ends(live, endless, tmp_path):
