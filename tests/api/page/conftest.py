@@ -36,9 +36,11 @@ def browser():
         yield window
 
 
-@pytest.fixture(params=[DESKTOP, PHONE], ids=["desktop", "phone"])
-def width(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """A phone shows least, so a test's `width` is a phone's. With --full, or as `each_width`, it is a desktop's too."""
+    for name, has_both in (("width", metafunc.config.getoption("--full")), ("each_width", True)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, [DESKTOP, PHONE] if has_both else [PHONE])
 
 
 @pytest.fixture(scope="package")

@@ -17,6 +17,7 @@ from tests.api.page.visitor import (
     visit,
 )
 from tests.support import shapes
+from tests.support.server import paused
 
 
 def fill_in(page, name):
@@ -98,7 +99,11 @@ def test_a_default_overrides_a_bundle_and_the_build_outlives_a_reload(browser, s
         page.get_by_text("More options").click()
         page.get_by_label("Duplicate removal").select_option("auto")
         with server.building() as held:
-            press(page, "Build engine")
+            with paused(server.process.pid):  # a slow upload, during which the user goes on
+                press(page, "Build engine")
+                page.locator("#build-name").fill("nex")
+            expect(page.locator("#build-status")).to_be_empty()
+            expect(page.locator("#build-name")).to_be_focused()
             held()
             page.reload()
             expect(newest.get_by_role("progressbar")).to_be_visible()

@@ -1,7 +1,6 @@
 """The page follows what other clients do to the server, and never acts on what it saw earlier."""
 
 import re
-from contextlib import ExitStack
 
 import numpy as np
 from playwright.sync_api import expect
@@ -19,16 +18,18 @@ from tests.api.page.visitor import (
     visit,
 )
 from tests.support import shapes
+from tests.support.running import MODEL
 from trtbuild_api.service.store.bundles import zipped
 
 
 def test_running_builds_stay_first_and_their_names_are_not_taken_unasked(browser, server, stock):
-    """A tab of each width asks for the engine that is being built, so there is only one to wait for."""
-    upload = {"name": "second.safetensors", "mimeType": "", "buffer": shapes.WEIGHTS.read_bytes()}
-    with ExitStack() as tabs:
-        pages = [tabs.enter_context(visit(browser, server, width=width)) for width in (DESKTOP, PHONE)]
+    """Both tabs ask for the engine that is being built, so there is only one to wait for."""
+    upload = {"name": "second.json", "mimeType": "", "buffer": MODEL}
+    tried = stock.engine()
+    with visit(browser, server, width=PHONE) as watching, visit(browser, server, engine=tried) as typing:
+        pages = [watching, typing]
         with server.building() as held:
-            first = server.submit(name="busy", size=96, names="", wait=False).json()
+            first = server.submit(("first.json", MODEL), name="busy", wait=False).json()
             held()
             for number in range(6):
                 stock.job(status="cancelled", filename=f"later-{number}.pt")
@@ -40,23 +41,23 @@ def test_running_builds_stay_first_and_their_names_are_not_taken_unasked(browser
             for page in pages:
                 page.locator("#model").set_input_files(upload)
                 page.get_by_label("Name", exact=True).fill("busy")
-                page.locator("#build-size").fill("96")
-                page.get_by_text("More options").click()
-                page.locator("#build-verify").select_option("false")
                 press(page, "Build engine")
-                assert_revealed(page.locator("#builds li:focus", has_text="second.safetensors"))
+                assert_revealed(page.locator("#builds li:focus", has_text="second.json"))
                 screenshot(page, "running")
+            (field := typing.locator("#try-classes")).fill("circ")
+        expect(watching.get_by_role("dialog").locator("dd")).to_contain_text([first["id"], "second.json"])
+        expect(typing.locator("#announcement")).to_have_text("Build succeeded")
         for page in pages:
-            expect(page.get_by_role("dialog").locator("dd")).to_contain_text(
-                [first["id"], "second.safetensors"]
-            )
             expect(page.locator("#builds li", has_text=first["id"]).locator(".badge")).to_have_text(
                 "succeeded"
             )
         assert server.http.get("/v1/names/busy").json()["build_id"] == first["id"]
-        press(pages[0], "Move the name")
-        expect(pages[0].locator("#versions strong")).to_have_text(["second.safetensors", shapes.WEIGHTS.name])
-        assert server.http.get("/v1/names/busy").json()["history"][0]["filename"] == "second.safetensors"
+        press(watching, "Move the name")
+        expect(watching.locator("#versions strong")).to_have_text(["second.json", "first.json"])
+        expect(typing.locator("#engines")).to_have_value(tried)
+        expect(field).to_have_value("circ")
+        expect(field).to_be_focused()
+        assert server.http.get("/v1/names/busy").json()["history"][0]["filename"] == "second.json"
 
 
 def test_an_open_page_shows_moves_and_deletions_and_keeps_the_focus(browser, server, stock, width):

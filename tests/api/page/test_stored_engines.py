@@ -92,11 +92,15 @@ def test_an_engine_of_tensors_for_two_targets(browser, server, stock):
 
 def test_every_one_of_many_engines_can_be_reached(browser, server, stock):
     oldest = stock.engine("veteran")
-    stock.engine(variants=[{}] * 110, has_files=False)
+    many = stock.build_of(stock.engine(variants=[{}] * 100, has_files=False))
     count = len(server.http.get("/v1/engines?limit=1000").json()["items"])
     with visit(browser, server, engine=oldest) as page:
         expect(page.locator("#engines option")).to_have_count(count)
         expect(page.locator("#versions h3")).to_contain_text("veteran")
+    for engine in server.http.get(f"/v1/builds/{many}").json()[
+        "engine_ids"
+    ]:  # or every later page reads them
+        server.http.delete(f"/v1/engines/{engine}").raise_for_status()
 
 
 def test_a_server_of_named_bundles_offers_only_what_it_can_do(browser, bundle, tmp_path):
@@ -135,9 +139,9 @@ def test_versions_from_files_of_one_name_can_be_told_apart(browser, server, stoc
         expect(page.get_by_role("dialog")).to_contain_text(re.compile(rf"{older}.*0\.610.*not live", re.S))
 
 
-def test_view_low_on_the_page_brings_the_engine_into_view(browser, server, stock, width):
+def test_view_low_on_the_page_brings_the_engine_into_view(browser, server, stock, each_width):
     engines = [stock.engine() for _ in range(5)]
-    with visit(browser, server, width=width) as page:
+    with visit(browser, server, width=each_width) as page:
         last = page.locator("#builds li", has_text=stock.build_of(engines[0]))
         last.evaluate("(row) => row.scrollIntoView({ block: innerWidth > 900 ? 'start' : 'end' })")
         expect(page.locator("#engine-title")).not_to_be_in_viewport()

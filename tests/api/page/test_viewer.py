@@ -170,18 +170,20 @@ def test_a_large_photo_is_offered_tiles_and_its_crowd_can_be_read(browser, serve
             screenshot(page, "crowd-zoomed")
 
 
-@pytest.mark.parametrize("name", ["late.mp4", "hevc.mp4"])
-def test_a_videos_boxes_are_in_step_whatever_its_clock_or_codec(browser, server, engine, clips, name, width):
+def test_a_videos_boxes_are_in_step_whatever_its_clock_or_codec(browser, server, engine, clips, width):
     with visit(browser, server, engine=engine, width=width) as page:
-        page.locator("#photo").set_input_files(clips / name)
-        expect(page.locator("#predict-status")).to_contain_text(f"Ran {FRAMES} frames on the CPU")
-        page.wait_for_function("() => document.getElementById('position').value > 1")  # it plays by itself
-        press(page, "Pause")
-        for number in (FRAMES - 1, 0):
-            seek(page, number)
-            assert_box_is_on_the_circle(page, number)
-        expect(page.locator("#clock")).to_have_text("0.00 s")
-        screenshot(page, "video")
+        for name in ("late.mp4", "hevc.mp4"):
+            page.locator("#photo").set_input_files(clips / name)
+            expect(page.locator("#predict-status")).to_contain_text(f"Ran {FRAMES} frames on the CPU")
+            page.wait_for_function(
+                "() => document.getElementById('position').value > 1"
+            )  # it plays by itself
+            press(page, "Pause")
+            for number in (FRAMES - 1, 0):
+                seek(page, number)
+                assert_box_is_on_the_circle(page, number)
+            expect(page.locator("#clock")).to_have_text("0.00 s")
+            screenshot(page, "video")
 
 
 def test_a_truncated_video_is_called_that(browser, server, engine, clips, width):
@@ -237,7 +239,7 @@ def test_a_video_keeps_its_place_and_forty_presses_make_one_request(browser, ser
             assert_box_is_on_the_circle(page, 5)
 
 
-def test_controls_stay_put_when_a_result_arrives(browser, server, engine, clips, width):
+def test_controls_stay_put_when_a_result_arrives(browser, server, engine, clips, each_width):
     def places():
         return rectangles(page, "#choose-photo, #zoom-fit, #try-conf, #try-tile, #reset, #copy") - rectangles(
             page, "#try-title"
@@ -247,7 +249,7 @@ def test_controls_stay_put_when_a_result_arrives(browser, server, engine, clips,
         "name": "a long name " * 9,
         "buffer": shapes.encode(shapes.scene(1, 1400, 500)[0], "JPEG"),
     }
-    with visit(browser, server, engine=engine, width=width, refusals=["422"]) as page:
+    with visit(browser, server, engine=engine, width=each_width, refusals=["422"]) as page:
         before = places()
         screenshot(page, "empty", is_whole=True)
         for file, outcome in [

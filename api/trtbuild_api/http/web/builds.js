@@ -30,10 +30,11 @@ export function ended({ id }) {
   return ending;
 }
 
-// The user is taken to the build's row, and then to its outcome unless they have turned to something else.
-export async function watchBuild(started) {
+// The user is taken to the build's row, and then to its outcome, unless they have turned to something else.
+// `focused` had the focus when the upload began.
+export async function watchBuild(started, focused) {
   const ending = ended(started);
-  await refresh().then(() => reveal(rowOf(started)), () => {}); // it has started, even if it cannot be shown yet
+  await refresh().then(() => focused === document.activeElement && reveal(rowOf(started)), () => {}); // it has started, even if it cannot be shown yet
   ending.then((build) => {
     const isWatching = $("recent").contains(document.activeElement);
     setText("announcement", `Build ${build.status}`);
@@ -43,7 +44,9 @@ export async function watchBuild(started) {
   }).catch((error) => reporting("builds-error", () => Promise.reject(error))());
 }
 
+// Another engine would wipe the thresholds, and a question would take the keys that were meant for a field.
 async function finish(build, isWatching) {
+  if (document.activeElement.closest("#try, dialog, input, select, textarea")) return;
   await (isWatching ? viewEngine : choose)(build.engine_ids[0]);
   if (wantedName(build)) await pointName(wantedName(build), build.id);
 }

@@ -24,8 +24,9 @@ async function submit() {
   checkFields($("build-form"));
   $("build").ariaDisabled = true; // `disabled` would drop the keyboard's focus
   $("build-status").textContent = "Uploading and checking";
+  const focused = document.activeElement;
   try {
-    await watchBuild(await json("v1/builds", { method: "POST", body: await formToSend() }));
+    await watchBuild(await json("v1/builds", { method: "POST", body: await formToSend() }), focused);
   } catch (error) {
     throw inPageWords(error, $("build-form"));
   } finally {
