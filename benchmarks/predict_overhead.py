@@ -42,7 +42,7 @@ def measure() -> Iterator[Ratio]:
         machine.change(idle=True)
         # The simulated builder needs today's code. The release reads this bundle rightly, but for its number.
         with plugged_in(machine):
-            bundle = trtbuild.build(WEIGHTS, size=640, verify=False).save(folder / "bundle")
+            bundle = trtbuild.build(WEIGHTS, size=640, rect=False, verify=False).save(folder / "bundle")
         manifest = bundle / "manifest.json"
         manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"format": 2}))
         for code in (ROOT, folder / "release"):

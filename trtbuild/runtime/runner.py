@@ -148,7 +148,8 @@ class CpuRunner(Runner):
 
     @property
     def memory_bytes(self) -> int:
-        return 2 * self.manifest.files[source_name(self.manifest)].bytes  # the weights, and a packed copy
+        packed_copies = 3 if self.manifest.options.rect else 1  # other shapes want other layouts
+        return (1 + packed_copies) * self.manifest.files[source_name(self.manifest)].bytes
 
     def predict(self, jobs: Sequence[ImageJob], preprocess: Preprocess, batch: int) -> list[Result]:
         images = input_batch([(job.image.pixels(), job.at) for job in jobs], preprocess)

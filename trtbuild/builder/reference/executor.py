@@ -91,10 +91,14 @@ def _fused_conv(
     geometry = list(attrs.get("strides", (1, 1))), list(attrs.get("dilations", (1, 1))), groups
     offsets = None if bias is None else _tensor(bias)
 
+    by_layout: dict[bytes, Any] = {}
+
     # oneDNN's layout depends on the input's shape and on the threads. Given another, it repacks at every call.
-    @functools.lru_cache(maxsize=1)
+    @functools.lru_cache(maxsize=256)
     def packed(shape: torch.Size, padding: tuple[int, ...], _threads: int) -> Any:
-        return torch.ops.mkldnn._reorder_convolution_weight(_tensor(weight), padding, *geometry, shape)
+        kernel = torch.ops.mkldnn._reorder_convolution_weight(_tensor(weight), padding, *geometry, shape)
+        layout = torch.ops.mkldnn._get_mkldnn_serialized_md(kernel).numpy().tobytes()
+        return by_layout.setdefault(layout, kernel)  # most shapes share one
 
     def run(x: Tensor) -> Tensor:
         x, padding = padded(x, pads, 0)
