@@ -6,6 +6,7 @@ import importlib.metadata
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -275,7 +276,9 @@ def test_the_example_promotes_rolls_back_and_prunes(client, environment, tmp_pat
     assert status == 0 and (live := client.get_name("shop")).protected and f"Promoted {live.build_id}" in said
     spare = client.build(shapes.WEIGHTS, **OPTIONS)
     status, said = promote("--check=blank.png", "--keep=0")
-    assert status == 3 and "box.map50_95 is" in said and f"Rolled shop back to {live.build_id}" in said
+    assert status == 3 and f"Rolled shop back to {live.build_id}" in said
+    assert re.search(r"box\.map50_95 is \d\.\d{4}, and \d\.\d{4} for shop", said)
+    assert next(iter(client.evaluations())).score.metrics["box"].map50 > 0.9
     assert [move.cause for move in client.history("shop")] == ["rollback", "put", "put"]
     assert len({evaluation.dataset_sha256 for evaluation in client.evaluations()}) == 1
     with pytest.raises(tc.NotFoundError):
