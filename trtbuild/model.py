@@ -116,7 +116,7 @@ class Model:
             Request.of(self.manifest, size, tile, overlap, channels, track, **wanted),
         )
         request = self._with_secondary(request, secondary, secondary_classes)
-        return Streams(session, request, sources_of(source, reconnect), track=track).results(with_frames)
+        return Streams(session, request, sources_of(source, reconnect)).results(with_frames)
 
     def infer(self, inputs: Mapping[str, TensorLike], *, on_device: bool = False) -> dict[str, Any]:
         """Run the engine on tensors by name: numpy, or anything with `__cuda_array_interface__`.

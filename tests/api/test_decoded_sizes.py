@@ -53,12 +53,12 @@ def test_maps_count_against_the_limits(serving, tmp_path):
         await service.predict(engine, [blank(side)], Request.of(engine.manifest), admission)
 
     async def frame(service, engine, admission, side):
-        async with service.stream(engine, Request.of(engine.manifest), admission, track=False) as stream:
+        async with service.stream(engine, Request.of(engine.manifest), admission) as stream:
             await stream.predict(blank(side))
 
     async def video(service, engine, admission, side):
         with videos.write(tmp_path / "a.mp4", [np.zeros((side, side, 3), np.uint8)]).open("rb") as file:
-            async with service.stream(engine, Request.of(engine.manifest), admission, track=False) as stream:
+            async with service.stream(engine, Request.of(engine.manifest), admission) as stream:
                 assert len([x async for x in stream.predict_video(file)]) == 1
 
     async def scenario():

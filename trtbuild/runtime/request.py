@@ -30,6 +30,7 @@ class Request(NamedTuple):
     bgr: bool
     """The order of the channels in its arrays."""
     secondary: "Secondary | None" = None
+    track: bool = False
     untracked_conf: float | None = None
     """What a detection that continues no track must score, where tracking has lowered `conf`."""
 
@@ -67,6 +68,7 @@ class Request(NamedTuple):
             tiling,
             bool(manifest.options.rect),
             channels == "bgr",
+            track=track,
             untracked_conf=_USUAL_CONF if lowers else None,
         )
 

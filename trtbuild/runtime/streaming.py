@@ -58,16 +58,14 @@ class _Feed:
 
 
 class Streams:
-    def __init__(
-        self, session: Session, request: Request, sources: Mapping[int | str, Source], *, track: bool
-    ) -> None:
+    def __init__(self, session: Session, request: Request, sources: Mapping[int | str, Source]) -> None:
         self._session, self._request, runner = session, request, session.runner
         self._models = session.user_code(request)
         to_fill_every_slot = (runner.slots + 1) * (1 if request.tiling else runner.most_rows)
         ahead = max(-(-to_fill_every_slot // max(len(sources), 1)), 2)
         self._share = 1 / max(len(sources), 1) if runner.gpu and not request.tiling else 0
         self._feeds = [
-            _Feed(key, source, Tracker(session.manifest, request.untracked_conf) if track else None, ahead)
+            _Feed(key, source, Tracker.of(session.manifest, request), ahead)
             for key, source in sources.items()
         ]
         self._ready: queue.SimpleQueue[_Feed] = queue.SimpleQueue()

@@ -34,9 +34,8 @@ class Limits(BaseSettings):
     max_upload_mb: PositiveInt = Field(2048, description="A build request.")
     max_expanded_mb: PositiveInt = Field(4096, description="What an uploaded zip expands to.")
     max_image_mb: PositiveInt = Field(256, description="A predict request.")
-    max_pixels: int = Field(
-        80_000_000, ge=1, le=170_000_000, description="Each image or frame."
-    )  # Pillow refuses more
+    # Pillow refuses more than the upper bound.
+    max_pixels: int = Field(80_000_000, ge=1, le=170_000_000, description="Each image or frame.")
     max_images: PositiveInt = Field(64, description="Images in one request.")
     max_video_mb: PositiveInt = Field(1024, description="An uploaded video.")
     max_video_frames: PositiveInt = Field(

@@ -5,7 +5,7 @@ still left is paired by enlarged boxes (Yang et al., 2023), for objects that mov
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from trtbuild.core.errors import InputError
 from trtbuild.core.install import require_extra
 from trtbuild.core.tasks import task_for
 from trtbuild.core.tasks.results import Result
+from trtbuild.runtime.request import Request
 from trtbuild.runtime.tracking.association import Indices, best_pairs, overlapping
 from trtbuild.runtime.tracking.motion import MOTION, advance, aligned, corrected, poses_of, started
 
@@ -43,6 +44,10 @@ class Tracker:
         require_extra("video", "Tracking", "lap")
         self._untracked_conf = untracked_conf
         self._tracks, self._last_id, self._is_first_frame = np.zeros(0, _TRACK), 0, True
+
+    @classmethod
+    def of(cls, manifest: Manifest, request: Request) -> Self | None:
+        return cls(manifest, request.untracked_conf) if request.track else None
 
     def update(self, result: Result) -> Result:
         """The result with `track_ids`. After the first frame, an object gets its id when it is seen again."""

@@ -119,9 +119,8 @@ class _Supervisor:
             elif child.silent_seconds < _HUNG_SECONDS:
                 if child.beats != self._beats[number]:
                     child.beats, child.silent_seconds = self._beats[number], 0
-                elif not _is_working(
-                    child
-                ):  # not reset, or a thread that polls would hide a stuck event loop
+                elif not _is_working(child):
+                    # Work does not reset it, or a thread that polls would hide a stuck event loop.
                     child.silent_seconds += _CHECK_SECONDS
                 if child.silent_seconds >= _HUNG_SECONDS:
                     _log.error("Process %d has done nothing for %g s, and is killed", number, _HUNG_SECONDS)

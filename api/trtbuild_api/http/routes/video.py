@@ -108,7 +108,7 @@ async def _results(request: Request, write: _Write) -> None:
     engine = await service.resolve(request.path_params["ref"], admission=admission)
     async with (
         query.request(service, engine, bool(query.track)) as (wanted, secondary_id),
-        service.stream(engine, wanted, admission, bool(query.track)) as stream,
+        service.stream(engine, wanted, admission) as stream,
         _uploaded(request) as file,
         aclosing(stream.predict_video(file)) as results,
     ):
@@ -160,7 +160,7 @@ async def frames(socket: WebSocket) -> None:
         engine = await service.resolve(socket.path_params["ref"])
         async with (
             query.request(service, engine, query.track is not False) as (wanted, secondary_id),
-            service.stream(engine, wanted, admission, query.track is not False) as stream,
+            service.stream(engine, wanted, admission) as stream,
         ):
             with suppress(WebSocketDisconnect):
                 second = {"secondary_id": secondary_id} if secondary_id else {}

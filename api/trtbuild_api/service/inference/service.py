@@ -150,11 +150,11 @@ class InferenceService:
 
     @asynccontextmanager
     async def stream(
-        self, engine: Engine, request: Request, admission: Admission, track: bool
+        self, engine: Engine, request: Request, admission: Admission
     ) -> AsyncIterator[FrameStream]:
         """For a video or live frames. It keeps this engine, even if its name moves."""
         async with self.streaming(admission):
-            tracker = Tracker(engine.manifest, request.untracked_conf) if track else None
+            tracker = Tracker.of(engine.manifest, request)
             served = await self.engines.acquire(engine.id)
             try:
                 yield FrameStream(

@@ -224,9 +224,8 @@ def _move_name(session: Session, build: BuildRow, name: str) -> str | None:
 
 
 def end(session: Session, build: BuildRow, status: str, error: str | None = None) -> None:
-    error = error and clipped(
-        printable(error), _LONGEST_ERROR
-    )  # every listing has it, and the log has it whole
+    # Every listing has it, and the log has it whole.
+    error = error and clipped(printable(error), _LONGEST_ERROR)
     build.status, build.error, build.finished_at = status, error, now(session)
     for part in build.parts:
         if part.status == "running" and part.engine_id:

@@ -86,13 +86,9 @@ def _changed(
 
 
 def _value(value: Any) -> str:
-    return (
-        "set"
-        if isinstance(value, dict)
-        else str(value).lower()
-        if value is None or isinstance(value, bool)
-        else str(value)
-    )
+    if isinstance(value, dict):
+        return "set"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _class_change(old: Sequence[str], new: Sequence[str]) -> str:
